@@ -1,0 +1,157 @@
+//! The control file: what runsnap on the host shares with the programs in the sandbox.
+//!
+//! It is an array of 64-bit words, each with one writer. A snapshot brings its own programs
+//! along, so a released layout must be served for good: a change needs a new `VERSION`.
+
+pub const VERSION: u64 = 1;
+
+/// The read-only mount with the programs.
+pub const PROGRAMS_DIRECTORY: &str = "/dev/.runsnap";
+/// Under this name the drop-in behaves as NVIDIA's tool.
+pub const DROP_IN: &str = "cuda-checkpoint";
+/// Under this name it is meant for runsc, and the first toggle acts for all processes.
+pub const GROUP_TOGGLE: &str = "cuda-checkpoint-group";
+pub const LIBRARY: &str = "librunsnap-preload.so";
+
+/// The mount with the control file and the buffers. It cannot be listed, and their names start
+/// with a token that only root can read, which keeps the container's other users out.
+pub const EXCHANGE_DIRECTORY: &str = "/dev/.runsnap-gpu";
+pub const TOKEN_FILE: &str = "token";
+
+pub const MAX_PROCESSES: usize = 64;
+pub const MAX_GPUS: usize = 32;
+const HEADER_WORDS: usize = 256;
+const SLOT_WORDS: usize = 32;
+pub const WORDS: usize = HEADER_WORDS + MAX_PROCESSES * SLOT_WORDS;
+pub const BYTES: usize = 8 * WORDS;
+
+#[derive(Clone, Copy)]
+pub enum Header {
+    Version,
+    /// Host: 1 once it answers requests for buffers.
+    Announced,
+    /// Drop-in: 1 once a checkpoint has taken up the announcement.
+    Claimed,
+    /// Host: changes for as long as the loading of buffers makes progress.
+    Heartbeat,
+    /// Host: 1 if a buffer cannot be loaded.
+    Failed,
+    /// Host: the cores that the sandbox may really use, or 0.
+    Cores,
+    /// Host: 1 if the buffers are to stay allocated for the next cycle.
+    Keep,
+    /// Drop-in: 1 once the processes run again.
+    Finished,
+    /// Host: the number of pairs that follow.
+    DevicePairs,
+    /// Host: for each GPU, its old and its new UUID, as two little-endian words each.
+    FirstDevicePair,
+}
+
+impl Header {
+    pub const fn word(self) -> usize {
+        self as usize
+    }
+}
+
+/// The words of one CUDA process.
+#[derive(Clone, Copy)]
+pub enum Slot {
+    /// Library: the size of the buffer that the driver asks for.
+    Wanted,
+    /// Host: an `Answer`.
+    Answer,
+    /// Library: 1 while it has the buffer's file mapped.
+    Held,
+    /// Library: how far the driver has filled the buffer.
+    Filled,
+    /// Host: how much of the buffer may be read; see `encode_ready`.
+    Ready,
+    // The rest is the drop-in's record.
+    Pid,
+    /// A `Placement`.
+    Placement,
+    BufferBytes,
+    ZeroBytes,
+    /// For each `Step`, its start in Unix nanoseconds and its duration.
+    FirstStep,
+}
+
+impl Slot {
+    pub const fn word(self, slot: usize) -> usize {
+        HEADER_WORDS + slot * SLOT_WORDS + self as usize
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Answer {
+    /// The buffer's file exists, and is all zeros.
+    NewFile = 1,
+    /// The buffer's file exists, with what an earlier cycle left in it.
+    KeptFile,
+    UseOwnMemory,
+    /// The buffer would exceed the sandbox's memory limit.
+    NoRoom,
+}
+
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Placement {
+    /// The driver's own mapping: the library is absent, or did not recognise it.
+    Driver,
+    Process,
+    Host,
+    Refused,
+}
+
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Step {
+    Lock,
+    /// Part of `Checkpoint`.
+    Allocate,
+    /// Part of `Checkpoint`: the time spent copying into the buffer.
+    Copy,
+    Checkpoint,
+    /// Part of `Restore`: the time spent waiting for the host to load the buffer.
+    Wait,
+    Restore,
+    Unlock,
+}
+
+impl Step {
+    /// The word with the start. The duration is in the next.
+    pub const fn word(self, slot: usize) -> usize {
+        Slot::FirstStep.word(slot) + 2 * self as usize
+    }
+}
+
+pub const READY_UNIT: u64 = 1 << 20;
+pub const ALL_READY: u32 = u32::MAX;
+
+/// The host writes with `pwrite`, which can tear a word, so the count comes with its complement.
+pub const fn encode_ready(units: u32) -> u64 {
+    units as u64 | (!units as u64) << 32
+}
+
+/// Bytes that may be read. A torn or unwritten word allows none.
+pub const fn ready_bytes(word: u64) -> u64 {
+    if word == encode_ready(word as u32) { (word as u32) as u64 * READY_UNIT } else { 0 }
+}
+
+/// The name of the control file, or of a slot's buffer.
+#[derive(Clone, Copy)]
+pub struct FileName {
+    pub token: u64,
+    pub slot: Option<usize>,
+}
+
+impl core::fmt::Display for FileName {
+    fn fmt(&self, out: &mut core::fmt::Formatter) -> core::fmt::Result {
+        match self.slot {
+            Some(slot) => write!(out, "{:016x}.{slot}", self.token),
+            None => write!(out, "{:016x}.control", self.token),
+        }
+    }
+}
+
+const _: () = assert!(Header::FirstDevicePair.word() + 4 * MAX_GPUS <= HEADER_WORDS);
+const _: () = assert!(Step::Unlock.word(0) + 2 <= Slot::Wanted.word(1));

@@ -1,0 +1,109 @@
+//! The symbols of the two programs, and what a program without `std` must bring itself.
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    crate::sys::write_all(2, b"runsnap: internal error in its GPU checkpoint hooks\n");
+    crate::sys::exit(1)
+}
+
+// The precompiled `core` and `alloc` name these, although nothing here unwinds. They are hidden,
+// so that a preloaded copy never stands in for an application's.
+core::arch::global_asm!(
+    ".globl rust_eh_personality, _Unwind_Resume",
+    ".hidden rust_eh_personality, _Unwind_Resume",
+    "rust_eh_personality:",
+    "_Unwind_Resume:",
+    "ud2",
+);
+
+#[cfg(program = "tool")]
+mod tool {
+    use alloc::string::String;
+    use alloc::vec::Vec;
+    use core::alloc::{GlobalAlloc, Layout};
+    use core::ffi::{CStr, c_char, c_int};
+
+    unsafe extern "C" {
+        fn aligned_alloc(alignment: usize, size: usize) -> *mut u8;
+        fn free(pointer: *mut u8);
+        #[link_name = "__libc_start_main@GLIBC_2.2.5"]
+        fn old_start_main();
+    }
+
+    // The start-up code would ask for glibc 2.34's version of this function.
+    core::arch::global_asm!(".globl __wrap___libc_start_main", "__wrap___libc_start_main:", "jmp {}", sym start_main);
+
+    #[unsafe(naked)]
+    extern "C" fn start_main() {
+        core::arch::naked_asm!("jmp qword ptr [rip + {}]", sym OLD_START_MAIN);
+    }
+
+    static OLD_START_MAIN: unsafe extern "C" fn() = old_start_main;
+
+    struct Malloc;
+
+    // SAFETY: `aligned_alloc` gives memory of the asked size and alignment, or null.
+    unsafe impl GlobalAlloc for Malloc {
+        unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+            let alignment = layout.align().max(16);
+            // SAFETY: the alignment is a power of two, and the size a multiple of it.
+            unsafe { aligned_alloc(alignment, layout.size().next_multiple_of(alignment)) }
+        }
+
+        unsafe fn dealloc(&self, pointer: *mut u8, _: Layout) {
+            // SAFETY: the pointer came from `alloc`.
+            unsafe { free(pointer) }
+        }
+    }
+
+    #[global_allocator]
+    static ALLOCATOR: Malloc = Malloc;
+
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn main(count: c_int, words: *const *const c_char) -> c_int {
+        // SAFETY: libc passes `count` NUL-terminated strings.
+        let word = |index| String::from_utf8_lossy(unsafe { CStr::from_ptr(*words.add(index)) }.to_bytes()).into();
+        crate::tool::main(&(1..count as usize).map(word).collect::<Vec<String>>()).into()
+    }
+}
+
+#[cfg(program = "preload")]
+mod library {
+    use core::ffi::{c_char, c_int};
+
+    use crate::preload;
+
+    #[used]
+    #[unsafe(link_section = ".init_array")]
+    static CONSTRUCTOR: extern "C" fn() = preload::find_next_definitions;
+
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn mmap(at: usize, len: usize, access: c_int, flags: c_int, file: c_int, offset: i64) -> usize {
+        // SAFETY: the caller keeps the C function's contract.
+        unsafe { preload::map(at, len, access, flags, file, offset) }
+    }
+
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn mmap64(at: usize, len: usize, access: c_int, flags: c_int, file: c_int, offset: i64) -> usize {
+        // SAFETY: the caller keeps the C function's contract.
+        unsafe { preload::map(at, len, access, flags, file, offset) }
+    }
+
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn munmap(address: usize, len: usize) -> c_int {
+        // SAFETY: the caller keeps the C function's contract.
+        unsafe { preload::unmap(address, len) }
+    }
+
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn memcpy(target: *mut u8, source: *const u8, len: usize) -> *mut u8 {
+        // SAFETY: the caller keeps the C function's contract.
+        unsafe { preload::copy(target, source, len) }
+    }
+
+    /// AddressSanitizer otherwise refuses to start behind any preloaded library.
+    #[unsafe(no_mangle)]
+    extern "C" fn __asan_default_options() -> *const c_char {
+        c"verify_asan_link_order=0".as_ptr()
+    }
+}

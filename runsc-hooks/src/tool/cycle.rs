@@ -1,0 +1,215 @@
+//! Taking a set of processes through lock, checkpoint, restore and unlock, in step.
+
+use alloc::vec::Vec;
+use core::ffi::CStr;
+use core::time::Duration;
+
+use super::calls::call_each;
+use super::device_map::Pair;
+use super::driver::{CHECKPOINTED, Call, Code, Driver, LOCKED, NO_ROOM, NOT_LOADED, RUNNING, WRONG_STATE};
+use super::host::Host;
+use super::library::Library;
+use super::{os, placement};
+use crate::channel::{CPU_WORDS, Phase, Word};
+use crate::control::{Placement, Step};
+
+const DEFAULT_LOCK_TIMEOUT_MS: u32 = 30_000;
+/// For a call that should be instant, or a copy that has stopped moving.
+const PATIENCE_MS: u32 = 60_000;
+/// Without the library, a copy of any size shows no progress until it ends.
+const BLIND_PATIENCE_MS: u32 = 600_000;
+
+pub struct Failure {
+    pub action: &'static str,
+    pub pid: u64,
+    pub code: Code,
+}
+
+struct Member {
+    pid: u64,
+    slot: usize,
+    library: Option<Library>,
+    /// None once a call has failed, which leaves it in doubt.
+    state: Option<u32>,
+}
+
+pub struct Cycle<'a> {
+    driver: &'a Driver,
+    members: Vec<Member>,
+    pub host: Option<Host>,
+    pub lock_timeout_ms: u32,
+    pub keep_buffer: bool,
+    pub device_map: Vec<Pair>,
+}
+
+fn setting(name: &CStr) -> Option<u32> {
+    os::variable(name)?.parse().ok()
+}
+
+fn patience(default_ms: u32) -> Duration {
+    Duration::from_millis(setting(c"RUNSNAP_CUDA_TIMEOUT_MS").unwrap_or(default_ms).into())
+}
+
+/// One call that only asks.
+pub fn ask(driver: &Driver, call: Call, pid: u64) -> Result<u32, Code> {
+    call_each(driver, call, &[pid], Some(patience(PATIENCE_MS)), &|| 0).remove(0).result
+}
+
+impl<'a> Cycle<'a> {
+    /// Takes each process with its state.
+    pub fn new(driver: &'a Driver, processes: impl IntoIterator<Item = (u64, u32)>) -> Self {
+        let member = |(slot, (pid, state))| Member { pid, slot, library: Library::find(pid), state: Some(state) };
+        Self {
+            driver,
+            members: processes.into_iter().enumerate().map(member).collect(),
+            host: None,
+            lock_timeout_ms: setting(c"RUNSNAP_LOCK_TIMEOUT_MS").unwrap_or(DEFAULT_LOCK_TIMEOUT_MS),
+            keep_buffer: false,
+            device_map: Vec::new(),
+        }
+    }
+
+    /// Leaves all checkpointed, or failing that, as many as possible running.
+    pub fn suspend(&mut self) -> Result<(), Failure> {
+        let outcome =
+            self.lock().and_then(|()| self.checkpoint()).and_then(|()| self.require(CHECKPOINTED, "checkpoint"));
+        if outcome.is_err() {
+            let _ = self.resume();
+        }
+        outcome
+    }
+
+    /// Unlocks whatever can be unlocked, even after a failure.
+    pub fn resume(&mut self) -> Result<(), Failure> {
+        self.resolve_doubts();
+        let restored = self.restore();
+        self.resolve_doubts();
+        let unlocked = self.unlock();
+        if let Some(host) = &self.host {
+            host.finish(self.keep_buffer);
+        }
+        restored.and(unlocked).and_then(|()| self.require(RUNNING, "restore"))
+    }
+
+    pub fn require(&self, state: u32, action: &'static str) -> Result<(), Failure> {
+        let astray = self.members.iter().find(|member| member.state != Some(state));
+        astray.map_or(Ok(()), |member| Err(Failure { action, pid: member.pid, code: WRONG_STATE }))
+    }
+
+    fn resolve_doubts(&mut self) {
+        for member in self.members.iter_mut().filter(|member| member.state.is_none()) {
+            member.state = ask(self.driver, Call::State, member.pid).ok();
+        }
+    }
+
+    pub fn lock(&mut self) -> Result<(), Failure> {
+        let timeout_ms = self.lock_timeout_ms;
+        let limit = (timeout_ms > 0).then(|| Duration::from_millis(timeout_ms.into()) + patience(PATIENCE_MS));
+        self.step(Step::Lock, Call::Lock { timeout_ms }, (RUNNING, LOCKED), limit)
+    }
+
+    pub fn unlock(&mut self) -> Result<(), Failure> {
+        self.step(Step::Unlock, Call::Unlock, (LOCKED, RUNNING), Some(patience(PATIENCE_MS)))
+    }
+
+    pub fn checkpoint(&mut self) -> Result<(), Failure> {
+        let locked = self.members.iter().any(|member| member.state == Some(LOCKED));
+        let token = self.host.as_ref().filter(|_| locked).and_then(Host::claim_announcement);
+        let cores = self.cores_per_process(LOCKED);
+        for (member, library) in self.libraries(LOCKED) {
+            let Ok(thread) = ask(self.driver, Call::Thread, member.pid) else { continue };
+            let (node, mut cpus) =
+                placement::node("", member.pid).map_or((0, [0; CPU_WORDS]), |(node, cpus)| (node + 1, cpus));
+            cpus.iter_mut().zip(os::allowed_cpus(member.pid)).for_each(|(local, allowed)| *local &= allowed);
+            library.set_from(Word::FirstCpus, &cpus);
+            library.set(Word::Node, node);
+            library.set(Word::Thread, thread.into());
+            library.set(Word::KnownDriver, library.known_driver.into());
+            library.set(Word::Token, token.filter(|_| member.slot < crate::control::MAX_PROCESSES).unwrap_or(0));
+            library.set(Word::Slot, member.slot as u64);
+            library.set_from(Word::Placement, &[0; Word::Progress as usize - Word::Placement as usize]);
+            self.arm(member, library, cores, Phase::Checkpoint);
+        }
+        let outcome = self.step(Step::Checkpoint, Call::Checkpoint, (LOCKED, CHECKPOINTED), Some(self.copy_patience()));
+        let refused = |pid| {
+            self.libraries_where(|member| member.pid == pid)
+                .any(|(_, library)| library.get(Word::Placement) == Placement::Refused as u64)
+        };
+        outcome.map_err(|failure| if refused(failure.pid) { Failure { code: NO_ROOM, ..failure } } else { failure })
+    }
+
+    pub fn restore(&mut self) -> Result<(), Failure> {
+        let cores = self.cores_per_process(CHECKPOINTED);
+        for (member, library) in self.libraries(CHECKPOINTED) {
+            // Only `memcpy` can wait for the loader, so any other driver gets the whole buffer.
+            let on_host = library.get(Word::Placement) == Placement::Host as u64;
+            if on_host && library.get(Word::KnownDriver) == 0 && !Host::await_buffer(library) {
+                return Err(Failure { action: "restore", pid: member.pid, code: NOT_LOADED });
+            }
+            self.arm(member, library, cores, Phase::Restore);
+        }
+        let device_map = core::mem::take(&mut self.device_map);
+        self.step(Step::Restore, Call::Restore(&device_map), (CHECKPOINTED, LOCKED), Some(self.copy_patience()))
+    }
+
+    fn libraries_where(&self, wanted: impl Fn(&Member) -> bool) -> impl Iterator<Item = (&Member, &Library)> {
+        self.members
+            .iter()
+            .filter(move |member| wanted(member))
+            .filter_map(|member| Some((member, member.library.as_ref()?)))
+    }
+
+    fn libraries(&self, state: u32) -> impl Iterator<Item = (&Member, &Library)> {
+        self.libraries_where(move |member| member.state == Some(state))
+    }
+
+    fn copy_patience(&self) -> Duration {
+        patience(if self.members.iter().all(|member| member.library.is_some()) {
+            PATIENCE_MS
+        } else {
+            BLIND_PATIENCE_MS
+        })
+    }
+
+    /// The cores that the host grants, and how many processes share them.
+    fn cores_per_process(&self, state: u32) -> (Option<u64>, usize) {
+        (self.host.as_ref().and_then(Host::cores), self.libraries(state).count())
+    }
+
+    fn arm(&self, member: &Member, library: &Library, (granted, sharers): (Option<u64>, usize), phase: Phase) {
+        let allowed = os::allowed_cpus(member.pid).iter().map(|word| u64::from(word.count_ones())).sum();
+        let cores = [Some(allowed), granted, placement::quota("", member.pid)].into_iter().flatten().min().unwrap_or(1);
+        let workers = setting(c"RUNSNAP_COPY_WORKERS").map_or(placement::workers(cores, sharers), u64::from);
+        library.set(Word::Workers, workers);
+        library.set(Word::Keep, self.keep_buffer.into());
+        library.set(Word::Pid, member.pid);
+        library.set(Word::Phase, phase as u64);
+    }
+
+    /// Makes one call on all the members that are in the state `from`.
+    fn step(&mut self, step: Step, call: Call, (from, to): (u32, u32), limit: Option<Duration>) -> Result<(), Failure> {
+        let pids: Vec<u64> =
+            self.members.iter().filter(|member| member.state == Some(from)).map(|member| member.pid).collect();
+        let progress = || self.libraries(from).map(|(_, library)| library.get(Word::Progress)).sum();
+        let outcomes = call_each(self.driver, call, &pids, limit, &progress);
+        let action = match step {
+            Step::Lock => "lock",
+            Step::Checkpoint => "checkpoint",
+            Step::Restore => "restore",
+            _ => "unlock",
+        };
+        let mut first_failure = None;
+        for (member, outcome) in self.members.iter_mut().filter(|member| member.state == Some(from)).zip(outcomes) {
+            if let Some(library) = &member.library {
+                library.set(Word::Phase, Phase::Idle as u64);
+            }
+            if let Some(host) = &self.host {
+                host.record(member.slot, member.pid, step, &outcome, member.library.as_ref());
+            }
+            member.state = outcome.result.map(|_| to).ok();
+            first_failure =
+                first_failure.or(outcome.result.err().map(|code| Failure { action, pid: member.pid, code }));
+        }
+        first_failure.map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,81 @@
+//! The work that goes on while runsc runs the hook and the GPU checkpoint.
+
+use std::fs::File;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use anyhow::Result;
+use parking_lot::Mutex;
+
+use super::Request;
+use super::preflight::Subject;
+use crate::gofer::save::Companion;
+use crate::gofer::{memory, precopy};
+use crate::gpu::exchange::Exchange;
+use crate::gpu::saving::{Announcement, Settings};
+use crate::gpu::{Buffers, record};
+use crate::runsc::bundle::Bundle;
+use crate::runsc::programs;
+use crate::store::Writer;
+use crate::workers::Background;
+
+pub struct Overlap {
+    precopy: Mutex<Option<Background<()>>>,
+    gpu: Option<Announcement>,
+    exchange: Option<Exchange>,
+    paused_at: OnceLock<Instant>,
+}
+
+impl Overlap {
+    pub fn start(writer: &Arc<Writer>, subject: &Subject, request: &Request) -> Result<Self> {
+        // With nothing to wait for, a pre-copy would only hash everything twice.
+        let has_time = subject.has_hook || subject.has_cuda_phase;
+        let memory = has_time.then(|| memory::open_main_memory(subject.state.pid)).flatten();
+        let precopy = memory.map(|memory| precopy::start(writer.clone(), memory)).transpose()?;
+        let mut gpu = None;
+        if let Some(bundle) = &subject.bundle {
+            for name in programs::NAMES {
+                writer.add_file(&programs::stream_name(name), &File::open(bundle.programs().join(name))?)?;
+            }
+            if bundle.exchange().is_mounted() {
+                let settings = Settings {
+                    on_host: request.gpu_buffer_on_host,
+                    keep: request.keep_gpu_buffer,
+                    sentry_pid: subject.state.pid,
+                };
+                gpu = Some(Announcement::make(bundle.exchange(), writer.clone(), settings)?);
+            }
+        }
+        let exchange = subject.bundle.as_ref().map(Bundle::exchange);
+        Ok(Self { precopy: Mutex::new(precopy), gpu, exchange, paused_at: OnceLock::new() })
+    }
+
+    pub fn paused_at(&self) -> Option<Instant> {
+        self.paused_at.get().copied()
+    }
+
+    pub fn stop(&self) {
+        self.precopy.lock().take();
+        self.gpu.iter().for_each(Announcement::withdraw);
+    }
+
+    pub fn gpu_buffers(&self) -> Option<Buffers> {
+        self.gpu.as_ref().map(Announcement::buffers)
+    }
+
+    pub fn record(&self) -> Vec<record::Process> {
+        self.exchange.iter().flat_map(record::read).collect()
+    }
+}
+
+impl Companion for Overlap {
+    fn paused(&self) -> Result<()> {
+        self.paused_at.get_or_init(Instant::now);
+        self.precopy.lock().take();
+        self.gpu.iter().try_for_each(Announcement::paused)
+    }
+
+    fn before_release(&self) -> Result<()> {
+        self.gpu.iter().try_for_each(Announcement::before_release)
+    }
+}

@@ -1,0 +1,77 @@
+//! What the verbs print.
+
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use crate::disk::Restrictions;
+use crate::store::{Loader, Snapshot};
+
+#[derive(clap::Args)]
+pub struct Format {
+    /// Print one JSON object on standard output
+    #[arg(long = "json")]
+    pub json: bool,
+}
+
+#[derive(clap::Args)]
+#[command(mut_arg("json", super::boolean))]
+pub struct SnapshotArguments {
+    /// The snapshot's directory
+    pub directory: PathBuf,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+impl SnapshotArguments {
+    pub fn loader(&self) -> Result<Loader> {
+        crate::sys::files::raise_open_file_limit();
+        Loader::start(Arc::new(Snapshot::open(&self.directory)?), Restrictions::from_environment()?)
+    }
+}
+
+impl Format {
+    pub fn print(&self, report: &impl Serialize, text: &str) -> Result<u8> {
+        if self.json { print_json(report) } else { print(text) }
+    }
+}
+
+/// Text from a snapshot or a sandbox must not be able to drive the terminal.
+fn printable(text: &str) -> String {
+    let escape = |c: char| if c.is_control() && c != '\n' { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(escape).collect()
+}
+
+fn write_line(line: &str) -> Result<u8> {
+    match writeln!(std::io::stdout(), "{line}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot write to standard output"),
+        _ => Ok(0),
+    }
+}
+
+pub fn print(text: &str) -> Result<u8> {
+    write_line(&printable(text.trim_end()))
+}
+
+pub fn print_json(report: &impl Serialize) -> Result<u8> {
+    write_line(&serde_json::to_string(report)?)
+}
+
+pub fn complain(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", printable(text));
+}
+
+pub fn size(bytes: u64) -> String {
+    match bytes {
+        1_000_000_000.. => format!("{:.2} GB", bytes as f64 / 1e9),
+        1_000_000.. => format!("{:.1} MB", bytes as f64 / 1e6),
+        _ => format!("{bytes} bytes"),
+    }
+}
+
+pub fn speed(bytes: u64, seconds: f64) -> String {
+    format!("{} in {seconds:.2} s ({:.2} GB/s)", size(bytes), bytes as f64 / 1e9 / seconds)
+}

@@ -1,0 +1,30 @@
+use std::time::Instant;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::output::{self, SnapshotArguments, speed};
+use crate::error::Damage;
+use crate::store;
+
+pub fn run(arguments: &SnapshotArguments) -> Result<u8> {
+    let (began, snapshot) = (Instant::now(), std::path::absolute(&arguments.directory)?);
+    let (mut damage, stored_bytes, io) = match arguments.loader() {
+        Ok(loader) => (store::verify(&loader)?, Some(loader.snapshot().sizes().stored_bytes), Some(loader.io_method())),
+        Err(error) => (vec![error.downcast::<Damage>()?], None, None),
+    };
+    let seconds = began.elapsed().as_secs_f64();
+    if arguments.format.json {
+        let ok = damage.is_empty();
+        let snapshot = snapshot.to_string_lossy();
+        output::print_json(
+            &json!({"snapshot": snapshot, "ok": ok, "damage": damage, "stored_bytes": stored_bytes, "seconds": seconds, "io": io}),
+        )?;
+    }
+    let Some(last) = damage.pop() else {
+        let text = format!("{} is intact: {}", snapshot.display(), speed(stored_bytes.unwrap_or(0), seconds));
+        return if arguments.format.json { Ok(0) } else { output::print(&text) };
+    };
+    damage.iter().for_each(|earlier| output::complain(&format!("runsnap: {earlier}")));
+    Err(last.into())
+}

@@ -1,0 +1,48 @@
+//! Transfers by ordinary system calls, for where io_uring is refused or pointless.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use crossbeam_channel::{Sender, unbounded};
+
+use super::{Direction, Request, Transfer};
+
+/// Each thread is one slot of the device's queue.
+const THREADS: usize = 16;
+
+pub struct Threads(Sender<Request>);
+
+impl Threads {
+    pub fn start() -> io::Result<Self> {
+        let (sender, requests) = unbounded();
+        for _ in 0..THREADS {
+            let requests = requests.clone();
+            std::thread::Builder::new().name("disk".into()).spawn(move || requests.iter().for_each(perform))?;
+        }
+        Ok(Self(sender))
+    }
+
+    pub fn submit(&self, request: Request) {
+        if let Err(unsent) = self.0.send(request) {
+            perform(unsent.0);
+        }
+    }
+}
+
+pub fn perform(Request { direction, mut buffer, transfers, done }: Request) {
+    let outcome = transfers.iter().try_for_each(|transfer| {
+        let mut attempt = || move_bytes(direction, transfer, &mut buffer);
+        attempt()
+            .or_else(|error| if transfer.file.retry_buffered(&error) { attempt() } else { Err(error) })
+            .map_err(|cause| transfer.error(direction, cause))
+    });
+    done(buffer, outcome);
+}
+
+fn move_bytes(direction: Direction, transfer: &Transfer, buffer: &mut [u8]) -> io::Result<()> {
+    let bytes = &mut buffer[transfer.span.clone()];
+    match direction {
+        Direction::Read => transfer.file.file.read_exact_at(bytes, transfer.position),
+        Direction::Write => transfer.file.file.write_all_at(bytes, transfer.position),
+    }
+}

@@ -1,0 +1,150 @@
+//! The disk engine: deep queues of aligned transfers. It knows nothing of snapshots.
+
+mod blocking;
+mod buffer;
+mod file;
+#[cfg(test)]
+mod tests;
+#[allow(unsafe_code)]
+mod uring;
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+
+pub use buffer::{Buffer, Pool};
+pub use file::DiskFile;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+/// One run of bytes, page-aligned in both the file and the buffer.
+pub struct Transfer {
+    pub file: Arc<DiskFile>,
+    pub position: u64,
+    pub span: Range<usize>,
+}
+
+pub type Done = Box<dyn FnOnce(Buffer, Result<(), TransferError>) + Send>;
+
+/// The engine owns the buffer until it calls `done`, which it does once, after every transfer
+/// has ended. Short transfers are continued. `done` runs on the engine's thread and must not block.
+pub struct Request {
+    pub direction: Direction,
+    pub buffer: Buffer,
+    pub transfers: Vec<Transfer>,
+    pub done: Done,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {verb} {} at offset {position}: {cause}", path.display())]
+pub struct TransferError {
+    verb: &'static str,
+    pub path: PathBuf,
+    pub position: u64,
+    pub cause: io::Error,
+}
+
+impl Transfer {
+    fn error(&self, direction: Direction, cause: io::Error) -> TransferError {
+        let verb = if direction == Direction::Read { "read" } else { "write" };
+        TransferError { verb, path: self.file.path.clone(), position: self.position, cause }
+    }
+}
+
+/// What the user rules out with `RUNSNAP_IO`.
+#[derive(Clone, Copy, Default)]
+pub struct Restrictions {
+    pub threads: bool,
+    pub buffered: bool,
+}
+
+impl Restrictions {
+    pub fn from_environment() -> Result<Self> {
+        let mut restrictions = Self::default();
+        for word in std::env::var("RUNSNAP_IO").unwrap_or_default().split(',') {
+            match word.trim() {
+                "threads" => restrictions.threads = true,
+                "buffered" => restrictions.buffered = true,
+                "" => {}
+                other => bail!("RUNSNAP_IO has the unknown word {other:?}; use threads, buffered or both"),
+            }
+        }
+        Ok(restrictions)
+    }
+}
+
+/// Which mechanism moved the bytes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct IoMethod {
+    pub engine: String,
+    pub direct: bool,
+}
+
+impl std::fmt::Display for IoMethod {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{}, {}", self.engine, if self.direct { "O_DIRECT" } else { "buffered" })
+    }
+}
+
+enum Backend {
+    Uring(uring::Ring),
+    Threads(blocking::Threads),
+    /// On tmpfs a transfer is a memory copy, best made by the core that has the bytes in cache.
+    Inline,
+}
+
+pub struct Engine {
+    backend: Backend,
+    direct: Arc<AtomicBool>,
+}
+
+impl Engine {
+    /// The fastest engine that works for the files of `directory`.
+    pub fn for_directory(directory: &File, restrictions: Restrictions) -> io::Result<Self> {
+        let in_memory = crate::sys::files::is_on_tmpfs(directory);
+        let backend = if in_memory {
+            Backend::Inline
+        } else if let Some(Ok(ring)) = (!restrictions.threads).then(uring::Ring::start) {
+            Backend::Uring(ring)
+        } else {
+            Backend::Threads(blocking::Threads::start()?)
+        };
+        Ok(Self { backend, direct: Arc::new(AtomicBool::new(!in_memory && !restrictions.buffered)) })
+    }
+
+    pub fn adopt(&self, file: File, path: PathBuf) -> Arc<DiskFile> {
+        Arc::new(DiskFile::new(file, path, self.direct.clone()))
+    }
+
+    /// Whether `submit` does the work on the calling thread.
+    pub fn is_inline(&self) -> bool {
+        matches!(self.backend, Backend::Inline)
+    }
+
+    pub fn submit(&self, request: Request) {
+        match &self.backend {
+            Backend::Uring(ring) => ring.submit(request),
+            Backend::Threads(threads) => threads.submit(request),
+            Backend::Inline => blocking::perform(request),
+        }
+    }
+
+    pub fn method(&self) -> IoMethod {
+        let engine = match self.backend {
+            Backend::Uring(_) => "io_uring",
+            Backend::Threads(_) => "threads",
+            Backend::Inline => "memory",
+        };
+        IoMethod { engine: engine.into(), direct: self.direct.load(Relaxed) }
+    }
+}

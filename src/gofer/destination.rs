@@ -1,0 +1,152 @@
+//! Putting verified bytes into the sandbox's memory, in huge pages where a read covers them.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+
+use super::ClientFile;
+use crate::ranges;
+use crate::store::Target;
+use crate::sys::files::{committed_bytes, is_on_tmpfs};
+use crate::sys::shared_memory::{Advice, SharedMemory};
+use crate::sys::{HUGE_PAGE, PAGE};
+
+const BLOCK: u64 = HUGE_PAGE as u64;
+
+/// A client file that reads go into.
+pub struct Destination {
+    file: File,
+    /// For memory files. `pwrite` would take turns on the file's lock and ignore page advice.
+    memory: Option<SharedMemory>,
+    /// Where the first touch gives a huge page by itself, or none is wanted.
+    advised: Vec<Range<u64>>,
+    /// Whether what has not been written yet is known to be zero.
+    untouched: bool,
+}
+
+impl Destination {
+    /// `write_once` promises that no byte of the file is read into twice.
+    pub fn new(ClientFile { file, size, page_advice }: ClientFile, write_once: bool) -> Result<Self> {
+        let (mut memory, advised) = (None, ranges::cover(page_advice.iter().map(|(range, _)| range.clone()), BLOCK));
+        if write_once && size > 0 && is_on_tmpfs(&file) {
+            let mapped = SharedMemory::map(&file, size as usize).context("cannot map the sandbox's memory")?;
+            for (range, huge) in page_advice {
+                let advice = if huge { Advice::Huge } else { Advice::Small };
+                // Only advice: a kernel without huge pages refuses it.
+                let _ = mapped.advise(range.start as usize..range.end as usize, advice);
+            }
+            memory = Some(mapped);
+        }
+        Ok(Self { untouched: write_once && committed_bytes(&file)? == 0, file, memory, advised })
+    }
+}
+
+/// One read of the sentry's: consecutive bytes of a stream, scattered over ranges of a file.
+pub struct Scatter {
+    destination: Arc<Destination>,
+    /// Each range with the position in the read at which it starts.
+    ranges: Vec<(u64, Range<u64>)>,
+    /// The blocks that are to be huge pages, ascending, each with whether it became one.
+    huge_blocks: Vec<(u64, OnceLock<bool>)>,
+}
+
+impl Scatter {
+    /// `cut_short` says that the read ends only because it may be no larger.
+    pub fn new(destination: Arc<Destination>, ranges: &[Range<u64>], cut_short: bool) -> Self {
+        let mut blocks = Vec::new();
+        if let Some(memory) = &destination.memory {
+            for (number, range) in ranges.iter().enumerate() {
+                // A long run that a read cuts in two almost surely goes on in the next read, and
+                // without this the block at every such cut would get small pages.
+                let long = cut_short && ranges::len(range) >= BLOCK;
+                let (open_start, open_end) = (long && ranges.len() == 1, long && number + 1 == ranges.len());
+                let first = if open_start { range.start / BLOCK } else { range.start.div_ceil(BLOCK) };
+                let end = if open_end { range.end.div_ceil(BLOCK) } else { range.end / BLOCK };
+                blocks.extend(first..end.min(memory.len() as u64 / BLOCK));
+            }
+            blocks.retain(|block| !destination.advised.iter().any(|range| range.contains(&(block * BLOCK))));
+            blocks.sort_unstable();
+        }
+        let place = |position: &mut u64, range: &Range<u64>| {
+            *position += ranges::len(range);
+            Some((*position - ranges::len(range), range.clone()))
+        };
+        Self {
+            destination,
+            ranges: ranges.iter().scan(0, place).collect(),
+            huge_blocks: blocks.into_iter().map(|block| (block, OnceLock::new())).collect(),
+        }
+    }
+
+    /// Splits part of the read into pieces that each lie in one range and one block.
+    fn each_piece(&self, part: Range<u64>, mut visit: impl FnMut(u64, Range<usize>) -> Result<()>) -> Result<()> {
+        let mut position = part.start;
+        while position < part.end {
+            let (start, range) = &self.ranges[self.ranges.partition_point(|(start, _)| *start <= position) - 1];
+            let offset = range.start + (position - start);
+            let len = (part.end - position).min(range.end - offset).min(BLOCK - offset % BLOCK);
+            let done = (position - part.start) as usize;
+            visit(offset, done..done + len as usize)?;
+            position += len;
+        }
+        Ok(())
+    }
+
+    fn put(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let Some(memory) = &self.destination.memory else {
+            return self.destination.file.write_all_at(bytes, offset).context("cannot write to the sandbox's file");
+        };
+        let start = offset as usize;
+        let huge = self.huge_blocks.binary_search_by_key(&(offset / BLOCK), |(block, _)| *block);
+        if !huge.is_ok_and(|found| *self.huge_blocks[found].1.get_or_init(|| make_huge(memory, start))) {
+            populate(memory, start..start + bytes.len()).context("cannot allocate the sandbox's memory")?;
+        }
+        memory.write(start, bytes);
+        Ok(())
+    }
+}
+
+/// One call in place of a fault for every page.
+fn populate(memory: &SharedMemory, range: Range<usize>) -> Result<(), Errno> {
+    match memory.advise(range, Advice::Populate) {
+        // Before Linux 5.14; the copy then faults the pages in.
+        Err(Errno::EINVAL) => Ok(()),
+        other => other,
+    }
+}
+
+/// Collapsing keeps the block's contents, and needs one page of it to exist.
+fn make_huge(memory: &SharedMemory, own_offset: usize) -> bool {
+    let block = own_offset - own_offset % HUGE_PAGE;
+    populate(memory, own_offset..own_offset + 1).is_ok()
+        && memory.advise(block..block + HUGE_PAGE, Advice::Collapse).is_ok()
+}
+
+impl Target for Scatter {
+    fn write(&self, position: u64, bytes: &[u8]) -> Result<()> {
+        self.each_piece(position..position + bytes.len() as u64, |offset, span| self.put(offset, &bytes[span]))
+    }
+
+    fn write_zeros(&self, range: Range<u64>) -> Result<()> {
+        if self.destination.untouched {
+            return Ok(());
+        }
+        let zeros = [0; PAGE];
+        range.clone().step_by(PAGE).try_for_each(|at| self.write(at, &zeros[..PAGE.min((range.end - at) as usize)]))
+    }
+}
+
+impl Drop for Scatter {
+    /// The pages are the sandbox's: left mapped here, they would look like our memory.
+    fn drop(&mut self) {
+        let start = self.ranges.iter().map(|(_, range)| range.start).min().unwrap_or(0);
+        let end = self.ranges.iter().map(|(_, range)| range.end).max().unwrap_or(0);
+        if let Some(memory) = &self.destination.memory {
+            let _ = memory.advise(start as usize..end as usize, Advice::Unmap);
+        }
+    }
+}

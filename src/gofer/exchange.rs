@@ -1,0 +1,109 @@
+//! The turn-taking on one open file's window: take submissions, hand back completions.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, ensure};
+use crossbeam_channel::{Receiver, Sender, unbounded};
+use nix::libc::EIO;
+use parking_lot::Mutex;
+
+use super::datagram::{self, Completion, END_OF_FILE};
+use super::flipcall::Window;
+use super::{Image, ImageFile};
+use crate::ranges;
+
+const HANDSHAKE: &[u8] = b"{}\n";
+
+/// Ends one submission. If it is dropped instead, the submission fails rather than hangs.
+pub struct Completer {
+    id: u32,
+    wanted: u32,
+    outcomes: Option<Sender<(Completion, Option<anyhow::Error>)>>,
+}
+
+impl Completer {
+    /// Takes the bytes transferred. Fewer than were submitted means the end of the file.
+    pub fn complete(mut self, outcome: Result<u64>) {
+        self.send(outcome);
+    }
+
+    fn send(&mut self, outcome: Result<u64>) {
+        let (bytes, errno, error) = match outcome {
+            Ok(bytes) if bytes == u64::from(self.wanted) => (self.wanted, 0, None),
+            Ok(bytes) => (bytes as u32, END_OF_FILE, None),
+            // The sentry's page loader looks at the count alone, so a failure must claim nothing.
+            Err(error) => (0, EIO, Some(error)),
+        };
+        if let Some(outcomes) = self.outcomes.take() {
+            let _ = outcomes.send((Completion { id: self.id, bytes, errno }, error));
+        }
+    }
+}
+
+impl Drop for Completer {
+    fn drop(&mut self) {
+        if self.outcomes.is_some() {
+            self.send(Err(anyhow::anyhow!("a transfer was abandoned")));
+        }
+    }
+}
+
+struct Exchange<'a> {
+    image: &'a dyn Image,
+    file: &'a dyn ImageFile,
+    window: &'a Window,
+    flying: HashSet<u32>,
+    sender: Sender<(Completion, Option<anyhow::Error>)>,
+    outcomes: Receiver<(Completion, Option<anyhow::Error>)>,
+}
+
+/// Returns after a shutdown, a Finalize or a fatal error, with no transfer left in flight.
+pub fn run(image: &dyn Image, file: &dyn ImageFile, window: &Window, file_sizes: &Mutex<Vec<u64>>) {
+    let (sender, outcomes) = unbounded();
+    let mut exchange = Exchange { image, file, window, flying: HashSet::new(), sender, outcomes };
+    let outcome = exchange.converse(file_sizes);
+    exchange.collect(exchange.flying.len());
+    if let Err(error) = outcome {
+        image.report(error);
+        window.send(&datagram::encode_reply(EIO, &[]), 0);
+    }
+}
+
+impl Exchange<'_> {
+    fn converse(&mut self, file_sizes: &Mutex<Vec<u64>>) -> Result<()> {
+        if self.window.receive().is_some() {
+            self.window.send(HANDSHAKE, HANDSHAKE.len() as u32);
+        }
+        while let Some(count) = self.window.receive() {
+            let copy = |offset, bytes: &mut [u8]| self.window.read(offset, bytes);
+            let request = datagram::decode(copy, count, self.image.direction(), self.file.limits(), &file_sizes.lock())
+                .map_err(|error| error.context("the sandbox broke the protocol"))?;
+            if request.finalize {
+                ensure!(count == 0 && self.flying.is_empty(), "the sandbox finalized a file with writes in flight");
+                self.file.finalize()?;
+                self.window.send(&datagram::encode_reply(0, &[]), 0);
+                break;
+            }
+            for submission in request.submissions {
+                let (id, wanted) = (submission.id, ranges::total(&submission.ranges) as u32);
+                ensure!(self.flying.insert(id), "the sandbox reused the id {id} while it was in flight");
+                self.file.submit(submission, Completer { id, wanted, outcomes: Some(self.sender.clone()) });
+            }
+            let minimum = request.min_completions as usize;
+            ensure!(minimum <= self.flying.len(), "the sandbox waits for more transfers than it submitted");
+            let completions = self.collect(minimum);
+            self.window.send(&datagram::encode_reply(0, &completions), completions.len() as u32);
+        }
+        Ok(())
+    }
+
+    /// Waits for `minimum` completions, and adds any others that are ready.
+    fn collect(&mut self, minimum: usize) -> Vec<Completion> {
+        let settle = |(completion, error): (Completion, Option<_>)| {
+            self.flying.remove(&completion.id);
+            error.into_iter().for_each(|error| self.image.report(error));
+            completion
+        };
+        self.outcomes.iter().take(minimum).chain(self.outcomes.try_iter()).map(settle).collect()
+    }
+}

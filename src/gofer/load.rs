@@ -1,0 +1,90 @@
+//! The gofer's side of a restore: the sentry's reads are served from a snapshot's streams.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use parking_lot::Mutex;
+
+use super::datagram::Limits;
+use super::destination::{Destination, Scatter};
+use super::exchange::Completer;
+use super::{ClientFile, Image, ImageFile, PAGES_FILE, Submission};
+use crate::disk::Direction;
+use crate::ranges;
+use crate::store::Loader;
+use crate::sys::{self, MIB};
+
+const STATE_LIMITS: Limits = Limits { io_bytes: 2 * MIB as u32, ranges: 1, parallel: 4 };
+
+/// Reads are large, so that few chunks straddle two and are loaded twice. They are few, because
+/// the wire has no priorities: a page that somebody waits for queues behind all that is in flight.
+pub(super) fn pages_limits() -> Limits {
+    Limits { io_bytes: 16 * MIB as u32, ranges: 1024, parallel: sys::cores().clamp(4, 8) as u32 }
+}
+
+pub struct Load<'a> {
+    pub loader: Arc<Loader>,
+    pub on_client: &'a (dyn Fn(i32) + Sync),
+    pub on_error: &'a (dyn Fn(anyhow::Error) + Sync),
+}
+
+impl Image for Load<'_> {
+    fn direction(&self) -> Direction {
+        Direction::Read
+    }
+
+    fn open(&self, name: &'static str) -> Result<Arc<dyn ImageFile>> {
+        Ok(Arc::new(Source::open(self.loader.clone(), name)?))
+    }
+
+    fn met_client(&self, pid: i32) {
+        (self.on_client)(pid);
+    }
+
+    fn report(&self, error: anyhow::Error) {
+        (self.on_error)(error);
+    }
+}
+
+pub(super) struct Source {
+    loader: Arc<Loader>,
+    name: String,
+    destinations: Mutex<Vec<Arc<Destination>>>,
+}
+
+impl Source {
+    pub fn open(loader: Arc<Loader>, name: &str) -> Result<Self> {
+        loader.snapshot().stream(name)?;
+        Ok(Self { loader, name: name.into(), destinations: Mutex::default() })
+    }
+
+    /// `done` gets the bytes loaded, which are fewer than asked for at the end of the stream.
+    pub fn read(&self, submission: &Submission, done: impl FnOnce(Result<u64>) + Send + 'static) {
+        let stream = &self.loader.snapshot().streams()[&self.name];
+        let wanted = ranges::total(&submission.ranges);
+        let range = submission.offset.min(stream.len())..(submission.offset + wanted).min(stream.len());
+        let destination = self.destinations.lock()[submission.client_file].clone();
+        let target = Scatter::new(destination, &submission.ranges, wanted == u64::from(self.limits().io_bytes));
+        let len = ranges::len(&range);
+        self.loader.load(stream, range, Arc::new(target), move |outcome| done(outcome.map(|()| len)));
+    }
+
+    fn holds_memory(&self) -> bool {
+        self.name == PAGES_FILE || !super::IMAGE_FILES.contains(&self.name.as_str())
+    }
+}
+
+impl ImageFile for Source {
+    fn limits(&self) -> Limits {
+        if self.holds_memory() { pages_limits() } else { STATE_LIMITS }
+    }
+
+    fn register(&self, file: ClientFile) -> Result<()> {
+        self.destinations.lock().push(Arc::new(Destination::new(file, self.holds_memory())?));
+        Ok(())
+    }
+
+    fn submit(&self, submission: Submission, completer: Completer) {
+        self.read(&submission, |outcome| completer.complete(outcome));
+    }
+}

@@ -1,0 +1,81 @@
+//! The checkpoint gofer: the server to which gVisor's sentry sends all image I/O.
+//! docs/protocol.md describes the wire. The sentry is untrusted: what it sends is copied,
+//! bounded and checked.
+
+mod datagram;
+mod destination;
+mod exchange;
+mod flipcall;
+pub mod load;
+pub mod memory;
+pub mod precopy;
+pub mod save;
+mod server;
+#[cfg(test)]
+mod tests;
+mod urpc;
+pub mod whole_stream;
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use crate::disk::Direction;
+use datagram::Limits;
+use exchange::Completer;
+pub use server::serve;
+
+pub const STATE_FILE: &str = "checkpoint.img";
+pub const PAGES_METADATA_FILE: &str = "pages_meta.img";
+pub const PAGES_FILE: &str = "pages.img";
+/// The files of a checkpoint image, which are also the names of their streams.
+pub const IMAGE_FILES: [&str; 3] = [STATE_FILE, PAGES_METADATA_FILE, PAGES_FILE];
+
+/// What a connection serves: one image, in one direction.
+pub trait Image: Sync {
+    fn direction(&self) -> Direction;
+
+    fn open(&self, name: &'static str) -> Result<Arc<dyn ImageFile>>;
+
+    /// Called once, with the process at the other end.
+    fn met_client(&self, _pid: i32) {}
+
+    /// The sentry passes on little more than an errno, so causes are reported here.
+    fn report(&self, error: anyhow::Error);
+}
+
+/// One open file of an image. It is dropped when the sentry closes it.
+pub trait ImageFile: Send + Sync {
+    fn limits(&self) -> Limits;
+
+    /// Files get the handles 0, 1, 2 and so on.
+    fn register(&self, file: ClientFile) -> Result<()>;
+
+    /// The submission has been checked against the limits and the registered sizes.
+    fn submit(&self, submission: Submission, completer: Completer);
+
+    /// The last exchange of a written file. Afterwards its sources may change.
+    fn finalize(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A file of the sentry's that bytes are taken from or put into.
+pub struct ClientFile {
+    pub file: File,
+    pub size: u64,
+    /// Ranges for which the sentry wants huge pages (true) or none (false).
+    pub page_advice: Vec<(Range<u64>, bool)>,
+}
+
+/// Ranges of one client file, in the order in which they lie in the image file.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Submission {
+    pub id: u32,
+    pub client_file: usize,
+    /// Where a read starts in the image file. Writes append.
+    pub offset: u64,
+    pub ranges: Vec<Range<u64>>,
+}

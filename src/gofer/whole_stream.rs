@@ -1,0 +1,44 @@
+//! Reading a whole stream into memory as the sentry would, for GPU buffers and for `replay`.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::sync::Arc;
+
+use anyhow::Result;
+use crossbeam_channel::{Receiver, bounded};
+
+use super::load::{Source, pages_limits};
+use super::{ClientFile, ImageFile, Submission};
+use crate::store::Loader;
+
+/// `memory` is an empty file of the stream's length, which has huge pages of itself if `huge`.
+/// `on_progress` is told how much of its start is verified and in place.
+pub fn load_into(
+    loader: &Arc<Loader>,
+    name: &str,
+    memory: File,
+    huge: bool,
+    mut on_progress: impl FnMut(u64) -> Result<()>,
+) -> Result<()> {
+    let (size, limits) = (loader.snapshot().stream(name)?.len(), pages_limits());
+    let source = Source::open(loader.clone(), name)?;
+    source.register(ClientFile {
+        file: memory,
+        size,
+        page_advice: huge.then_some((0..size, true)).into_iter().collect(),
+    })?;
+
+    let mut offsets = (0..size).step_by(limits.io_bytes as usize);
+    let mut flying: VecDeque<(u64, Receiver<Result<u64>>)> = VecDeque::new();
+    loop {
+        for offset in offsets.by_ref().take(limits.parallel as usize - flying.len()) {
+            let (range, (sender, outcome)) = (offset..size.min(offset + u64::from(limits.io_bytes)), bounded(1));
+            flying.push_back((range.end, outcome));
+            let read = Submission { id: 0, client_file: 0, offset, ranges: vec![range] };
+            source.read(&read, move |outcome| drop(sender.send(outcome)));
+        }
+        let Some((end, outcome)) = flying.pop_front() else { return Ok(()) };
+        outcome.recv()??;
+        on_progress(end)?;
+    }
+}

@@ -1,0 +1,30 @@
+//! The host's access to the control file. The sandbox can truncate it, so it is never mapped.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use runsc_hooks::control::{BYTES, MAX_PROCESSES, Slot};
+
+use crate::sys::files::read_up_to;
+
+pub struct Control(pub(super) File);
+
+impl Control {
+    pub fn set(&self, word: usize, value: u64) -> io::Result<()> {
+        self.0.write_all_at(&value.to_ne_bytes(), 8 * word as u64)
+    }
+
+    /// A copy of all the words. Whatever has been cut off reads as zero.
+    pub fn read(&self) -> io::Result<Vec<u64>> {
+        let mut bytes = vec![0; BYTES];
+        read_up_to(&self.0, &mut bytes, 0)?;
+        Ok(bytes.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect())
+    }
+
+    /// The slots whose buffer a process has mapped, and so whose GPU state exists nowhere else.
+    pub fn held_slots(&self) -> io::Result<Vec<usize>> {
+        let words = self.read()?;
+        Ok((0..MAX_PROCESSES).filter(|&slot| words[Slot::Held.word(slot)] != 0).collect())
+    }
+}

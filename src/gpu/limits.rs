@@ -1,0 +1,57 @@
+//! How much more memory a sandbox may use.
+
+use std::fs;
+use std::path::Path;
+
+fn number(path: &Path) -> Option<u64> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+fn field(path: &Path, name: &str) -> Option<u64> {
+    let text = fs::read_to_string(path).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok())
+}
+
+/// The least that the host and any of the process's cgroups have left, counting the page cache
+/// as free. None if that cannot be found out. `root` is `/`, except in tests.
+pub fn memory_headroom(root: &Path, pid: i32) -> Option<u64> {
+    let groups = fs::read_to_string(root.join(format!("proc/{pid}/cgroup"))).unwrap_or_default();
+    let in_hierarchy = |line: &str| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        let (mount, limit, usage, prefix) = match controllers {
+            "" => ("sys/fs/cgroup", "memory.max", "memory.current", ""),
+            "memory" => ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+            _ => return None,
+        };
+        let in_group = |group: &Path| {
+            let group = root.join(mount).join(group);
+            let cache = |kind| field(&group.join("memory.stat"), &format!("{prefix}{kind}_file")).unwrap_or(0);
+            let used = number(&group.join(usage))?.saturating_sub(cache("active") + cache("inactive"));
+            Some(number(&group.join(limit))?.saturating_sub(used))
+        };
+        Path::new(path.trim_start_matches('/')).ancestors().filter_map(in_group).min()
+    };
+    let meminfo = |name| field(&root.join("proc/meminfo"), name).map(|kib| kib * 1024);
+    let on_host = meminfo("MemAvailable:").map(|available| available + meminfo("SwapFree:").unwrap_or(0));
+    groups.lines().filter_map(in_hierarchy).chain(on_host).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_ancestor_decides_and_cache_is_free() {
+        let root = crate::gpu::topology::tests::tree(&[
+            ("proc/7/cgroup", "0::/pod/app\n"),
+            ("proc/meminfo", "MemAvailable:    1000 kB\n"),
+            ("sys/fs/cgroup/pod/memory.max", "9000\n"),
+            ("sys/fs/cgroup/pod/memory.current", "8000\n"),
+            ("sys/fs/cgroup/pod/memory.stat", "anon 1\nactive_file 300\ninactive_file 200\n"),
+            ("sys/fs/cgroup/pod/app/memory.max", "max\n"),
+            ("sys/fs/cgroup/pod/app/memory.current", "7000\n"),
+        ]);
+        assert_eq!(memory_headroom(root.path(), 7), Some(1500));
+        assert_eq!(memory_headroom(root.path(), 8), Some(1_024_000));
+    }
+}

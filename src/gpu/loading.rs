@@ -1,0 +1,119 @@
+//! Bringing the buffers back: the files before runsc starts, their bytes ahead of the driver.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use runsc_hooks::control::{
+    ALL_READY, Answer, FileName, Header, MAX_GPUS, MAX_PROCESSES, READY_UNIT, Slot, encode_ready,
+};
+use runsc_hooks::tool::device_map::parse_uuid;
+
+use super::control::Control;
+use super::exchange::Exchange;
+use super::topology::Gpu;
+use super::{Buffers, stream_name};
+use crate::gofer::whole_stream::load_into;
+use crate::store::{Loader, Snapshot};
+use crate::workers::{Background, Stop, try_each_in_parallel};
+
+const HEARTBEAT: Duration = Duration::from_millis(200);
+/// Storage that delivers nothing for this long is taken for dead, and the heartbeat stops.
+const STALL: Duration = Duration::from_secs(120);
+
+/// The sentry saved each mapping as a file name, so the files must exist when it restores.
+/// The control file is new, so nothing counts as ready that has not been verified here.
+pub fn prepare(
+    exchange: &Exchange,
+    snapshot: &Snapshot,
+    buffers: &Buffers,
+    moves: (&[Gpu], &[Gpu]),
+    cores: Option<u64>,
+) -> Result<()> {
+    if !exchange.is_mounted() {
+        let remedy = "restore as root and without --overlay2=all, or take the snapshot with --gpu-buffer=sandbox";
+        ensure!(
+            buffers.slots.is_empty(),
+            "this snapshot's GPU buffer needs a tmpfs that reaches the sandbox; {remedy}"
+        );
+        return Ok(());
+    }
+    let token = u64::from_str_radix(&buffers.token, 16).context("the manifest's GPU token is malformed")?;
+    exchange.empty(false)?;
+    let control = exchange.begin(token)?;
+    control.set(Header::Cores.word(), cores.unwrap_or(0))?;
+    let mut total = 0;
+    for &slot in &buffers.slots {
+        ensure!(slot < MAX_PROCESSES, "the manifest lists a GPU buffer that cannot exist");
+        let len = snapshot.stream(&stream_name(slot))?.len();
+        exchange.create(FileName { token, slot: Some(slot) }, len)?;
+        control.set(Slot::Wanted.word(slot), len)?;
+        control.set(Slot::Answer.word(slot), Answer::NewFile as u64)?;
+        control.set(Slot::Held.word(slot), 1)?;
+        total += len;
+    }
+    write_device_map(&control, moves)?;
+    exchange.make_room(total)
+}
+
+fn write_device_map(control: &Control, (old, new): (&[Gpu], &[Gpu])) -> Result<()> {
+    let pair = |(old, new): (&Gpu, &Gpu)| Some([parse_uuid(&old.uuid)?, parse_uuid(&new.uuid)?]);
+    let pairs: Vec<_> = old.iter().zip(new).take(MAX_GPUS).map(pair).collect::<Option<_>>().unwrap_or_default();
+    if pairs.iter().any(|[old, new]| old != new) {
+        for (number, word) in pairs.as_flattened().as_flattened().as_chunks().0.iter().enumerate() {
+            control.set(Header::FirstDevicePair.word() + number, u64::from_le_bytes(*word))?;
+        }
+        control.set(Header::DevicePairs.word(), pairs.len() as u64)?;
+    }
+    Ok(())
+}
+
+/// Fills the files that `prepare` made. A failure is reported, and then told to the sandbox,
+/// which ends.
+pub fn load(
+    exchange: &Exchange,
+    loader: &Arc<Loader>,
+    buffers: &Buffers,
+    stop: &Stop,
+    report: &(dyn Fn(anyhow::Error) + Sync),
+) {
+    let Some((token, control)) = exchange.control() else {
+        return report(anyhow!("the GPU buffers' control file is gone"));
+    };
+    let (control, progress) = (Arc::new(control), Arc::new(AtomicU64::new(0)));
+    let (beating, watched) = (control.clone(), progress.clone());
+    let _heart = Background::spawn("heartbeat", move |stop| beat(&beating, &watched, stop));
+    let load_slot = |&slot: &usize| {
+        let file = exchange.open(FileName { token, slot: Some(slot) })?;
+        let announce = |units| Ok(control.set(Slot::Ready.word(slot), encode_ready(units))?);
+        load_into(loader, &stream_name(slot), file, true, |loaded| {
+            ensure!(!stop.is_set(), "the sandbox ended before its GPU state was loaded");
+            progress.fetch_add(1, Relaxed);
+            announce((loaded / READY_UNIT).min(u64::from(ALL_READY) - 1) as u32)
+        })?;
+        announce(ALL_READY)
+    };
+    let load_or_fail = |slot| {
+        if let Err(error) = load_slot(slot) {
+            // Stopping means that the sandbox has ended, for a reason that runsc reports.
+            (!stop.is_set()).then(|| report(error));
+            control.set(Header::Failed.word(), 1)?;
+        }
+        Ok(())
+    };
+    // Where the word cannot be written, the heartbeat's end tells the sandbox the same.
+    let _ = try_each_in_parallel(buffers.slots.iter(), MAX_PROCESSES, load_or_fail);
+}
+
+fn beat(control: &Control, progress: &AtomicU64, stop: &Stop) {
+    let (mut seen, mut since) = (0, Instant::now());
+    for count in 1.. {
+        if seen != progress.load(Relaxed) {
+            (seen, since) = (progress.load(Relaxed), Instant::now());
+        }
+        if since.elapsed() > STALL || control.set(Header::Heartbeat.word(), count).is_err() || stop.wait(HEARTBEAT) {
+            break;
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! The host's part in a GPU checkpoint: the driver's buffers as files, and where the GPUs are.
+//! docs/gpu.md has the protocol and its rules.
+
+mod control;
+pub mod exchange;
+pub mod limits;
+pub mod loading;
+pub mod record;
+pub mod saving;
+pub mod topology;
+
+use serde::{Deserialize, Serialize};
+
+/// What a snapshot remembers of the buffers that it holds.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Buffers {
+    /// Part of the file names, which the sandbox has mapped. Hexadecimal.
+    pub token: String,
+    pub slots: Vec<usize>,
+}
+
+pub fn stream_name(slot: usize) -> String {
+    format!("gpu-buffer-{slot}")
+}

@@ -1,0 +1,57 @@
+//! The drop-in's account of what it did for each CUDA process.
+
+use runsc_hooks::control::{MAX_PROCESSES, Placement, Slot, Step};
+use serde::Serialize;
+
+use super::exchange::Exchange;
+
+const STEPS: [(Step, &str); 7] = [
+    (Step::Lock, "lock"),
+    (Step::Allocate, "allocate"),
+    (Step::Copy, "copy"),
+    (Step::Checkpoint, "checkpoint"),
+    (Step::Wait, "wait"),
+    (Step::Restore, "restore"),
+    (Step::Unlock, "unlock"),
+];
+
+#[derive(Debug, Serialize)]
+pub struct Process {
+    pub pid: u64,
+    /// `host`, `sandbox`, or `driver` for the slow path without the preload library.
+    pub buffer: &'static str,
+    pub buffer_bytes: u64,
+    pub zero_bytes: u64,
+    pub steps: Vec<Timing>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Timing {
+    pub name: &'static str,
+    pub start_unix_seconds: f64,
+    pub seconds: f64,
+}
+
+/// The sandbox writes these numbers, so they are only ever shown.
+pub fn read(exchange: &Exchange) -> Vec<Process> {
+    let Some(words) = exchange.control().and_then(|(_, control)| control.read().ok()) else { return Vec::new() };
+    let process = |slot| {
+        let timing = |(step, name): (Step, _)| {
+            let [start_unix_seconds, seconds] = [0, 1].map(|part| words[step.word(slot) + part] as f64 / 1e9);
+            (start_unix_seconds > 0.0).then_some(Timing { name, start_unix_seconds, seconds })
+        };
+        let buffer = match words[Slot::Placement.word(slot)] {
+            placement if placement == Placement::Host as u64 => "host",
+            placement if placement == Placement::Process as u64 => "sandbox",
+            _ => "driver",
+        };
+        Process {
+            pid: words[Slot::Pid.word(slot)],
+            buffer,
+            buffer_bytes: words[Slot::BufferBytes.word(slot)],
+            zero_bytes: words[Slot::ZeroBytes.word(slot)],
+            steps: STEPS.into_iter().filter_map(timing).collect(),
+        }
+    };
+    (0..MAX_PROCESSES).map(process).filter(|process| process.pid != 0).collect()
+}

@@ -1,0 +1,188 @@
+//! Announcing a checkpoint, granting buffers, and storing them as the driver fills them.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use runsc_hooks::control::{ALL_READY, Answer, FileName, Header, MAX_PROCESSES, Slot, encode_ready};
+
+use super::control::Control;
+use super::exchange::Exchange;
+use super::{Buffers, limits, stream_name};
+use crate::store::Writer;
+use crate::sys::files::{committed_bytes, data_ranges};
+use crate::sys::{HUGE_PAGE, MIB};
+use crate::workers::{Background, Stop};
+
+const POLL: Duration = Duration::from_millis(1);
+/// The ends of a pass cut chunks that the final pass will not, so passes are long.
+const MIN_PASS: u64 = 256 * MIB as u64;
+/// The driver writes nearly in order; this far behind its furthest write, it is done.
+const SETTLED: u64 = 16 * MIB as u64;
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub on_host: bool,
+    pub keep: bool,
+    pub sentry_pid: i32,
+}
+
+struct Shared {
+    exchange: Exchange,
+    control: Control,
+    token: u64,
+    writer: Arc<Writer>,
+    files: Mutex<BTreeMap<usize, Arc<File>>>,
+}
+
+/// The announcement lapses when this is dropped or its process dies, as nobody then answers.
+pub struct Announcement {
+    shared: Arc<Shared>,
+    helpers: Mutex<Vec<Background<()>>>,
+    final_pass: Mutex<Option<Background<Result<Vec<usize>>>>>,
+    stored: Mutex<Vec<usize>>,
+}
+
+impl Announcement {
+    pub fn make(exchange: Exchange, writer: Arc<Writer>, settings: Settings) -> Result<Self> {
+        // A container that stayed paused after a checkpoint still has that checkpoint's buffers.
+        let inherited =
+            exchange.control().filter(|(_, control)| control.held_slots().is_ok_and(|held| !held.is_empty()));
+        let is_new = inherited.is_none();
+        let (token, control) = match inherited {
+            Some(inherited) => inherited,
+            None => {
+                exchange.empty(settings.on_host)?;
+                let token =
+                    exchange.token().map_or_else(|| crate::sys::files::random().map(u64::from_ne_bytes), Ok)?.max(1);
+                (token, exchange.begin(token)?)
+            }
+        };
+        let shared = Arc::new(Shared { exchange, control, token, writer, files: Mutex::default() });
+        let mut helpers = Vec::new();
+        if is_new {
+            let cores = runsc_hooks::tool::placement::quota("", settings.sentry_pid as u64);
+            shared.control.set(Header::Cores.word(), cores.unwrap_or(0))?;
+            shared.control.set(Header::Keep.word(), settings.keep.into())?;
+            shared.control.set(Header::Announced.word(), 1)?;
+            // If either fails, the checkpoint only gets slower.
+            let (granting, streaming) = (shared.clone(), shared.clone());
+            helpers.push(Background::spawn("grant", move |stop| drop(granting.answer_requests(settings, stop)))?);
+            helpers.push(Background::spawn("stream", move |stop| drop(streaming.stream(stop)))?);
+        }
+        Ok(Self { shared, helpers: Mutex::new(helpers), final_pass: Mutex::default(), stored: Mutex::default() })
+    }
+
+    /// Starts the pass that counts. The sentry never submits these files.
+    pub fn paused(&self) -> Result<()> {
+        self.helpers.lock().clear();
+        let shared = self.shared.clone();
+        *self.final_pass.lock() = Some(Background::spawn("gpu-scan", move |_| shared.store_held_buffers())?);
+        Ok(())
+    }
+
+    pub fn before_release(&self) -> Result<()> {
+        let pass = self.final_pass.lock().take().context("the GPU buffers were not stored")?;
+        *self.stored.lock() = pass.finish()??;
+        Ok(())
+    }
+
+    /// Ends the helpers and any pass, so that nothing writes to the snapshot any more.
+    pub fn withdraw(&self) {
+        let _ = self.shared.control.set(Header::Announced.word(), 0);
+        self.helpers.lock().clear();
+        self.final_pass.lock().take();
+    }
+
+    pub fn buffers(&self) -> Buffers {
+        Buffers { token: format!("{:016x}", self.shared.token), slots: self.stored.lock().clone() }
+    }
+}
+
+impl Shared {
+    fn answer_requests(&self, settings: Settings, stop: &Stop) -> Result<()> {
+        let (mut answered, mut headroom, mut promised) = ([false; MAX_PROCESSES], None, 0u64);
+        let mut before = self.control.read()?;
+        while !stop.wait(POLL) {
+            let words = self.control.read()?;
+            for (slot, answered) in answered.iter_mut().enumerate() {
+                // Seen twice, since one read can catch the word half written.
+                let wanted = words[Slot::Wanted.word(slot)];
+                if wanted == 0 || wanted != before[Slot::Wanted.word(slot)] || std::mem::replace(answered, true) {
+                    continue;
+                }
+                let name = FileName { token: self.token, slot: Some(slot) };
+                let kept = self.exchange.open(name).ok();
+                let len = wanted.checked_next_multiple_of(HUGE_PAGE as u64).unwrap_or(u64::MAX);
+                let needed = len.saturating_sub(kept.as_ref().map_or(Ok(0), committed_bytes)?);
+                // Measured once, before any buffer has begun to use it up.
+                let headroom =
+                    headroom.get_or_insert_with(|| limits::memory_headroom(Path::new("/"), settings.sentry_pid));
+                let answer = if headroom.is_some_and(|headroom| promised.saturating_add(needed) > headroom) {
+                    Answer::NoRoom
+                } else {
+                    promised = promised.saturating_add(needed);
+                    let granted = settings.on_host.then(|| self.grant(slot, kept, len, promised).ok());
+                    granted.flatten().unwrap_or(Answer::UseOwnMemory)
+                };
+                self.control.set(Slot::Ready.word(slot), encode_ready(ALL_READY))?;
+                self.control.set(Slot::Answer.word(slot), answer as u64)?;
+            }
+            before = words;
+        }
+        Ok(())
+    }
+
+    fn grant(&self, slot: usize, kept: Option<File>, len: u64, promised: u64) -> Result<Answer> {
+        self.exchange.make_room(promised)?;
+        let file =
+            kept.map_or_else(|| self.exchange.create(FileName { token: self.token, slot: Some(slot) }, 0), Ok)?;
+        let answer = if committed_bytes(&file)? == 0 { Answer::NewFile } else { Answer::KeptFile };
+        file.set_len(len)?;
+        self.files.lock().insert(slot, Arc::new(file));
+        Ok(answer)
+    }
+
+    /// Follows the driver through each buffer, once.
+    fn stream(&self, stop: &Stop) -> Result<()> {
+        // The library's workers spin on three quarters of the cores.
+        let threads = Writer::threads().div_ceil(4);
+        let mut stored = [0; MAX_PROCESSES];
+        while !stop.wait(4 * POLL) {
+            let (words, files) = (self.control.read()?, self.files.lock().clone());
+            for (slot, file) in files {
+                let filled = words[Slot::Filled.word(slot)].min(file.metadata()?.len());
+                let (start, end) = (stored[slot], filled.saturating_sub(SETTLED) / HUGE_PAGE as u64 * HUGE_PAGE as u64);
+                if end >= start + MIN_PASS {
+                    let clip = |range: std::ops::Range<u64>| range.start.max(start)..range.end.min(end);
+                    let ranges: Vec<_> =
+                        data_ranges(&file)?.into_iter().map(clip).filter(|range| !range.is_empty()).collect();
+                    self.writer.scan(&file, &ranges, threads, stop.flag())?;
+                    stored[slot] = end;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn store_held_buffers(&self) -> Result<Vec<usize>> {
+        let (slots, words) = (self.control.held_slots()?, self.control.read()?);
+        for &slot in &slots {
+            let file = self.exchange.open(FileName { token: self.token, slot: Some(slot) })?;
+            let (len, wanted) = (file.metadata()?.len(), words[Slot::Wanted.word(slot)]);
+            let whole = wanted.checked_next_multiple_of(HUGE_PAGE as u64) == Some(len);
+            anyhow::ensure!(whole, "the sandbox has changed the size of its GPU buffer");
+            // After a restore, the loader may not have come to the end of it.
+            anyhow::ensure!(
+                words[Slot::Ready.word(slot)] == encode_ready(ALL_READY),
+                "the GPU is still being restored; try again when it is back"
+            );
+            self.writer.add_file(&stream_name(slot), &file)?;
+        }
+        Ok(slots)
+    }
+}

@@ -1,0 +1,139 @@
+//! A bundle of our own for a GPU container: the user's spec with our additions, the programs
+//! and the exchange directory. The user's bundle is never changed. Deleting the container runs
+//! a `poststop` hook that removes ours.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::flags::Flags;
+use super::spec::{ADDED_ANNOTATION, Spec};
+use super::{Runsc, State, programs};
+use crate::gpu::exchange::Exchange;
+
+/// Our `argv[0]` as that hook.
+pub const CLEANUP_NAME: &str = "runsnap-cleanup";
+/// Not under /run, which is often mounted `noexec`.
+const DEFAULT_STATE_DIRECTORY: &str = "/var/lib/runsnap";
+const MARKER: &str = "runsnap-bundle";
+
+pub struct Bundle {
+    pub path: PathBuf,
+}
+
+fn state_directory() -> io::Result<PathBuf> {
+    let chosen = std::env::var_os("RUNSNAP_STATE_DIR").filter(|path| !path.is_empty());
+    std::path::absolute(chosen.unwrap_or(DEFAULT_STATE_DIRECTORY.into()))
+}
+
+/// Where each set of programs is kept. An image that plain runsc saved does not hold its own.
+pub fn archived_programs(digest: &str) -> Result<PathBuf> {
+    ensure!(digest.bytes().all(|c| c.is_ascii_hexdigit()), "the annotation {ADDED_ANNOTATION} is malformed");
+    Ok(state_directory()?.join("programs").join(digest))
+}
+
+fn make_directory(path: &Path, mode: u32) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o711).create(path)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+/// The bundle that runsc would use.
+pub fn user_bundle(flags: &Flags) -> io::Result<PathBuf> {
+    std::path::absolute(flags.value("bundle").filter(|path| !path.is_empty()).unwrap_or(".".as_ref()))
+}
+
+impl Bundle {
+    pub fn create(
+        runsc: &Runsc,
+        mut spec: Spec,
+        user_bundle: &Path,
+        install: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<Self> {
+        let bundles = state_directory()?.join("bundles");
+        let hint =
+            || format!("cannot set up the GPU hooks in {}; run as root or set RUNSNAP_STATE_DIR", bundles.display());
+        make_directory(&bundles, 0o711).with_context(hint)?;
+        let path = tempfile::Builder::new().prefix("").rand_bytes(16).tempdir_in(&bundles).with_context(hint)?.keep();
+        let bundle = Self { path };
+        let fill = || -> Result<()> {
+            fs::write(bundle.path.join(MARKER), "")?;
+            // In a user namespace, runsc opens the mounts as the mapped user.
+            make_directory(&bundle.path, if spec.mapped_root().is_some() { 0o711 } else { 0o700 })?;
+            make_directory(&bundle.programs(), 0o755)?;
+            install(&bundle.programs())?;
+            let digest = bundle.archive_programs()?;
+            make_directory(&bundle.exchange().path, 0o711)?;
+            std::os::unix::fs::chown(bundle.exchange().path, spec.mapped_root(), None)?;
+            if !spec.overlays_mounts(&runsc.globals) && !spec.is_in_pod() && spec.mapped_root().is_none() {
+                // Without the mount, buffers stay in the sandbox's memory, and the report says so.
+                let _ = bundle.exchange().mount(crate::gpu::topology::common_node(&crate::gpu::topology::of(&spec)));
+            }
+            let cleanup = json!({"path": std::env::current_exe()?, "args": [CLEANUP_NAME, bundle.path]});
+            spec.detach_from(user_bundle);
+            spec.add(&bundle.programs(), &bundle.exchange().path, &digest, cleanup)?;
+            // The environment in a spec often holds secrets.
+            let mut config = tempfile::NamedTempFile::new_in(&bundle.path)?;
+            io::Write::write_all(&mut config, spec.0.to_string().as_bytes())?;
+            Ok(config.persist(bundle.path.join("config.json")).map(drop)?)
+        };
+        match { fill }() {
+            Ok(()) => Ok(bundle),
+            Err(error) => {
+                let _ = bundle.remove();
+                Err(error)
+            }
+        }
+    }
+
+    pub fn open(path: &Path) -> Option<Self> {
+        path.join(MARKER).is_file().then(|| Self { path: path.into() })
+    }
+
+    /// Ours, if the container was created with additions.
+    pub fn of(state: &State) -> Result<Option<Self>> {
+        if !state.annotations.as_ref().is_some_and(|annotations| annotations.contains_key(ADDED_ANNOTATION)) {
+            return Ok(None);
+        }
+        let gone = || {
+            format!(
+                "{} is gone, and with it the container's GPU hooks; start the container again",
+                state.bundle.display()
+            )
+        };
+        Self::open(&state.bundle).with_context(gone).map(Some)
+    }
+
+    pub fn programs(&self) -> PathBuf {
+        self.path.join("programs")
+    }
+
+    pub fn exchange(&self) -> Exchange {
+        Exchange::in_bundle(&self.path)
+    }
+
+    fn archive_programs(&self) -> Result<String> {
+        let digest = programs::digest(&self.programs())?;
+        let archive = archived_programs(&digest)?;
+        if programs::digest(&archive).ok().as_ref() != Some(&digest) {
+            make_directory(&archive, 0o700)?;
+            programs::copy(&self.programs(), &archive)?;
+        }
+        Ok(digest)
+    }
+
+    /// For after a runsc command that failed, perhaps too early to run the hook.
+    pub async fn remove_unless_used(self, runsc: &Runsc, id: &str) {
+        if self.path.exists() && !runsc.state(id).await.is_ok_and(|state| state.bundle == self.path) {
+            let _ = self.remove();
+        }
+    }
+
+    pub fn remove(self) -> Result<()> {
+        self.exchange().unmount();
+        fs::remove_dir_all(&self.path).with_context(|| format!("cannot remove {}", self.path.display()))
+    }
+}

@@ -1,0 +1,181 @@
+//! An OCI spec, kept as plain JSON so that fields we do not know pass through.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use runsc_hooks::control::{EXCHANGE_DIRECTORY, LIBRARY, PROGRAMS_DIRECTORY};
+use serde_json::{Value, json};
+
+use super::flags::Flags;
+
+/// The user's choice: `on` or `off`, in place of "when the spec has GPUs".
+pub const CHOICE_ANNOTATION: &str = "dev.runsnap.gpu-hooks";
+/// Marks a spec that has our additions, with the digest of the programs.
+pub const ADDED_ANNOTATION: &str = "dev.runsnap.programs";
+
+#[derive(Clone)]
+pub struct Spec(pub Value);
+
+fn items(list: &Value) -> impl DoubleEndedIterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn push(list: &mut Value, item: Value) -> Result<()> {
+    if list.is_null() {
+        *list = json!([]);
+    }
+    list.as_array_mut().context("a list in the spec is not a list")?.push(item);
+    Ok(())
+}
+
+impl Spec {
+    pub fn read(bundle: &Path) -> Result<Self> {
+        let path = bundle.join("config.json");
+        let read = || -> Result<Value> { Ok(serde_json::from_slice(&std::fs::read(&path)?)?) };
+        read().map(Self).with_context(|| format!("cannot read {}; check --bundle", path.display()))
+    }
+
+    pub fn annotation(&self, name: &str) -> Option<&str> {
+        self.0["annotations"][name].as_str()
+    }
+
+    /// The name by which runsc pairs up a pod's containers at a restore.
+    pub fn container_name(&self) -> Option<&str> {
+        self.annotation("io.kubernetes.cri.container-name")
+    }
+
+    pub fn is_in_pod(&self) -> bool {
+        let kinds = ["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"];
+        kinds.into_iter().any(|name| self.annotation(name) == Some("container"))
+    }
+
+    /// The host's user behind the container's root, if the spec maps users.
+    pub fn mapped_root(&self) -> Option<u32> {
+        let mapping = items(&self.0["linux"]["uidMappings"]).find(|mapping| mapping["containerID"] == 0)?;
+        mapping["hostID"].as_u64()?.try_into().ok()
+    }
+
+    fn device_paths(&self) -> impl Iterator<Item = &str> {
+        items(&self.0["linux"]["devices"]).filter_map(|device| device["path"].as_str())
+    }
+
+    pub fn gpu_minors(&self) -> Vec<u32> {
+        self.device_paths().filter_map(|path| path.strip_prefix("/dev/nvidia")?.parse().ok()).collect()
+    }
+
+    /// The ways in which a spec makes runsc start its GPU proxy.
+    pub fn has_gpus(&self, globals: &Flags) -> bool {
+        let has_hook = |kind: &str, program| {
+            items(&self.0["hooks"][kind]).any(|hook| hook["path"].as_str().is_some_and(|path| path.ends_with(program)))
+        };
+        let uses_toolkit = has_hook("createContainer", "/nvidia-cdi-hook")
+            || has_hook("prestart", "/nvidia-container-runtime-hook")
+            || globals.is_set("nvproxy-docker");
+        self.device_paths().any(|path| path == "/dev/nvidiactl") || (uses_toolkit && self.visible_devices().is_some())
+    }
+
+    /// What NVIDIA's toolkit is asked for. CDI appends `void` after the real value.
+    pub fn visible_devices(&self) -> Option<&str> {
+        let values = items(&self.0["process"]["env"])
+            .filter_map(|entry| entry.as_str()?.strip_prefix("NVIDIA_VISIBLE_DEVICES="));
+        values.rev().find(|value| *value != "void").filter(|value| !value.is_empty())
+    }
+
+    pub fn wants_additions(&self, globals: &Flags) -> Result<bool> {
+        match self.annotation(CHOICE_ANNOTATION) {
+            None => Ok(self.has_gpus(globals)),
+            Some("on") => Ok(true),
+            Some("off") => Ok(false),
+            Some(other) => bail!("the annotation {CHOICE_ANNOTATION} is {other:?}; use on or off"),
+        }
+    }
+
+    /// Whether writes to bind mounts stay inside the sandbox.
+    pub fn overlays_mounts(&self, globals: &Flags) -> bool {
+        let setting =
+            self.annotation("dev.gvisor.flag.overlay2").or(globals.value("overlay2").and_then(|value| value.to_str()));
+        globals.is_set("overlay") || setting.is_some_and(|setting| setting.starts_with("all:"))
+    }
+
+    /// Resolves the paths that runsc would resolve against the bundle, so that the spec can move.
+    pub fn detach_from(&mut self, bundle: &Path) {
+        let resolve = |path: Option<&mut Value>| {
+            if let Some(Value::String(path)) = path.filter(|path| *path != "") {
+                *path = bundle.join(&*path).to_string_lossy().into();
+            }
+        };
+        resolve(self.0.pointer_mut("/root/path"));
+        let mounts = self.0.get_mut("mounts").and_then(Value::as_array_mut).into_iter().flatten();
+        mounts.for_each(|mount| resolve(mount.get_mut("source")));
+    }
+
+    /// A restore needs the same destinations and options, so these must never change.
+    pub fn add(&mut self, programs: &Path, exchange: &Path, digest: &str, cleanup_hook: Value) -> Result<()> {
+        let is_object = |part: &Value| part.is_object() || part.is_null();
+        let well_formed =
+            self.0.is_object() && ["process", "hooks", "annotations"].iter().all(|part| is_object(&self.0[part]));
+        ensure!(well_formed, "the bundle's config.json is not an OCI spec");
+        let mount = |destination, source: &Path, options| json!({"destination": destination, "type": "bind", "source": source.to_string_lossy(), "options": options});
+        push(&mut self.0["mounts"], mount(PROGRAMS_DIRECTORY, programs, ["bind", "ro", "nosuid", "nodev"].as_slice()))?;
+        push(&mut self.0["mounts"], mount(EXCHANGE_DIRECTORY, exchange, &["bind", "rw", "nosuid", "nodev", "noexec"]))?;
+        push(&mut self.0["hooks"]["poststop"], cleanup_hook)?;
+        self.0["annotations"][ADDED_ANNOTATION] = digest.into();
+        self.preload(&format!("{PROGRAMS_DIRECTORY}/{LIBRARY}"))
+    }
+
+    /// Goes last, so that the user's own libraries keep their precedence.
+    fn preload(&mut self, library: &str) -> Result<()> {
+        if self.0["process"].is_null() {
+            return Ok(());
+        }
+        let environment = &mut self.0["process"]["env"];
+        let mut extended = false;
+        for entry in environment.as_array_mut().into_iter().flatten() {
+            if let Some(own) = entry.as_str().and_then(|entry| entry.strip_prefix("LD_PRELOAD=")) {
+                *entry = format!("LD_PRELOAD={own}{}{library}", if own.is_empty() { "" } else { ":" }).into();
+                extended = true;
+            }
+        }
+        if extended { Ok(()) } else { push(environment, format!("LD_PRELOAD={library}").into()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gpus_are_seen_in_devices_and_in_toolkit_hooks() {
+        let has_gpus = |spec| Spec(spec).has_gpus(&Flags::default());
+        let toolkit = |environment| json!({"process": {"env": environment}, "hooks": {"createContainer": [{"path": "/usr/bin/nvidia-cdi-hook"}]}});
+        assert!(has_gpus(json!({"linux": {"devices": [{"path": "/dev/nvidiactl"}]}})));
+        assert!(has_gpus(toolkit(json!(["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_VISIBLE_DEVICES=void"]))));
+        assert!(!has_gpus(toolkit(json!(["NVIDIA_VISIBLE_DEVICES=void"]))));
+        assert!(!has_gpus(json!({"process": {"env": ["NVIDIA_VISIBLE_DEVICES=all"]}})));
+        assert!(!has_gpus(json!([])));
+    }
+
+    #[test]
+    fn additions_keep_what_the_user_wrote() {
+        let mut spec = Spec(json!({
+            "future": {"field": 1},
+            "root": {"path": "rootfs"},
+            "mounts": [{"destination": "/a", "source": "data"}, {"destination": "/b", "source": "/srv"}, {"destination": "/c"}],
+            "process": {"env": ["LD_PRELOAD=/lib/mine.so"]},
+        }));
+        spec.detach_from(Path::new("/bundle"));
+        spec.add(Path::new("/p"), Path::new("/x"), "digest", json!({})).unwrap();
+        let sources: Vec<_> = items(&spec.0["mounts"]).map(|mount| mount["source"].as_str()).collect();
+        assert_eq!(sources, [Some("/bundle/data"), Some("/srv"), None, Some("/p"), Some("/x")]);
+        assert_eq!(spec.0["root"]["path"], "/bundle/rootfs");
+        assert_eq!(spec.0["future"]["field"], 1);
+        assert_eq!(spec.0["process"]["env"], json!(["LD_PRELOAD=/lib/mine.so:/dev/.runsnap/librunsnap-preload.so"]));
+    }
+
+    #[test]
+    fn a_misshapen_spec_is_an_error() {
+        for spec in [json!(1), json!({"hooks": []}), json!({"mounts": {}}), json!({"process": {"env": "x"}})] {
+            assert!(Spec(spec).add(Path::new("/p"), Path::new("/x"), "digest", json!({})).is_err());
+        }
+    }
+}

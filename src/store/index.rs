@@ -1,0 +1,189 @@
+//! The index: which chunks each pack holds, and which chunks each stream is made of.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::chunker::MAX_CHUNK;
+use super::stream::{Content, Extent, Stream};
+use crate::sys::{MIB, PAGE};
+
+pub const FILE_NAME: &str = "index.bin";
+pub const MAX_PACK: u64 = 256 * MIB as u64;
+pub const MAX_STREAM: u64 = 1 << 48;
+const MAGIC: [u8; 8] = *b"RSNPINDX";
+const ZEROS: u32 = u32::MAX;
+const CODEC_NONE: u8 = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PackName(pub u128);
+
+impl PackName {
+    pub fn file_name(self) -> String {
+        format!("{:032x}.pack", self.0)
+    }
+
+    pub fn is_file_name(name: &str) -> bool {
+        name.strip_suffix(".pack").is_some_and(|hex| hex.len() == 32 && hex.bytes().all(|c| c.is_ascii_hexdigit()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pack {
+    pub name: PackName,
+    pub len: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Chunk {
+    pub hash: [u8; 32],
+    pub pack: u32,
+    pub offset: u32,
+    pub len: u32,
+}
+
+impl Chunk {
+    /// The bytes that it takes in its pack.
+    pub fn span(&self) -> std::ops::Range<u64> {
+        u64::from(self.offset)..u64::from(self.offset) + u64::from(self.len)
+    }
+}
+
+/// Chunks are sorted by pack and offset, and cover every pack without a gap.
+#[derive(Debug, Default, PartialEq)]
+pub struct Index {
+    pub packs: Vec<Pack>,
+    pub chunks: Vec<Chunk>,
+    pub streams: BTreeMap<String, Stream>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Malformed {
+    pub offset: u64,
+    pub problem: &'static str,
+}
+
+impl Index {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = MAGIC.to_vec();
+        out.extend((self.packs.len() as u32).to_le_bytes());
+        for (pack, chunks) in self.packs.iter().zip(self.chunks.chunk_by(|a, b| a.pack == b.pack)) {
+            out.extend(pack.name.0.to_be_bytes());
+            out.extend((chunks.len() as u32).to_le_bytes());
+            for chunk in chunks {
+                out.extend(chunk.hash);
+                out.extend(chunk.len.to_le_bytes());
+                out.extend(chunk.len.to_le_bytes());
+                out.push(CODEC_NONE);
+            }
+        }
+        out.extend((self.streams.len() as u32).to_le_bytes());
+        for (name, stream) in &self.streams {
+            out.push(name.len() as u8);
+            out.extend(name.as_bytes());
+            out.extend((stream.extents().count() as u64).to_le_bytes());
+            for Extent { content, len } in stream.extents() {
+                let (chunk, offset) = match content {
+                    Content::Zeros => (ZEROS, 0),
+                    Content::Slice { chunk, offset } => (chunk, offset),
+                };
+                out.extend(chunk.to_le_bytes());
+                out.extend(offset.to_le_bytes());
+                out.extend(len.to_le_bytes());
+            }
+        }
+        out
+    }
+
+    /// Counts are never used to allocate, so memory stays proportional to the input.
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let mut input = Input { bytes, position: 0 };
+        let magic = input.take()?;
+        input.require(magic == MAGIC, "this is not an index")?;
+        let mut index = Self::default();
+        let mut names = HashSet::new();
+        for _ in 0..input.u32()? {
+            let name = PackName(u128::from_be_bytes(input.take()?));
+            input.require(names.insert(name), "a pack is listed twice")?;
+            index.decode_pack(name, &mut input)?;
+        }
+        for _ in 0..input.u32()? {
+            let [name_len] = input.take()?;
+            let name = String::from_utf8_lossy(input.slice(name_len.into())?).into_owned();
+            input.require(is_stream_name(&name), "a stream has an invalid name")?;
+            let stream = index.decode_stream(&mut input)?;
+            input.require(index.streams.insert(name, stream).is_none(), "a stream is listed twice")?;
+        }
+        input.require(input.position == bytes.len(), "bytes follow the last stream")?;
+        Ok(index)
+    }
+
+    fn decode_pack(&mut self, name: PackName, input: &mut Input) -> Result<(), Malformed> {
+        let mut end = 0;
+        for _ in 0..input.u32()? {
+            let (hash, len, stored_len, [codec]) = (input.take()?, input.u32()?, input.u32()?, input.take()?);
+            let whole_pages = (1..=MAX_CHUNK).contains(&(len as usize)) && (len as usize).is_multiple_of(PAGE);
+            input.require(whole_pages, "a chunk has an invalid length")?;
+            input.require(codec == CODEC_NONE && stored_len == len, "a chunk has an unknown encoding")?;
+            let chunk = Chunk { hash, pack: self.packs.len() as u32, offset: end as u32, len };
+            end = chunk.span().end;
+            input.require(end <= MAX_PACK, "a pack is too large")?;
+            self.chunks.push(chunk);
+        }
+        input.require(end > 0, "a pack is empty")?;
+        self.packs.push(Pack { name, len: end });
+        Ok(())
+    }
+
+    fn decode_stream(&self, input: &mut Input) -> Result<Stream, Malformed> {
+        let mut stream = Stream::default();
+        for _ in 0..input.u64()? {
+            let (chunk, offset, len) = (input.u32()?, input.u32()?, input.u64()?);
+            input.require(len <= MAX_STREAM - stream.len(), "a stream is too long")?;
+            let content = if chunk == ZEROS {
+                Content::Zeros
+            } else {
+                let inside = |chunk: &Chunk| u64::from(offset) + len <= chunk.len.into();
+                input.require(self.chunks.get(chunk as usize).is_some_and(inside), "an extent is outside its chunk")?;
+                Content::Slice { chunk, offset }
+            };
+            stream.push(Extent { content, len });
+        }
+        Ok(stream)
+    }
+}
+
+/// Such a name is safe to print, and as a file name cannot leave its directory.
+pub fn is_stream_name(name: &str) -> bool {
+    let plain = |c: u8| c.is_ascii_alphanumeric() || b"._-".contains(&c);
+    (1..=255).contains(&name.len()) && !name.starts_with('.') && name.bytes().all(plain)
+}
+
+struct Input<'a> {
+    bytes: &'a [u8],
+    position: usize,
+}
+
+impl<'a> Input<'a> {
+    fn require(&self, holds: bool, problem: &'static str) -> Result<(), Malformed> {
+        if holds { Ok(()) } else { Err(Malformed { offset: self.position as u64, problem }) }
+    }
+
+    fn slice(&mut self, len: usize) -> Result<&'a [u8], Malformed> {
+        self.require(len <= self.bytes.len() - self.position, "the index ends early")?;
+        self.position += len;
+        Ok(&self.bytes[self.position - len..self.position])
+    }
+
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+        let mut array = [0; N];
+        array.copy_from_slice(self.slice(N)?);
+        Ok(array)
+    }
+
+    fn u32(&mut self) -> Result<u32, Malformed> {
+        self.take().map(u32::from_le_bytes)
+    }
+
+    fn u64(&mut self) -> Result<u64, Malformed> {
+        self.take().map(u64::from_le_bytes)
+    }
+}

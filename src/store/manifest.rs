@@ -1,0 +1,84 @@
+//! The manifest: the file whose presence makes a directory a snapshot.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Damage, Incompatible};
+
+pub const FILE_NAME: &str = "manifest.json";
+pub const MAX_LEN: u64 = 1 << 20;
+const VERSION: u32 = 1;
+/// Every version starts so. The checksum follows, and covers the rest of the file.
+const PREFIX: &str = "{\n  \"checksum\": \"";
+const CHECKSUM_LEN: usize = 64;
+
+/// What the writer's caller wants remembered. The store does not interpret it.
+pub type Facts = serde_json::Map<String, serde_json::Value>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub version: u32,
+    pub index_blake3: String,
+    pub index_bytes: u64,
+    pub facts: Facts,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Sizes {
+    /// The length of all streams.
+    pub image_bytes: u64,
+    /// The part of that which is recorded as zeros.
+    pub zero_bytes: u64,
+    /// The length of all packs.
+    pub stored_bytes: u64,
+}
+
+impl Sizes {
+    pub(super) fn of(index: &super::index::Index) -> Self {
+        let total =
+            |measure: fn(&super::Stream) -> u64| index.streams.values().map(measure).fold(0, u64::saturating_add);
+        Self {
+            image_bytes: total(super::Stream::len),
+            zero_bytes: total(super::Stream::zero_bytes),
+            stored_bytes: index.packs.iter().map(|pack| pack.len).sum(),
+        }
+    }
+}
+
+impl Manifest {
+    pub fn new(index: &[u8], facts: Facts) -> Self {
+        let index_blake3 = blake3::hash(index).to_string();
+        Self { version: VERSION, index_blake3, index_bytes: index.len() as u64, facts }
+    }
+
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        Ok(seal(&serde_json::to_string_pretty(self)?))
+    }
+
+    /// The checksum comes first, so that a flipped version digit counts as damage.
+    pub fn decode(bytes: &[u8], path: &Path) -> Result<Self> {
+        let damage = |problem: String| Damage::new(path, 0, problem);
+        let parts = bytes.strip_prefix(PREFIX.as_bytes()).and_then(|rest| rest.split_at_checked(CHECKSUM_LEN));
+        if !parts.is_some_and(|(checksum, rest)| checksum == blake3::hash(rest).to_hex().as_bytes()) {
+            return Err(damage("it does not match its checksum".into()).into());
+        }
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let Versioned { version } = serde_json::from_slice(bytes).map_err(|error| damage(error.to_string()))?;
+        if version != VERSION {
+            let message = format!("{} has format version {version}; upgrade runsnap to open it", path.display());
+            return Err(Incompatible(message).into());
+        }
+        Ok(serde_json::from_slice(bytes).map_err(|error| damage(error.to_string()))?)
+    }
+}
+
+/// Puts a checksum field in front of the fields of a JSON object.
+pub fn seal(object: &str) -> Vec<u8> {
+    let rest = format!("\",{}\n", &object[1..]);
+    format!("{PREFIX}{}{rest}", blake3::hash(rest.as_bytes())).into_bytes()
+}

@@ -1,0 +1,203 @@
+//! One pass over a file: read, drop zero pages, cut, hash and store, on many cores.
+//!
+//! Workers take batches in order. Each hands the pages after its last cut to the next, so the
+//! chunks are those that a single thread would cut. Only that hand-over is serial.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::{Context, Result};
+use crossbeam_channel::{Receiver, Sender, bounded};
+use parking_lot::Mutex;
+
+use super::chunker::{MAX_CHUNK, ends_chunk, fingerprint};
+use super::stream::{ChunkId, Content, Extent, Stream};
+use super::writer::Writer;
+use crate::ranges;
+use crate::sys::files::read_up_to;
+use crate::sys::{MIB, PAGE};
+use crate::workers::in_parallel;
+
+pub const BUFFER: usize = 4 * MIB;
+/// A batch is read in after this much room, which takes the pages that are handed over.
+const HEADROOM: usize = MAX_CHUNK;
+const BATCH: u64 = (BUFFER - HEADROOM) as u64;
+
+/// Consecutive pages of the file that are consecutive in one chunk.
+#[derive(Clone, Copy)]
+struct Run {
+    position: u64,
+    len: u32,
+    chunk: ChunkId,
+    offset: u32,
+}
+
+/// Where a pass put the file's bytes. What it does not list was zero, or was not scanned.
+#[derive(Default)]
+pub struct Layout(Vec<Run>);
+
+impl Layout {
+    /// Appends a scanned range of the file to a stream.
+    pub fn append(&self, range: Range<u64>, stream: &mut Stream) {
+        let first = self.0.partition_point(|run| run.position + u64::from(run.len) <= range.start);
+        let mut position = range.start;
+        for run in self.0[first..].iter().take_while(|run| run.position < range.end) {
+            let start = run.position.max(position);
+            stream.push(Extent { content: Content::Zeros, len: start - position });
+            position = range.end.min(run.position + u64::from(run.len));
+            let content = Content::Slice { chunk: run.chunk, offset: run.offset + (start - run.position) as u32 };
+            stream.push(Extent { content, len: position - start });
+        }
+        stream.push(Extent { content: Content::Zeros, len: range.end - position });
+    }
+}
+
+/// The start of a chunk whose end lies in a later batch.
+#[derive(Default)]
+struct Carry {
+    bytes: Vec<u8>,
+    positions: Vec<u64>,
+}
+
+struct Batch {
+    ranges: Vec<Range<u64>>,
+    from_previous: Option<Receiver<Carry>>,
+    /// None for the last batch, which ends its last chunk itself.
+    to_next: Option<Sender<Carry>>,
+}
+
+struct Batches {
+    /// Reversed, so that the next range is at the end.
+    remaining: Vec<Range<u64>>,
+    from_previous: Option<Receiver<Carry>>,
+}
+
+impl Batches {
+    fn next(&mut self) -> Option<Batch> {
+        let (mut ranges, mut room) = (Vec::new(), BATCH);
+        while room > 0
+            && let Some(range) = self.remaining.pop()
+        {
+            let end = range.end.min(range.start + room);
+            room -= (end - range.start).next_multiple_of(PAGE as u64);
+            ranges.push(range.start..end);
+            self.remaining.extend((end < range.end).then_some(end..range.end));
+        }
+        let (sender, receiver) = bounded(1);
+        let from_previous = self.from_previous.replace(receiver);
+        let to_next = (!self.remaining.is_empty()).then_some(sender);
+        (!ranges.is_empty()).then_some(Batch { ranges, from_previous, to_next })
+    }
+}
+
+impl Writer {
+    /// Stores the given ascending ranges of `file`; only the last may end inside a page. Returns
+    /// when all are read, while writes may still be in flight. Once `stop` is set it returns
+    /// early, with a layout that is incomplete.
+    ///
+    /// The file may be changing: it is copied first, so the bytes hashed are the bytes written.
+    pub fn scan(&self, file: &File, ranges: &[Range<u64>], threads: usize, stop: &AtomicBool) -> Result<Layout> {
+        let remaining = ranges.iter().rev().filter(|range| !range.is_empty()).cloned().collect();
+        let batches = Mutex::new(Batches { remaining, from_previous: None });
+        let threads = threads.min(ranges::total(ranges).div_ceil(BATCH) as usize);
+        let work = |worker| {
+            let mut runs = Vec::new();
+            while !stop.load(Relaxed) {
+                self.check()?;
+                // Buffer first: a worker that holds a batch must never wait for one.
+                let mut buffer = self.pool.take();
+                let Some(batch) = batches.lock().next() else { break };
+                let Some(cut) = read_and_cut(file, batch, &mut buffer).context("cannot read the sandbox's memory")?
+                else {
+                    break;
+                };
+                let ids = self.store(buffer, &cut.spans, worker)?;
+                cut.record(&ids, &mut runs);
+            }
+            Ok(runs)
+        };
+        let mut runs = in_parallel(threads, work).into_iter().collect::<Result<Vec<_>>>()?.concat();
+        runs.sort_unstable_by_key(|run| run.position);
+        Ok(Layout(runs))
+    }
+}
+
+/// The whole chunks in a buffer.
+struct Cut {
+    spans: Vec<Range<usize>>,
+    /// The file position of each of their pages.
+    positions: Vec<u64>,
+}
+
+impl Cut {
+    fn record(&self, ids: &[ChunkId], runs: &mut Vec<Run>) {
+        let mut rest = self.positions.as_slice();
+        for (span, &chunk) in self.spans.iter().zip(ids) {
+            let pages;
+            (pages, rest) = rest.split_at(span.len() / PAGE);
+            let mut offset = 0;
+            for neighbours in pages.chunk_by(|a, b| a + PAGE as u64 == *b) {
+                let len = (neighbours.len() * PAGE) as u32;
+                runs.push(Run { position: neighbours[0], len, chunk, offset });
+                offset += len;
+            }
+        }
+    }
+}
+
+/// None means that the worker with the previous batch has failed, and reports why.
+fn read_and_cut(file: &File, batch: Batch, buffer: &mut [u8]) -> std::io::Result<Option<Cut>> {
+    let pages = read_nonzero_pages(file, &batch.ranges, &mut buffer[HEADROOM..])?;
+    let Ok(Carry { bytes: carried, mut positions }) = batch.from_previous.map_or(Ok(Carry::default()), |c| c.recv())
+    else {
+        return Ok(None);
+    };
+    let (mut start, mut end) = (HEADROOM - carried.len(), HEADROOM);
+    buffer[start..end].copy_from_slice(&carried);
+    let mut spans = Vec::new();
+    for (position, fingerprint) in pages {
+        positions.push(position);
+        end += PAGE;
+        if ends_chunk(fingerprint, (end - start) / PAGE) {
+            spans.push(start..end);
+            start = end;
+        }
+    }
+    match batch.to_next {
+        Some(next) => {
+            let positions = positions.split_off(positions.len() - (end - start) / PAGE);
+            let mut bytes = carried;
+            bytes.clear();
+            bytes.extend_from_slice(&buffer[start..end]);
+            // Nobody listens if the next worker has failed.
+            let _ = next.send(Carry { bytes, positions });
+        }
+        None => spans.extend((start < end).then_some(start..end)),
+    }
+    Ok(Some(Cut { spans, positions }))
+}
+
+/// Packs the non-zero pages at the start of `buffer`, and lists their positions and fingerprints.
+/// It uses `pread`, because reading a hole through a mapping would allocate it.
+fn read_nonzero_pages(file: &File, ranges: &[Range<u64>], buffer: &mut [u8]) -> std::io::Result<Vec<(u64, u64)>> {
+    let mut pages = Vec::with_capacity(buffer.len() / PAGE);
+    for range in ranges {
+        let (start, len) = (pages.len() * PAGE, ranges::len(range) as usize);
+        if read_up_to(file, &mut buffer[start..start + len], range.start)? < len {
+            return Err(std::io::Error::other("the file has shrunk"));
+        }
+        buffer[start + len..start + len.next_multiple_of(PAGE)].fill(0);
+        for offset in (0..len).step_by(PAGE) {
+            let page = start + offset..start + offset + PAGE;
+            let fingerprint = fingerprint(&buffer[page.clone()]);
+            if fingerprint != 0 {
+                if page.start != pages.len() * PAGE {
+                    buffer.copy_within(page, pages.len() * PAGE);
+                }
+                pages.push((range.start + offset as u64, fingerprint));
+            }
+        }
+    }
+    Ok(pages)
+}

@@ -1,0 +1,69 @@
+//! Checks every byte of every pack.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+use crossbeam_channel::unbounded;
+
+use super::loader::{Loader, Target};
+use super::stream::{ChunkId, Content, Extent, Stream};
+use crate::error::Damage;
+
+/// Chunks in one load, and loads in flight: enough to keep the disk busy, whatever the size.
+const GROUP: usize = 64;
+const WINDOW: usize = 16;
+/// A wrecked snapshot is not listed chunk by chunk.
+const MAX_FINDINGS: usize = 100;
+
+struct Nowhere;
+
+impl Target for Nowhere {
+    fn write(&self, _: u64, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn write_zeros(&self, _: Range<u64>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Returns the damaged chunks, in the order of the index.
+pub fn verify(loader: &Loader) -> Result<Vec<Damage>> {
+    let count = loader.snapshot().chunk_count();
+    let groups = (0..count).step_by(GROUP).map(|first| first..count.min(first + GROUP));
+    // A load reports one failure, so the chunks of a bad group are tried again singly.
+    let bad_groups = find_damage(loader, groups)?;
+    let bad_chunks = find_damage(loader, bad_groups.iter().flat_map(|(ids, _)| ids.clone()).map(|id| id..id + 1))?;
+    // Storage that gave wrong bytes only once is still not to be trusted.
+    let findings = if bad_chunks.is_empty() { bad_groups } else { bad_chunks };
+    Ok(findings.into_iter().map(|(_, damage)| damage).collect())
+}
+
+fn find_damage(loader: &Loader, mut groups: impl Iterator<Item = Range<usize>>) -> Result<Vec<(Range<usize>, Damage)>> {
+    let (sender, outcomes) = unbounded();
+    let (mut findings, mut flying) = (Vec::new(), 0);
+    loop {
+        while flying < WINDOW
+            && findings.len() < MAX_FINDINGS
+            && let Some(ids) = groups.next()
+        {
+            let mut stream = Stream::default();
+            for id in ids.clone() {
+                let len = loader.snapshot().index.chunks[id].len.into();
+                stream.push(Extent { content: Content::Slice { chunk: id as ChunkId, offset: 0 }, len });
+            }
+            let sender = sender.clone();
+            loader.load(&stream, 0..stream.len(), Arc::new(Nowhere), move |outcome| drop(sender.send((ids, outcome))));
+            flying += 1;
+        }
+        if flying == 0 {
+            findings.sort_by_key(|(ids, _): &(Range<usize>, _)| ids.start);
+            return Ok(findings);
+        }
+        flying -= 1;
+        if let (ids, Err(error)) = outcomes.recv()? {
+            findings.push((ids, error.downcast::<Damage>()?));
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! File operations that the standard library lacks.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+use nix::unistd::{Whence, lseek};
+
+pub fn is_on_tmpfs(file: &File) -> bool {
+    fstatfs(file).is_ok_and(|facts| facts.filesystem_type() == TMPFS_MAGIC)
+}
+
+/// The bytes of a sparse file that are backed by storage.
+pub fn committed_bytes(file: &File) -> io::Result<u64> {
+    Ok(file.metadata()?.blocks() * 512)
+}
+
+/// The parts of a file that are not holes, in ascending order.
+pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
+    let mut ranges = Vec::new();
+    let mut position = 0;
+    loop {
+        let found = lseek(file, position, Whence::SeekData)
+            .and_then(|start| Ok((start, lseek(file, start, Whence::SeekHole)?)));
+        match found {
+            Ok((start, end)) => {
+                // A live file can lose the page between the two seeks.
+                position = end.max(start + super::PAGE as i64);
+                ranges.push(start as u64..position as u64);
+            }
+            Err(Errno::ENXIO) => return Ok(ranges),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// Fills `bytes` from `position`, or up to the end of the file. Returns the count.
+pub fn read_up_to(file: &File, bytes: &mut [u8], position: u64) -> io::Result<usize> {
+    let mut filled = 0;
+    while filled < bytes.len() {
+        match file.read_at(&mut bytes[filled..], position + filled as u64) {
+            Ok(0) => break,
+            Ok(count) => filled += count,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(filled)
+}
+
+/// A large snapshot keeps thousands of packs open. If this fails, opening them says so.
+pub fn raise_open_file_limit() {
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+}
+
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    io::Read::read_exact(&mut File::open("/dev/urandom")?, &mut bytes).map(|()| bytes)
+}

@@ -1,0 +1,19 @@
+//! Safe wrappers over the kernel interfaces that need `unsafe`, and small file helpers.
+
+#[allow(unsafe_code)]
+pub mod descriptors;
+pub mod files;
+#[allow(unsafe_code)]
+pub mod process;
+#[allow(unsafe_code)]
+pub mod shared_memory;
+
+pub const KIB: usize = 1024;
+pub const MIB: usize = 1024 * KIB;
+pub const PAGE: usize = 4 * KIB;
+pub const HUGE_PAGE: usize = 2 * MIB;
+
+/// The cores that this process may use, after affinity and CPU quota.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}

@@ -1,0 +1,50 @@
+//! Ties between processes.
+
+use std::io;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+
+/// Kills the child when the spawning thread dies, so that killing a wrapper kills what it wraps.
+pub fn die_with_parent(command: &mut Command) {
+    // SAFETY: the closure makes one system call, which neither allocates nor locks.
+    unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
+}
+
+/// Watches a process that is not our child. It is not fooled by a reused pid.
+pub struct ExitWatch(OwnedFd);
+
+impl ExitWatch {
+    pub fn new(pid: i32) -> io::Result<Self> {
+        // SAFETY: pidfd_open takes two integers and touches no memory.
+        let number = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+        // SAFETY: the kernel has just created the descriptor, so nothing else owns it.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(number as RawFd) }))
+    }
+
+    pub fn exits_within(&self, time: Duration) -> bool {
+        loop {
+            let timeout = PollTimeout::try_from(time).unwrap_or(PollTimeout::MAX);
+            match poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], timeout) {
+                Err(Errno::EINTR) => {}
+                ready => return ready.is_ok_and(|count| count > 0),
+            }
+        }
+    }
+}
+
+/// Raises a signal with its default action.
+pub fn die_by_signal(signal: i32) {
+    // SAFETY: restoring the default action installs no handler of ours.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+}

@@ -1,0 +1,121 @@
+//! The only door to memory that another process can change.
+//!
+//! No slice of it is ever lent out: bytes are copied in and out, within checked bounds.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::ptr;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::libc;
+
+use super::{HUGE_PAGE, PAGE};
+
+/// The `madvise` requests that keep the contents of a shared file.
+#[derive(Clone, Copy)]
+#[repr(i32)]
+pub enum Advice {
+    /// Drops page-table entries; the file keeps its pages.
+    Unmap = libc::MADV_DONTNEED,
+    Huge = libc::MADV_HUGEPAGE,
+    Small = libc::MADV_NOHUGEPAGE,
+    /// Allocates pages now, and fails where touching them would raise SIGBUS. Linux 5.14.
+    Populate = 23,
+    /// Makes huge pages whatever the host's `shmem_enabled` says. Linux 6.1.
+    Collapse = 25,
+}
+
+/// A writable shared mapping of a file's start, aligned for huge pages.
+pub struct SharedMemory {
+    reservation: *mut libc::c_void,
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to no thread, and is reached only by raw copies and atomics.
+unsafe impl Send for SharedMemory {}
+// SAFETY: as above; no method hands out a reference to plain bytes.
+unsafe impl Sync for SharedMemory {}
+
+impl SharedMemory {
+    pub fn map(file: &File, len: usize) -> io::Result<Self> {
+        let reserved = len.checked_add(HUGE_PAGE).ok_or(Errno::ENOMEM)?;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let reservation = unsafe { libc::mmap(ptr::null_mut(), reserved, libc::PROT_NONE, flags, -1, 0) };
+        if reservation == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let start = reservation.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
+        let memory = Self { reservation, start: start.cast(), len };
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: aligning moved `start` by less than the spare huge page, so MAP_FIXED replaces
+        // only our own reservation.
+        let mapped = unsafe { libc::mmap(start, len, access, libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd(), 0) };
+        if mapped == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(memory)
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Callers check what a peer sends, so a span outside the mapping is a bug.
+    fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.len && len <= self.len - offset, "outside the mapping");
+        self.start.wrapping_add(offset)
+    }
+
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) {
+        let source = self.pointer(offset, bytes.len());
+        // SAFETY: the source is in bounds, and no slice can point into the mapping. A racing
+        // peer changes which bytes arrive, and any bytes are valid.
+        unsafe { ptr::copy_nonoverlapping(source, bytes.as_mut_ptr(), bytes.len()) };
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        let target = self.pointer(offset, bytes.len());
+        // SAFETY: the target is in bounds and writable, and no slice can point into the mapping.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len()) };
+    }
+
+    pub fn word(&self, offset: usize) -> &AtomicU32 {
+        assert!(offset.is_multiple_of(4), "unaligned word");
+        // SAFETY: the word is aligned, in bounds and mapped for as long as `self` is borrowed.
+        unsafe { AtomicU32::from_ptr(self.pointer(offset, 4).cast()) }
+    }
+
+    /// Applies to every page that the range touches.
+    pub fn advise(&self, range: Range<usize>, advice: Advice) -> Result<(), Errno> {
+        let start = range.start - range.start % PAGE;
+        let len = range.end - start;
+        // SAFETY: the range is ours, and no `Advice` changes what a shared mapping reads as.
+        Errno::result(unsafe { libc::madvise(self.pointer(start, len).cast(), len, advice as i32) }).map(drop)
+    }
+
+    /// Sleeps while the word holds `expected`, at most for `limit`. May return early.
+    pub fn wait(&self, offset: usize, expected: u32, limit: Duration) {
+        let timeout = libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos().into() };
+        // SAFETY: the word and the timeout outlive the call, which only reads them.
+        unsafe { libc::syscall(libc::SYS_futex, self.word(offset).as_ptr(), libc::FUTEX_WAIT, expected, &timeout) };
+    }
+
+    /// Wakes every waiter on the word, in any process.
+    pub fn wake(&self, offset: usize) {
+        // SAFETY: FUTEX_WAKE uses the address as a key and touches no memory.
+        unsafe { libc::syscall(libc::SYS_futex, self.word(offset).as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+    }
+}
+
+impl Drop for SharedMemory {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `map` reserved, and nothing borrows from it any more.
+        unsafe { libc::munmap(self.reservation, self.len + HUGE_PAGE) };
+    }
+}
