@@ -4,6 +4,7 @@
 //! calls, and its buffers do not count against the sandbox's memory limit.
 
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokio::net::UnixListener;
@@ -44,17 +45,23 @@ impl<'a> Saver<'a> {
             outcome = &mut finished => return outcome.and(Err(anyhow::anyhow!("runsc did not start its checkpoint gofer"))),
             socket = self.receive_socket() => socket,
         };
-        let server = socket.map(|socket| tokio::task::spawn_blocking(move || gofer::serve(&socket, &image)));
+        let serve = |socket: Arc<UnixStream>| {
+            (socket.clone(), tokio::task::spawn_blocking(move || gofer::serve(&socket, &image)))
+        };
+        let server = socket.map(Arc::new).map(serve);
         let outcome = finished.await;
-        // Even if runsc was killed, the sentry goes on with the save, and hangs up when it ends.
-        server?.await?;
+        let (socket, server) = server?;
+        // After a failed write the sentry leaves that file open, and so never hangs up.
+        let _ = socket.shutdown(std::net::Shutdown::Both);
+        server.await?;
         outcome.map(drop)
     }
 
     async fn receive_socket(&self) -> Result<UnixStream> {
-        let (gofer, _) = self.listener.accept().await?;
-        gofer.readable().await?;
-        let mut received = descriptors::receive(&gofer.into_std()?, &mut [0])?;
+        let gofer = self.listener.accept().await?.0.into_std()?;
+        // Sending is the gofer's next system call, so blocking here holds nothing up.
+        gofer.set_nonblocking(false)?;
+        let mut received = descriptors::receive(&gofer, &mut [0])?;
         Ok(received.passed.pop().context("the checkpoint gofer died as it started")?.into())
     }
 }

@@ -1,0 +1,107 @@
+//! Measures runsnap beside stock runsc. docs/performance.md explains the method.
+
+mod cycle;
+mod driver;
+mod shapes;
+mod storage;
+mod table;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
+use runsnap_integration::{Spec, Testbed, Tool};
+use storage::Storage;
+use table::Table;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Scenario {
+    /// The storage's own speed
+    Storage,
+    /// 4 GiB of random memory
+    Dense,
+    /// Snapshot sizes of memory that is mostly zeros or fragmented
+    Sparse,
+    /// How much is stored during a slow hook
+    Hook,
+    /// 8 GiB of random GPU memory and 4 GiB of host memory
+    GpuDense,
+    /// A 3-billion-parameter Llama in PyTorch
+    Llm,
+    /// The driver's cycle for 8 GiB, outside a sandbox
+    Driver,
+}
+
+/// Measures runsnap beside stock runsc with its best flags
+#[derive(Parser)]
+pub struct Options {
+    /// Where snapshots go; give several to compare storage
+    #[arg(default_value = "/var/tmp")]
+    directories: Vec<PathBuf>,
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "storage,dense,sparse,hook")]
+    scenarios: Vec<Scenario>,
+    /// Measured rounds, after one that warms up
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// MiB of host memory in dense and gpu-dense; the other sizes follow from it
+    #[arg(long, default_value_t = 4096)]
+    size: u64,
+    /// NVIDIA's cuda-checkpoint, for the stock side of the GPU scenarios
+    #[arg(long)]
+    cuda_checkpoint: Option<PathBuf>,
+    /// A Python with torch and transformers, under /usr or /opt
+    #[arg(long, default_value = "/usr/bin/python3")]
+    python: String,
+    /// Write the JSON here instead of after the table
+    #[arg(long)]
+    json: Option<PathBuf>,
+}
+
+impl Options {
+    fn nvidia_tool(&self) -> Result<PathBuf> {
+        Ok(self.cuda_checkpoint.as_ref().context("the GPU scenarios need --cuda-checkpoint")?.canonicalize()?)
+    }
+
+    /// Round 0 warms up. The sides take turns to go first.
+    fn turns(&self) -> impl Iterator<Item = (u16, Tool)> {
+        let order = [[Tool::Runsc, Tool::Runsnap], [Tool::Runsnap, Tool::Runsc]];
+        (0..=self.rounds).flat_map(move |round| order[usize::from(round % 2)].map(|tool| (round, tool)))
+    }
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let storages =
+        options.directories.iter().map(|directory| Storage::in_directory(directory)).collect::<Result<Vec<_>>>()?;
+    let mut table = Table::default();
+    // What was measured is printed even if a later scenario fails.
+    let outcome = options.scenarios.iter().try_for_each(|scenario| measure(*scenario, &options, &storages, &mut table));
+    print!("{table}");
+    match &options.json {
+        Some(path) => std::fs::write(path, table.json()?)?,
+        None => println!("{}", table.json()?),
+    }
+    outcome
+}
+
+fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &mut Table) -> Result<()> {
+    let (testbed, size) = (Testbed::new()?, options.size);
+    let on_gpu = |spec: Spec| options.nvidia_tool().map(|tool| spec.with_gpu().bind(tool, cycle::NVIDIA_TOOL, "ro"));
+    let (name, spec) = match scenario {
+        Scenario::Storage => return storages.iter().try_for_each(|storage| storage.measure(options, table)),
+        Scenario::Sparse => return shapes::sparse(&testbed, options, &storages[0], table),
+        Scenario::Hook => {
+            return storages.iter().try_for_each(|storage| shapes::slow_hook(&testbed, options, storage, table));
+        }
+        Scenario::Driver => return driver::measure(&testbed, options, table),
+        Scenario::Dense => ("dense", Spec::workload(&format!("--dense {size}"))),
+        Scenario::GpuDense => ("gpu-dense", on_gpu(Spec::workload(&format!("--dense {size} --gpu {}", 2 * size)))?),
+        Scenario::Llm => ("llm", on_gpu(llm(&testbed.path("llm.py"), &options.python)?)?),
+    };
+    cycle::measure(&testbed, options, name, &spec, storages, table)
+}
+
+fn llm(script: &Path, python: &str) -> Result<Spec> {
+    std::fs::write(script, include_str!("../../../llm.py"))?;
+    Ok(Spec::new(&[python, "/llm.py"]).bind(script, "/llm.py", "ro"))
+}

@@ -1,0 +1,111 @@
+//! GPU memory, on a real card or in the fake driver.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg, result};
+use cudarc::nvrtc::Ptx;
+use nix::unistd::{ForkResult, fork, pause};
+
+use super::memory::{PAGE, Region, checksum, fresh_seed};
+
+pub trait Gpu {
+    /// The checksum, if it is what it was at the start.
+    fn check(&self) -> Result<Option<u64>>;
+}
+
+pub fn open(real_bytes: usize, fake_bytes: usize) -> Result<Vec<Box<dyn Gpu>>> {
+    let mut gpus: Vec<Box<dyn Gpu>> = Vec::new();
+    if real_bytes > 0 {
+        gpus.push(Box::new(Real::new(real_bytes)?));
+    }
+    if fake_bytes > 0 {
+        gpus.push(Box::new(Fake::new(fake_bytes)?));
+    }
+    Ok(gpus)
+}
+
+/// A child that inherits the driver's descriptors but has no CUDA state, like a data loader.
+pub fn fork_helper() -> Result<()> {
+    // SAFETY: the child makes only system calls.
+    if let ForkResult::Child = unsafe { fork() }? {
+        let _ = nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL);
+        loop {
+            pause();
+        }
+    }
+    Ok(())
+}
+
+struct Real {
+    stream: Arc<CudaStream>,
+    kernel: CudaFunction,
+    /// The words, and one more for their sum.
+    address: u64,
+    words: u64,
+    expected: u64,
+}
+
+impl Real {
+    fn new(bytes: usize) -> Result<Self> {
+        // SAFETY: it only tries to load the library, without which cudarc would panic.
+        ensure!(unsafe { cudarc::driver::sys::is_culib_present() }, "this workload needs an NVIDIA driver");
+        let context = CudaContext::new(0)?;
+        let kernel = context.load_module(Ptx::from_src(include_str!("sweep.ptx")))?.load_function("sweep")?;
+        // SAFETY: the first sweep writes all of it before anything is read.
+        let address = unsafe { result::malloc_sync(bytes + 8) }?;
+        let mut gpu = Self { stream: context.default_stream(), kernel, address, words: bytes as u64 / 8, expected: 0 };
+        gpu.expected = gpu.sweep(fresh_seed() | 1)?;
+        Ok(gpu)
+    }
+
+    /// Sums the words, after filling them if the seed is not zero.
+    fn sweep(&self, seed: u64) -> Result<u64> {
+        let shape = LaunchConfig { grid_dim: (1024, 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
+        let (total, mut sum) = (self.address + 8 * self.words, [0u64]);
+        // SAFETY: the kernel takes these three arguments, and stays within the allocation.
+        unsafe {
+            result::memset_d8_sync(total, 0, 8)?;
+            self.stream.launch_builder(&self.kernel).arg(&self.address).arg(&self.words).arg(&seed).launch(shape)?;
+            self.stream.synchronize()?;
+            result::memcpy_dtoh_sync(&mut sum, total)?;
+        }
+        Ok(sum[0])
+    }
+}
+
+impl Gpu for Real {
+    fn check(&self) -> Result<Option<u64>> {
+        Ok(Some(self.sweep(0)?).filter(|sum| *sum == self.expected))
+    }
+}
+
+struct Fake {
+    library: libloading::Library,
+    expected: u64,
+}
+
+impl Fake {
+    fn new(bytes: usize) -> Result<Self> {
+        let contents = Region::new(bytes, |page| page * 4 / (bytes / PAGE) != 1)?;
+        // SAFETY: the fake's constructors do nothing, and `fake_start` has this signature.
+        unsafe {
+            let library = libloading::Library::new("libcuda.so.1")?;
+            library.get::<unsafe extern "C" fn(*const u8, usize)>(b"fake_start")?(contents.bytes().as_ptr(), bytes);
+            Ok(Self { library, expected: checksum(contents.bytes()) })
+        }
+    }
+}
+
+impl Gpu for Fake {
+    fn check(&self) -> Result<Option<u64>> {
+        type Show = extern "C" fn(*const u8, usize) -> u64;
+        extern "C" fn sum(bytes: *const u8, len: usize) -> u64 {
+            // SAFETY: the fake passes its own vector, and holds its lock meanwhile.
+            checksum(unsafe { std::slice::from_raw_parts(bytes, len) })
+        }
+        // SAFETY: `fake_inspect` has this signature.
+        let inspect = unsafe { self.library.get::<extern "C" fn(Show) -> u64>(b"fake_inspect") }?;
+        Ok(Some(inspect(sum)).filter(|sum| *sum == self.expected))
+    }
+}

@@ -1,0 +1,174 @@
+//! The program inside the test sandboxes. It builds the memory that its flags ask for, prints
+//! `ready`, and then answers one line for each command on standard input:
+//!
+//! - `result`, `check`: `ok` and a checksum if all its memory is intact, otherwise `corrupt`
+//! - `peek`: the same for the last page alone
+//! - `mutate N`: rewrites N percent of each region
+//! - `count`: how often its ticker has run
+//! - `stall`: the ticker's longest gap since the last `stall`, in seconds
+//! - `exit N`
+
+mod churn;
+#[allow(unsafe_code)]
+mod gpu;
+mod hook;
+mod memory;
+
+use std::io::BufRead;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use clap::Parser;
+use memory::{MIB, PAGE, Region};
+use runsnap_integration::Conversation;
+
+#[derive(Parser)]
+struct Options {
+    /// MiB of random memory
+    #[arg(long, default_value_t = 0)]
+    dense: usize,
+    /// MiB of touched zeros behind it
+    #[arg(long, default_value_t = 0)]
+    zero_tail: usize,
+    /// MiB of memory in which every second 64 MiB is touched zeros
+    #[arg(long, default_value_t = 0)]
+    stripes: usize,
+    /// A number of mappings of a few pages, some of them zero
+    #[arg(long, default_value_t = 0)]
+    mappings: usize,
+    /// MiB of memory that threads rewrite, free and map again without rest
+    #[arg(long, default_value_t = 0)]
+    churn: usize,
+    /// MiB of random GPU memory
+    #[arg(long, default_value_t = 0)]
+    gpu: usize,
+    /// MiB on the fake GPU, of which the second quarter is zeros
+    #[arg(long, default_value_t = 0)]
+    fake_gpu: usize,
+    /// Keep a copy of the random memory in this file too
+    #[arg(long)]
+    file: Option<PathBuf>,
+    /// Start another workload with these comma-separated flags
+    #[arg(long, allow_hyphen_values = true)]
+    child: Vec<String>,
+    /// Fork a process that only sleeps
+    #[arg(long)]
+    helper: bool,
+    /// Run a thread that wakes every millisecond
+    #[arg(long)]
+    ticker: bool,
+    #[command(subcommand)]
+    hook: Option<hook::Hook>,
+}
+
+static TICKS: AtomicU64 = AtomicU64::new(0);
+static LONGEST_GAP_MICROSECONDS: AtomicU64 = AtomicU64::new(0);
+
+struct Workload {
+    regions: Vec<Region>,
+    file: Option<(PathBuf, u64)>,
+    churn: Option<churn::Churn>,
+    gpus: Vec<Box<dyn gpu::Gpu>>,
+    children: Vec<Conversation>,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    if let Some(hook) = &options.hook {
+        return hook.run();
+    }
+    let mut workload = Workload::build(&options)?;
+    println!("ready");
+    for line in std::io::stdin().lock().lines() {
+        println!("{}", workload.answer(&line?)?);
+    }
+    // A real server does not end because the caller of `--detach` has gone.
+    loop {
+        std::thread::park();
+    }
+}
+
+impl Workload {
+    fn build(options: &Options) -> Result<Self> {
+        let (dense, stripe) = (options.dense * MIB / PAGE, 64 * MIB / PAGE);
+        let mut regions = vec![Region::new(options.stripes * MIB, |page| page / stripe % 2 == 0)?];
+        for number in 0..options.mappings {
+            regions.push(Region::new((2 + number % 23) * PAGE, |page| page % 4 != 1)?);
+        }
+        regions.push(Region::new((options.dense + options.zero_tail) * MIB, |page| page < dense)?);
+        let last = &regions[regions.len() - 1];
+        let write = |path: &PathBuf| {
+            std::fs::write(path, last.bytes()).map(|()| (path.clone(), memory::checksum(last.bytes())))
+        };
+        let file = options.file.as_ref().map(write).transpose()?;
+        let start = |flags: &String| {
+            let mut child = Command::new(std::env::current_exe()?);
+            let mut child = child.args(flags.split(',')).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+            let mut conversation = Conversation::with(&mut child)?;
+            conversation.expect_ready().map(|()| conversation)
+        };
+        let children = options.child.iter().map(start).collect::<Result<_>>()?;
+        let gpus = gpu::open(options.gpu * MIB, options.fake_gpu * MIB)?;
+        if options.helper {
+            gpu::fork_helper()?;
+        }
+        if options.ticker {
+            std::thread::spawn(tick);
+        }
+        Ok(Self {
+            regions,
+            file,
+            churn: (options.churn > 0).then(|| churn::Churn::start(options.churn * MIB)),
+            gpus,
+            children,
+        })
+    }
+
+    fn answer(&mut self, line: &str) -> Result<String> {
+        let verdict = |sum: Option<u64>| sum.map_or("corrupt".into(), |sum| format!("ok {sum:016x}"));
+        Ok(match line.split_once(' ').unwrap_or((line, "")) {
+            ("result" | "check", _) => verdict(self.check()?),
+            ("peek", _) => verdict(self.regions.last().and_then(Region::check_last_page)),
+            ("mutate", percent) => {
+                let percent = percent.parse()?;
+                self.regions.iter_mut().for_each(|region| region.rewrite(percent));
+                verdict(self.check()?)
+            }
+            ("count", _) => TICKS.load(Relaxed).to_string(),
+            ("stall", _) => {
+                // Lets the ticker see the end of a gap that has only just ended.
+                std::thread::sleep(Duration::from_millis(20));
+                (LONGEST_GAP_MICROSECONDS.swap(0, Relaxed) as f64 / 1e6).to_string()
+            }
+            ("exit", status) => std::process::exit(status.parse()?),
+            _ => bail!("unknown command {line:?}"),
+        })
+    }
+
+    fn check(&mut self) -> Result<Option<u64>> {
+        let mut sums: Vec<Option<u64>> = self.regions.iter().map(Region::check).collect();
+        for gpu in &self.gpus {
+            sums.push(gpu.check()?);
+        }
+        for child in &mut self.children {
+            sums.push(child.ask("check")?.strip_prefix("ok ").and_then(|sum| u64::from_str_radix(sum, 16).ok()));
+        }
+        if let Some((path, expected)) = &self.file {
+            sums.push(Some(memory::checksum(&std::fs::read(path)?)).filter(|sum| sum == expected));
+        }
+        sums.extend(self.churn.iter().map(|churn| churn.survives_a_round().then_some(0)));
+        Ok(sums.into_iter().try_fold(0u64, |total, sum| Some(total.rotate_left(1) ^ sum?)))
+    }
+}
+
+fn tick() {
+    loop {
+        let before = Instant::now();
+        std::thread::sleep(Duration::from_millis(1));
+        TICKS.fetch_add(1, Relaxed);
+        LONGEST_GAP_MICROSECONDS.fetch_max(before.elapsed().as_micros() as u64, Relaxed);
+    }
+}

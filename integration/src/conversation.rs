@@ -1,0 +1,52 @@
+//! Lines to and from a workload.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, ChildStdin};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+const PATIENCE: Duration = Duration::from_secs(180);
+
+/// Pipes, because runsc writes a restored container's regular file at its saved offset.
+pub struct Conversation {
+    commands: ChildStdin,
+    answers: Receiver<String>,
+}
+
+impl Conversation {
+    pub fn with(child: &mut Child) -> Result<Self> {
+        let (commands, output) = child.stdin.take().zip(child.stdout.take()).context("the child has no pipes")?;
+        let (sender, answers) = channel();
+        std::thread::spawn(move || {
+            BufReader::new(output).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
+        Ok(Self { commands, answers })
+    }
+
+    pub fn read(&mut self) -> Result<String> {
+        self.answers.recv_timeout(PATIENCE).context("the workload gave no answer")
+    }
+
+    pub fn expect_ready(&mut self) -> Result<()> {
+        let line = self.read()?;
+        ensure!(line == "ready", "the workload said {line:?}");
+        Ok(())
+    }
+
+    pub fn tell(&mut self, command: &str) -> Result<()> {
+        Ok(self.commands.write_all(format!("{command}\n").as_bytes())?)
+    }
+
+    pub fn ask(&mut self, command: &str) -> Result<String> {
+        self.tell(command).and_then(|()| self.read())
+    }
+
+    /// The answer to a command, which must be `ok`.
+    pub fn confirm(&mut self, command: &str) -> Result<String> {
+        let answer = self.ask(command)?;
+        ensure!(answer.starts_with("ok "), "the workload answered {command} with {answer:?}");
+        Ok(answer)
+    }
+}

@@ -1,0 +1,68 @@
+//! OCI specs that borrow the host's programs and libraries, so that no image is needed.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use nix::sys::stat::{major, minor};
+use serde_json::{Value, json};
+
+#[derive(Clone)]
+pub struct Spec(pub Value);
+
+impl Spec {
+    pub fn new(arguments: &[&str]) -> Self {
+        let spec = Self(json!({
+            "ociVersion": "1.0.2",
+            "root": {"path": "rootfs"},
+            "process": {"args": arguments, "cwd": "/", "user": {"uid": 0, "gid": 0}, "env": ["PATH=/usr/bin:/bin"]},
+            "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, {"destination": "/dev/shm", "type": "tmpfs", "source": "shm"}],
+            "linux": {"namespaces": [{"type": "pid"}, {"type": "network"}, {"type": "ipc"}, {"type": "uts"}, {"type": "mount"}]},
+        }));
+        let borrowed =
+            ["/usr", "/lib", "/lib64", "/bin", "/etc", "/opt"].into_iter().filter(|path| Path::new(path).exists());
+        borrowed.fold(spec, |spec, path| spec.bind(path, path, "ro"))
+    }
+
+    /// The test program, with flags separated by spaces.
+    pub fn workload(flags: &str) -> Self {
+        let arguments: Vec<_> = ["/workload"].into_iter().chain(flags.split_whitespace()).collect();
+        Self::new(&arguments).bind(crate::build_directory().join("workload"), "/workload", "ro")
+    }
+
+    fn push(mut self, list: &str, item: Value) -> Self {
+        self.0.pointer_mut(list).and_then(Value::as_array_mut).expect("the spec has this list").push(item);
+        self
+    }
+
+    pub fn bind(self, source: impl AsRef<Path>, destination: &str, access: &str) -> Self {
+        self.push("/mounts", json!({"destination": destination, "type": "bind", "source": source.as_ref(), "options": ["rbind", access]}))
+    }
+
+    pub fn variable(self, name: &str, value: &str) -> Self {
+        self.push("/process/env", format!("{name}={value}").into())
+    }
+
+    pub fn annotate(mut self, name: &str, value: &str) -> Self {
+        self.0["annotations"][name] = value.into();
+        self
+    }
+
+    pub fn memory_limit(mut self, bytes: u64) -> Self {
+        self.0["linux"]["resources"] = json!({"memory": {"limit": bytes}});
+        self
+    }
+
+    /// The host's first GPU, with no container toolkit.
+    pub fn with_gpu(mut self) -> Self {
+        let card = (0..64).map(|number| format!("/dev/nvidia{number}")).find(|path| Path::new(path).exists());
+        let device = |path: String| {
+            let number = std::fs::metadata(&path).map_or(0, |facts| facts.rdev());
+            json!({"path": path, "type": "c", "major": major(number), "minor": minor(number), "fileMode": 0o666})
+        };
+        self.0["linux"]["devices"] =
+            ["/dev/nvidiactl".into(), "/dev/nvidia-uvm".into()].into_iter().chain(card).map(device).collect();
+        self.0["root"]["readonly"] = true.into();
+        let libraries = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
+        self.variable("LD_LIBRARY_PATH", &libraries).variable("HOME", "/dev/shm").variable("TMPDIR", "/dev/shm")
+    }
+}
