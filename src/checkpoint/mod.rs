@@ -101,7 +101,7 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
         report => report,
     };
     if let Some(bundle) = &checkpoint.subject.bundle {
-        let _ = bundle.exchange().tidy();
+        let _ = bundle.exchange().tidy(outcome.as_ref().is_ok_and(|report| report.status == "stopped"));
     }
     outcome
 }

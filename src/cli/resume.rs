@@ -14,8 +14,10 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
         let mut resume = std::process::Command::new(runsc.path());
         resume.args(invocation.words);
         let status = wrapper::run(resume).await?;
-        if let Ok(Some(bundle)) = runsc.state(&id.to_string_lossy()).await.and_then(|state| Bundle::of(&state)) {
-            let _ = bundle.exchange().tidy();
+        if let Ok(state) = runsc.state(&id.to_string_lossy()).await
+            && let Ok(Some(bundle)) = Bundle::of(&state)
+        {
+            let _ = bundle.exchange().tidy(state.status == "stopped");
         }
         Ok(status)
     })?;

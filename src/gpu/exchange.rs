@@ -131,8 +131,13 @@ impl Exchange {
         self.make_room(0)
     }
 
-    /// Empties the directory once its GPU state is back on the GPU, as the checkpoint asked.
-    pub fn tidy(&self) -> Result<()> {
+    /// Empties the directory once its GPU state is back on the GPU, as the checkpoint asked, or
+    /// the sandbox has `ended`.
+    pub fn tidy(&self, ended: bool) -> Result<()> {
+        if ended && self.is_mounted() {
+            // What the control file says about mappings no longer holds.
+            self.control().map_or(Ok(()), |(_, control)| control.0.set_len(0))?;
+        }
         let words = self.control().and_then(|(_, control)| control.read().ok());
         self.empty(words.is_none_or(|words| words[Header::Keep.word()] != 0))
     }

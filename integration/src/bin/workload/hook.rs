@@ -13,12 +13,15 @@ pub enum Hook {
         /// Seconds that a save takes
         #[arg(long, default_value_t = 0.0)]
         sleep: f64,
-        /// Append each mode to this file
+        /// Append each mode to this file, or with --toggle what the toggles complain of
         #[arg(long)]
         log: Option<PathBuf>,
         /// Fail in this mode
         #[arg(long)]
         fail: Option<String>,
+        /// Do nothing in this mode
+        #[arg(long)]
+        skip: Option<String>,
         /// Run this cuda-checkpoint as runsc would; runsc itself does so only with a real GPU
         #[arg(long)]
         toggle: Option<PathBuf>,
@@ -29,18 +32,20 @@ pub enum Hook {
 
 impl Hook {
     pub fn run(&self) -> Result<()> {
-        let Self::Hook { sleep, log, fail, toggle, sequential } = self;
+        let Self::Hook { sleep, log, fail, skip, toggle, sequential } = self;
         let mode = std::env::var("GVISOR_SAVE_RESTORE_AUTO_EXEC_MODE")?;
         let note = |line: &[u8]| {
             log.iter()
                 .try_for_each(|log| std::fs::OpenOptions::new().create(true).append(true).open(log)?.write_all(line))
         };
-        note(format!("{mode}\n").as_bytes())?;
+        if toggle.is_none() {
+            note(format!("{mode}\n").as_bytes())?;
+        }
         ensure!(fail.as_ref() != Some(&mode), "told to fail");
         if mode == "save" {
             std::thread::sleep(Duration::from_secs_f64(*sleep));
         }
-        let Some(tool) = toggle else { return Ok(()) };
+        let Some(tool) = toggle.as_ref().filter(|_| skip.as_ref() != Some(&mode)) else { return Ok(()) };
         let run =
             |operation, pid: &String| Command::new(tool).args([operation, "--pid", pid]).stdin(Stdio::null()).output();
         // runsc keeps the list in the image; /dev/shm is saved too.

@@ -93,6 +93,7 @@ fn main() -> Result<()> {
 
 impl Workload {
     fn build(options: &Options) -> Result<Self> {
+        let gpus = gpu::open(options.gpu * MIB, options.fake_gpu * MIB)?;
         let (dense, stripe) = (options.dense * MIB / PAGE, 64 * MIB / PAGE);
         let mut regions = vec![Region::new(options.stripes * MIB, |page| page / stripe % 2 == 0)?];
         for number in 0..options.mappings {
@@ -111,7 +112,6 @@ impl Workload {
             conversation.expect_ready().map(|()| conversation)
         };
         let children = options.child.iter().map(start).collect::<Result<_>>()?;
-        let gpus = gpu::open(options.gpu * MIB, options.fake_gpu * MIB)?;
         if options.helper {
             gpu::fork_helper()?;
         }
