@@ -1,7 +1,8 @@
 """The llm workload: a Llama of 3 billion seeded random bf16 weights, and a zeroed 2 GiB cache.
 
 It prints `ready`, then answers each line on standard input: `result` with one greedy token and
-anything else with sixteen, as `ok` and the tokens if they are those of its first run.
+anything else with sixteen, as `ok` and the tokens if they are those that it gave before.
+`mutate N` first draws new values for N percent of the weights.
 """
 
 import sys
@@ -40,12 +41,25 @@ def decode(model: LlamaForCausalLM, count: int) -> list[int]:
     return tokens
 
 
+def mutate(model: LlamaForCausalLM, percent: int) -> None:
+    parameters = list(model.parameters())
+    remaining = sum(parameter.numel() for parameter in parameters) * percent // 100
+    for parameter in reversed(parameters):
+        if parameter.dim() == 2:
+            part = parameter.detach().view(-1)[:remaining]
+            part.normal_(std=0.02)
+            remaining -= part.numel()
+
+
 def main() -> None:
     model = build_model()
     cache = torch.zeros(CACHE_BYTES, dtype=torch.uint8, device="cuda")
     expected = decode(model, 16)
     print("ready", flush=True)
     for line in sys.stdin:
+        if line.startswith("mutate"):
+            mutate(model, int(line.split()[1]))
+            expected = decode(model, len(expected))
         tokens = decode(model, 1 if line.strip() == "result" else len(expected))
         intact = tokens == expected[: len(tokens)] and not cache.any()
         print("ok" if intact else "corrupt", *tokens, flush=True)

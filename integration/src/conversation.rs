@@ -45,8 +45,12 @@ impl Conversation {
 
     /// The answer to a command, which must be `ok`.
     pub fn confirm(&mut self, command: &str) -> Result<String> {
-        let answer = self.ask(command)?;
-        ensure!(answer.starts_with("ok "), "the workload answered {command} with {answer:?}");
+        self.tell(command).and_then(|()| self.read_ok())
+    }
+
+    pub fn read_ok(&mut self) -> Result<String> {
+        let answer = self.read()?;
+        ensure!(answer.starts_with("ok "), "the workload answered {answer:?}");
         Ok(answer)
     }
 }

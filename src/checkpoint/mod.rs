@@ -21,9 +21,9 @@ use crate::facts::Facts;
 use crate::gofer::IMAGE_FILES;
 use crate::gofer::save::{Refusal, Save};
 use crate::gpu::{self, record};
-use crate::runsc::Runsc;
 use crate::runsc::flags::Flags;
-use crate::store::{Sizes, Totals, Writer};
+use crate::runsc::{Runsc, run_quietly};
+use crate::store::{self, Compression, Parent, Sizes, Totals, Writer};
 use overlap::Overlap;
 use preflight::Subject;
 pub use preflight::cuda_flags;
@@ -38,6 +38,9 @@ pub struct Request {
     pub id: String,
     pub directory: PathBuf,
     pub leave_running: bool,
+    pub parent: Option<PathBuf>,
+    pub verify_parent: bool,
+    pub compression: Compression,
     pub gpu_buffer_on_host: bool,
     pub keep_gpu_buffer: bool,
     /// runsc's own flags.
@@ -89,7 +92,13 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
     let began = Instant::now();
     let subject = preflight::check(runsc, request).await?;
     let saver = Saver::new(runsc, &subject.state.id)?;
-    let writer = Arc::new(Writer::create(&request.directory, crate::disk::Restrictions::from_environment()?)?);
+    let restrictions = crate::disk::Restrictions::from_environment()?;
+    let parent = request.parent.as_ref().map(|path| Parent::open(path, request.verify_parent, restrictions));
+    let parent = parent.transpose().context("cannot use the parent")?;
+    let writer = Arc::new(Writer::create(
+        &request.directory,
+        store::Options { restrictions, compression: request.compression, parent },
+    )?);
     fail_on_signals(&writer)?;
     let overlap = Arc::new(Overlap::start(&writer, &subject, request)?);
     let mut checkpoint = Checkpoint { runsc, request, subject, writer, overlap, saver, paused_by_us: false };
@@ -101,7 +110,8 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
         report => report,
     };
     if let Some(bundle) = &checkpoint.subject.bundle {
-        let _ = bundle.exchange().tidy(outcome.as_ref().is_ok_and(|report| report.status == "stopped"));
+        let _ =
+            bundle.exchange().tidy(outcome.as_ref().map_or(&checkpoint.subject.state.status, |report| report.status));
     }
     outcome
 }
@@ -128,6 +138,7 @@ async fn timed<T>(seconds: &mut f64, work: impl Future<Output = T>) -> T {
 impl Checkpoint<'_> {
     async fn take(&mut self, began: Instant) -> Result<Report> {
         let mut phases = Phases::default();
+        self.shorten_pause().await?;
         self.run_hook().await?;
         self.pause().await?;
         let paused = Instant::now();
@@ -165,6 +176,23 @@ impl Checkpoint<'_> {
         let (container, seconds) = (self.subject.state.id.clone(), began.elapsed().as_secs_f64());
         let gpu = self.overlap.record();
         Ok(Report { snapshot, container, status, seconds, phases, sizes, written_bytes, precopied_bytes, io, gpu })
+    }
+
+    /// For a workload that goes on, the pause counts for more than the total time. With a hook,
+    /// the pre-copy has that time instead.
+    async fn shorten_pause(&self) -> Result<()> {
+        if self.request.leave_running && !self.subject.is_paused() && !self.subject.has_hook {
+            // This makes the sentry learn which pages are resident, and so skip them in its scan.
+            let usage = run_quietly(self.runsc.without_log().command(
+                "usage",
+                &Flags::default().with("full", "true"),
+                &self.subject.state.id,
+            ));
+            let overlap = self.overlap.clone();
+            let (_, caught_up) = tokio::join!(usage, tokio::task::spawn_blocking(move || overlap.catch_up()));
+            caught_up?;
+        }
+        Ok(())
     }
 
     /// A hook cannot run in a paused sandbox, so it gets a save of its own that goes no further.

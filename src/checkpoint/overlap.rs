@@ -21,6 +21,7 @@ use crate::workers::Background;
 
 pub struct Overlap {
     precopy: Mutex<Option<Background<()>>>,
+    catching_up: crossbeam_channel::Receiver<()>,
     gpu: Option<Announcement>,
     exchange: Option<Exchange>,
     paused_at: OnceLock<Instant>,
@@ -28,26 +29,37 @@ pub struct Overlap {
 
 impl Overlap {
     pub fn start(writer: &Arc<Writer>, subject: &Subject, request: &Request) -> Result<Self> {
-        // With nothing to wait for, a pre-copy would only hash everything twice.
-        let has_time = subject.has_hook || subject.has_cuda_phase;
+        // With nothing to wait for and no pause to shorten, a pre-copy only hashes everything twice.
+        let has_time = subject.has_hook || subject.has_cuda_phase || (request.leave_running && !subject.is_paused());
+        let (caught_up, catching_up) = crossbeam_channel::bounded(0);
         let memory = has_time.then(|| memory::open_main_memory(subject.state.pid)).flatten();
-        let precopy = memory.map(|memory| precopy::start(writer.clone(), memory)).transpose()?;
+        let precopy = memory.map(|memory| precopy::start(writer.clone(), memory, caught_up)).transpose()?;
         let mut gpu = None;
         if let Some(bundle) = &subject.bundle {
             for name in programs::NAMES {
-                writer.add_file(&programs::stream_name(name), &File::open(bundle.programs().join(name))?)?;
+                writer.add_file(
+                    &programs::stream_name(name),
+                    &File::open(bundle.programs().join(name))?,
+                    &Default::default(),
+                )?;
             }
             if bundle.exchange().is_mounted() {
                 let settings = Settings {
                     on_host: request.gpu_buffer_on_host,
                     keep: request.keep_gpu_buffer,
+                    paused: subject.is_paused(),
                     sentry_pid: subject.state.pid,
                 };
                 gpu = Some(Announcement::make(bundle.exchange(), writer.clone(), settings)?);
             }
         }
         let exchange = subject.bundle.as_ref().map(Bundle::exchange);
-        Ok(Self { precopy: Mutex::new(precopy), gpu, exchange, paused_at: OnceLock::new() })
+        Ok(Self { precopy: Mutex::new(precopy), catching_up, gpu, exchange, paused_at: OnceLock::new() })
+    }
+
+    /// Blocks until more pre-copying would not shorten the pause.
+    pub fn catch_up(&self) {
+        let _ = self.catching_up.recv();
     }
 
     pub fn paused_at(&self) -> Option<Instant> {

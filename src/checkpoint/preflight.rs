@@ -43,16 +43,21 @@ pub async fn check(runsc: &Runsc, request: &Request) -> Result<Subject> {
     );
 
     let mut flags = cuda_flags(runsc, &state, &request.flags)?;
-    // Older releases default otherwise.
+    // runsc would find no CUDA process this time, and forget those that it has to toggle back.
+    let bundle = Bundle::of(&state)?;
+    if status == "paused" && bundle.as_ref().is_some_and(|bundle| bundle.exchange().is_in_use(true)) {
+        flags = flags.without(&CUDA_FLAGS);
+    }
+    // We drop zero pages on all cores, so the sentry need not look for them on one.
     if !flags.0.iter().any(|flag| flag.name == "exclude-committed-zero-pages") {
-        flags = flags.with("exclude-committed-zero-pages", "true");
+        flags = flags.with("exclude-committed-zero-pages", "false");
     }
     let is_given = |name| flags.value(name).is_some_and(|value| !value.is_empty());
     let (has_hook, has_cuda_phase) = (is_given(HOOK_FLAGS[0]), is_given(CUDA_FLAGS[0]));
     ensure!(!has_hook || status == "running", "a save hook cannot run in a paused container; resume {id:?} first");
     let spec = Spec::read(&state.bundle).unwrap_or(Spec(serde_json::Value::Null));
     let flags = flags.with("compression", "none");
-    Ok(Subject { bundle: Bundle::of(&state)?, state, spec, runsc_version, flags, has_hook, has_cuda_phase })
+    Ok(Subject { bundle, state, spec, runsc_version, flags, has_hook, has_cuda_phase })
 }
 
 /// Adds the drop-in, unless the user has named a program of their own.

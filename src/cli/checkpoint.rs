@@ -8,6 +8,7 @@ use super::{Invocation, block_on, boolean};
 use crate::checkpoint::{self, Report, Request};
 use crate::runsc::flags::Flags;
 use crate::runsc::{Runsc, stock_image, wrapper};
+use crate::store::Compression;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum GpuBuffer {
@@ -17,7 +18,19 @@ enum GpuBuffer {
     Sandbox,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum CompressionChoice {
+    /// While the storage is slower than the cores
+    Auto,
+    None,
+    /// Every chunk that shrinks
+    Zstd,
+    /// runsc's own, which gives a stock image
+    FlateBestSpeed,
+}
+
 #[derive(clap::Args)]
+#[command(mut_arg("verify_parent", boolean))]
 #[command(mut_arg("json", boolean), mut_arg("leave_running", boolean), mut_arg("keep_gpu_buffer", boolean))]
 #[command(after_help = "Every other flag of `runsc checkpoint` is accepted too, and keeps its meaning.")]
 pub struct Arguments {
@@ -29,6 +42,15 @@ pub struct Arguments {
     /// Resume the container afterwards, instead of ending it
     #[arg(long)]
     leave_running: bool,
+    /// An earlier snapshot, whose chunks are linked instead of written again
+    #[arg(long, value_name = "DIR")]
+    parent: Option<PathBuf>,
+    /// Read the parent first, and write afresh what is damaged
+    #[arg(long, requires = "parent")]
+    verify_parent: bool,
+    /// When to compress
+    #[arg(long, value_enum, default_value = "auto", value_name = "WHEN")]
+    compression: CompressionChoice,
     /// Where the driver copies the GPU's state to
     #[arg(long, value_enum, default_value = "host", value_name = "PLACE")]
     gpu_buffer: GpuBuffer,
@@ -41,12 +63,23 @@ pub struct Arguments {
 
 pub fn run(invocation: &Invocation, arguments: Arguments, flags: Flags) -> Result<u8> {
     let runsc = invocation.runsc()?;
-    let Arguments { id, image_path: directory, leave_running, gpu_buffer, keep_gpu_buffer, format } = arguments;
+    let Arguments { id, image_path: directory, leave_running, parent, verify_parent, keep_gpu_buffer, format, .. } =
+        arguments;
+    let (compression, flags) = match arguments.compression {
+        CompressionChoice::Auto => (Compression::Auto, flags),
+        CompressionChoice::None => (Compression::None, flags),
+        CompressionChoice::Zstd => (Compression::Zstd, flags),
+        CompressionChoice::FlateBestSpeed => (Compression::None, flags.with("compression", "flate-best-speed")),
+    };
+    let gpu_buffer_on_host = arguments.gpu_buffer == GpuBuffer::Host;
     let request = Request {
         id,
         directory,
         leave_running,
-        gpu_buffer_on_host: gpu_buffer == GpuBuffer::Host,
+        parent,
+        verify_parent,
+        compression,
+        gpu_buffer_on_host,
         keep_gpu_buffer,
         flags,
     };
@@ -82,6 +115,8 @@ async fn write_stock_image(runsc: &Runsc, request: &Request, reason: &str, forma
         "{} already holds a snapshot; choose another directory or remove it",
         request.directory.display()
     );
+    let asks_for_ours = request.parent.is_some() || request.compression == Compression::Zstd;
+    ensure!(!asks_for_ours, "{reason} gives a stock image, which has neither a parent nor zstd; drop one of the two");
     let state = runsc.state(&request.id).await?;
     let flags = checkpoint::cuda_flags(runsc, &state, &request.flags)?;
     let flags = flags.with("image-path", &request.directory).with("leave-running", request.leave_running.to_string());
@@ -106,6 +141,10 @@ fn summary(report: &Report) -> String {
         size(sizes.stored_bytes),
         size(*precopied_bytes)
     );
+    if sizes.lineage.shared_bytes > 0 {
+        let (new, unread) = (size(sizes.new_bytes), size(sizes.lineage.unread_bytes));
+        text += &format!("\nNew {new}; the rest is shared with the parent, {unread} of it unread.");
+    }
     for process in gpu {
         text += &match process.buffer {
             "driver" => format!(

@@ -41,6 +41,16 @@ pub fn run(arguments: &SnapshotArguments) -> Result<u8> {
         ("runsc", facts.runsc_version.clone()),
         ("Image", format!("{}, of which zeros {}", size(sizes.image_bytes), size(sizes.zero_bytes))),
         ("Stored", format!("{} in {chunks} chunks and {packs} packs", size(sizes.stored_bytes))),
+        ("New", size(sizes.new_bytes)),
+        (
+            "Shared",
+            format!(
+                "{} with its parent, inherited unread {}",
+                size(sizes.lineage.shared_bytes),
+                size(sizes.lineage.unread_bytes)
+            ),
+        ),
+        ("Saved", format!("{} by compression", size(sizes.compression_saved_bytes))),
     ];
     rows.extend(facts.gpus.iter().map(|gpu| ("GPU", describe(gpu))));
     rows.extend(report.streams.iter().map(|(name, len)| ("Stream", format!("{name}, {}", size(*len)))));

@@ -57,7 +57,7 @@ enum Verb {
     /// Check every byte of a snapshot
     Verify(output::SnapshotArguments),
     /// Load a snapshot into memory with no sandbox, to measure the storage's restore speed
-    Replay(output::SnapshotArguments),
+    Replay(replay::Arguments),
     /// Write out the cuda-checkpoint drop-in and the preload library, for use outside a sandbox
     Hooks(hooks::Arguments),
 }

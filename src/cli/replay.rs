@@ -5,29 +5,73 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use parking_lot::Mutex;
 use serde_json::json;
 
 use super::output::{SnapshotArguments, size, speed};
+use crate::disk::IoMethod;
 use crate::gofer::whole_stream::load_into;
 use crate::gpu::limits::memory_headroom;
+use crate::store::Snapshot;
+use crate::workers::try_each_in_parallel;
 
-pub fn run(arguments: &SnapshotArguments) -> Result<u8> {
-    let began = Instant::now();
-    let loader = Arc::new(arguments.loader()?);
-    let (path, sizes) = (loader.snapshot().path.to_string_lossy(), loader.snapshot().sizes());
-    let bytes = sizes.image_bytes - sizes.zero_bytes;
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Cache {
+    /// Read the snapshot into the page cache first
+    Warm,
+    /// Drop it from the page cache first
+    Cold,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    snapshot: SnapshotArguments,
+    /// How many copies to load at once
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    clones: u16,
+    /// The state to start from; by default, whatever it is
+    #[arg(long, value_enum, value_name = "STATE")]
+    cache: Option<Cache>,
+}
+
+pub fn run(Arguments { snapshot: arguments, clones, cache }: &Arguments) -> Result<u8> {
+    let snapshot = Snapshot::open(&arguments.directory)?;
+    let sizes = snapshot.sizes();
+    let bytes = (sizes.image_bytes - sizes.zero_bytes).saturating_mul((*clones).into());
     let room = memory_headroom(Path::new("/"), std::process::id() as i32).unwrap_or(u64::MAX);
-    ensure!(bytes <= room, "replay needs {} of memory and {} is free; use `runsnap verify`", size(bytes), size(room));
+    ensure!(
+        bytes <= room,
+        "replay needs {} of memory and {} is free; use fewer clones, or `runsnap verify`",
+        size(bytes),
+        size(room)
+    );
+    for pack in snapshot.pack_files() {
+        match cache {
+            Some(Cache::Warm) => std::io::copy(&mut pack?, &mut std::io::sink()).map(drop)?,
+            Some(Cache::Cold) => crate::sys::cache::evict(&pack?)?,
+            None => {}
+        }
+    }
 
     // Kept until the end, since freeing memory is no part of a restore.
-    let mut memories = Vec::new();
+    let (began, loaded) = (Instant::now(), Mutex::new(Vec::new()));
+    try_each_in_parallel(0..*clones, (*clones).into(), |_| {
+        load_clone(arguments).map(|clone| loaded.lock().push(clone))
+    })?;
+    let (seconds, loaded) = (began.elapsed().as_secs_f64(), loaded.into_inner());
+    let (path, io) = (snapshot.path.to_string_lossy(), &loaded[0].0);
+    let report = json!({"snapshot": path, "clones": clones, "bytes": bytes, "seconds": seconds, "bytes_per_second": bytes as f64 / seconds, "io": io});
+    arguments.format.print(&report, &format!("Loaded and verified {} with {io}", speed(bytes, seconds)))
+}
+
+fn load_clone(arguments: &SnapshotArguments) -> Result<(IoMethod, Vec<File>)> {
+    let (loader, mut memories) = (Arc::new(arguments.loader()?), Vec::new());
     for (name, stream) in loader.snapshot().streams() {
         let memory = File::from(memfd_create("runsnap-replay", MFdFlags::MFD_CLOEXEC)?);
         memory.set_len(stream.len())?;
         load_into(&loader, name, memory.try_clone()?, false, |_| Ok(()))?;
         memories.push(memory);
     }
-    let (seconds, io) = (began.elapsed().as_secs_f64(), loader.io_method());
-    let report = json!({"snapshot": path, "bytes": bytes, "seconds": seconds, "bytes_per_second": bytes as f64 / seconds, "io": io});
-    arguments.format.print(&report, &format!("Loaded and verified {} with {io}", speed(bytes, seconds)))
+    Ok((loader.io_method(), memories))
 }

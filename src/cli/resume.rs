@@ -17,7 +17,7 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
         if let Ok(state) = runsc.state(&id.to_string_lossy()).await
             && let Ok(Some(bundle)) = Bundle::of(&state)
         {
-            let _ = bundle.exchange().tidy(state.status == "stopped");
+            let _ = bundle.exchange().tidy(&state.status);
         }
         Ok(status)
     })?;

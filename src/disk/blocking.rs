@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use crossbeam_channel::{Sender, unbounded};
 
-use super::{Direction, Request, Transfer};
+use super::{Buffer, Direction, Request, Transfer, TransferError};
 
 /// Each thread is one slot of the device's queue.
 const THREADS: usize = 16;
@@ -30,13 +30,18 @@ impl Threads {
 }
 
 pub fn perform(Request { direction, mut buffer, transfers, done }: Request) {
-    let outcome = transfers.iter().try_for_each(|transfer| {
-        let mut attempt = || move_bytes(direction, transfer, &mut buffer);
+    let outcome = transfer_now(direction, &mut buffer, &transfers);
+    done(buffer, outcome);
+}
+
+/// On the calling thread.
+pub fn transfer_now(direction: Direction, buffer: &mut Buffer, transfers: &[Transfer]) -> Result<(), TransferError> {
+    transfers.iter().try_for_each(|transfer| {
+        let mut attempt = || move_bytes(direction, transfer, buffer);
         attempt()
             .or_else(|error| if transfer.file.retry_buffered(&error) { attempt() } else { Err(error) })
             .map_err(|cause| transfer.error(direction, cause))
-    });
-    done(buffer, outcome);
+    })
 }
 
 fn move_bytes(direction: Direction, transfer: &Transfer, buffer: &mut [u8]) -> io::Result<()> {

@@ -32,11 +32,13 @@ impl DiskFile {
     /// Switches to the page cache, and says whether a transfer that failed with `error` should
     /// be tried again. Some file systems accept O_DIRECT and then refuse the transfer.
     pub(super) fn retry_buffered(&self, error: &io::Error) -> bool {
-        let refused = error.raw_os_error() == Some(Errno::EINVAL as i32);
-        if refused {
-            self.direct.store(false, Relaxed);
-        }
-        refused && self.use_page_cache().is_ok()
+        error.raw_os_error() == Some(Errno::EINVAL as i32) && self.go_buffered().is_ok()
+    }
+
+    /// Gives up O_DIRECT for good.
+    pub fn go_buffered(&self) -> io::Result<()> {
+        self.direct.store(false, Relaxed);
+        self.use_page_cache()
     }
 
     fn use_page_cache(&self) -> io::Result<()> {

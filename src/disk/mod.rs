@@ -18,6 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
+pub use blocking::transfer_now;
 pub use buffer::{Buffer, Pool};
 pub use file::DiskFile;
 
@@ -55,6 +56,19 @@ pub struct TransferError {
 }
 
 impl Transfer {
+    /// Joins it to the last one if it continues that in both the file and the buffer.
+    pub fn append_to(self, transfers: &mut Vec<Self>) {
+        let continues = |last: &Self| {
+            Arc::ptr_eq(&last.file, &self.file)
+                && last.span.end == self.span.start
+                && last.position + last.span.len() as u64 == self.position
+        };
+        match transfers.last_mut() {
+            Some(last) if continues(last) => last.span.end = self.span.end,
+            _ => transfers.push(self),
+        }
+    }
+
     fn error(&self, direction: Direction, cause: io::Error) -> TransferError {
         let verb = if direction == Direction::Read { "read" } else { "write" };
         TransferError { verb, path: self.file.path.clone(), position: self.position, cause }

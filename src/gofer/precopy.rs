@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
+use crossbeam_channel::Sender;
 
 use crate::ranges;
 use crate::store::{Writer, fingerprint};
@@ -25,9 +26,11 @@ const MAX_REPEATS: u8 = 2;
 const MIN_PASS: u64 = 32 * MIB as u64;
 const SAMPLE_INTERVAL: std::time::Duration = std::time::Duration::from_millis(100);
 
-pub fn start(writer: Arc<Writer>, memory: File) -> Result<Background<()>> {
+/// `caught_up` is dropped when the passes have stopped paying. They go on watching after that,
+/// for what a hook or the GPU driver will write.
+pub fn start(writer: Arc<Writer>, memory: File, caught_up: Sender<()>) -> Result<Background<()>> {
     // A failed write is remembered by the writer, and any other failure only loses the head start.
-    Background::spawn("precopy", move |stop| drop(run(&writer, &memory, stop)))
+    Background::spawn("precopy", move |stop| drop(run(&writer, &memory, Some(caught_up), stop)))
 }
 
 #[derive(Clone, Copy, Default)]
@@ -37,25 +40,48 @@ struct Block {
     repeats: u8,
 }
 
-fn run(writer: &Writer, memory: &File, stop: &Stop) -> Result<()> {
+fn run(writer: &Writer, memory: &File, mut caught_up: Option<Sender<()>>, stop: &Stop) -> Result<()> {
     // The hook or the GPU driver is what the pause waits for, so it keeps half of a large host.
     let threads = Writer::threads().min(2).max(Writer::threads() / 2);
     let as_stored = |signature| Block { stored: signature, seen: signature, repeats: 0 };
     let mut blocks: Vec<Block> = sample(memory, stop)?.into_iter().map(as_stored).collect();
-    writer.scan(memory, &data_ranges(memory)?, threads, stop.flag())?;
+    let everything = data_ranges(memory)?;
+    if !(writer.has_parent() && is_mostly_known(writer, memory, &everything, threads, stop)?) {
+        writer.scan(memory, &everything, threads, stop.flag())?;
+    }
 
-    let mut passes = 1;
+    let (mut passes, mut last_changed) = (1, u64::MAX);
     while passes < MAX_PASSES && writer.written_bytes() < MAX_WRITTEN * committed_bytes(memory)? {
-        if stop.wait(SAMPLE_INTERVAL) {
-            break;
-        }
-        let due = settled_changes(&mut blocks, &sample(memory, stop)?);
+        let signatures = sample(memory, stop)?;
+        let due = settled_changes(&mut blocks, &signatures);
+        let changed = blocks.iter().filter(|block| block.seen != block.stored).count() as u64 * BLOCK;
         if !due.is_empty() {
             writer.scan(memory, &due, threads, stop.flag())?;
             passes += 1;
+        } else if changed < MIN_PASS || changed > last_changed / 2 {
+            // Little is left, or the workload changes it faster than it settles.
+            caught_up.take();
+        }
+        last_changed = if due.is_empty() { changed } else { last_changed.min(changed + ranges::total(&due)) };
+        if stop.wait(SAMPLE_INTERVAL) {
+            break;
         }
     }
     Ok(())
+}
+
+/// Passes over a few windows. If the parent holds nearly all of them, the pause has little to
+/// write in any case, and a whole pass would only double the hashing.
+fn is_mostly_known(writer: &Writer, memory: &File, data: &[Range<u64>], threads: usize, stop: &Stop) -> Result<bool> {
+    const WINDOW: u64 = 16 * MIB as u64;
+    let windows = data
+        .iter()
+        .flat_map(|range| range.clone().step_by(WINDOW as usize).map(|start| start..range.end.min(start + WINDOW)));
+    let windows: Vec<_> = windows.filter(|window| ranges::len(window) == WINDOW).collect();
+    let windows: Vec<_> = windows.iter().step_by(windows.len().div_ceil(8).max(1)).cloned().collect();
+    let before = writer.written_bytes();
+    writer.scan(memory, &windows, threads, stop.flag())?;
+    Ok(writer.written_bytes() - before < ranges::total(&windows) / 5)
 }
 
 /// A signature for each block, from its middle and last pages. Zero if both are zero.
@@ -107,6 +133,6 @@ mod tests {
     fn memory_that_keeps_changing_is_given_up() {
         let mut blocks = Vec::new();
         let passes = (2..100).filter(|round| !settled_changes(&mut blocks, &[round / 2; 100]).is_empty());
-        assert_eq!(passes.count(), MAX_REPEATS.into());
+        assert_eq!(passes.count(), usize::from(MAX_REPEATS));
     }
 }

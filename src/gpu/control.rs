@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use runsc_hooks::control::{BYTES, MAX_PROCESSES, Slot};
+use runsc_hooks::control::{BYTES, Header, MAX_PROCESSES, Slot};
 
 use crate::sys::files::read_up_to;
 
@@ -20,6 +20,12 @@ impl Control {
         let mut bytes = vec![0; BYTES];
         read_up_to(&self.0, &mut bytes, 0)?;
         Ok(bytes.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect())
+    }
+
+    /// Whether a buffer is mapped, or a paused container is owed its toggle back.
+    pub fn is_in_use(&self, paused: bool) -> bool {
+        let is_owed = |words: Vec<u64>| words[Header::Claimed.word()] != 0 && words[Header::Finished.word()] == 0;
+        self.held_slots().is_ok_and(|held| !held.is_empty()) || (paused && self.read().is_ok_and(is_owed))
     }
 
     /// The slots whose buffer a process has mapped, and so whose GPU state exists nowhere else.

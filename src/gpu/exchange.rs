@@ -102,14 +102,13 @@ impl Exchange {
         Ok(control)
     }
 
-    /// Gives the memory back, unless a buffer is still mapped. `keep_buffers` leaves those that
-    /// the next cycle can use again.
-    pub fn empty(&self, keep_buffers: bool) -> Result<()> {
-        if !self.is_mounted()
-            || self.control().is_some_and(|(_, control)| control.held_slots().is_ok_and(|held| !held.is_empty()))
-        {
-            return Ok(());
-        }
+    /// Whether the GPU state of an earlier checkpoint or restore has yet to go back to the GPU.
+    pub fn is_in_use(&self, paused: bool) -> bool {
+        self.control().is_some_and(|(_, control)| control.is_in_use(paused))
+    }
+
+    /// Gives the memory back. `keep_buffers` leaves those that the next cycle can use again.
+    pub(super) fn empty(&self, keep_buffers: bool) -> Result<()> {
         let kept = self.token().filter(|_| keep_buffers).into_iter();
         let kept: Vec<String> = kept
             .flat_map(|token| {
@@ -131,14 +130,13 @@ impl Exchange {
         self.make_room(0)
     }
 
-    /// Empties the directory once its GPU state is back on the GPU, as the checkpoint asked, or
-    /// the sandbox has `ended`.
-    pub fn tidy(&self, ended: bool) -> Result<()> {
-        if ended && self.is_mounted() {
-            // What the control file says about mappings no longer holds.
-            self.control().map_or(Ok(()), |(_, control)| control.0.set_len(0))?;
+    /// Empties the directory as the last checkpoint asked, unless a container in that state needs it.
+    pub fn tidy(&self, status: &str) -> Result<()> {
+        let ended = status == "stopped";
+        if !self.is_mounted() || (!ended && self.is_in_use(status == "paused")) {
+            return Ok(());
         }
         let words = self.control().and_then(|(_, control)| control.read().ok());
-        self.empty(words.is_none_or(|words| words[Header::Keep.word()] != 0))
+        self.empty(!ended && words.is_none_or(|words| words[Header::Keep.word()] != 0))
     }
 }

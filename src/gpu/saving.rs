@@ -28,6 +28,7 @@ const SETTLED: u64 = 16 * MIB as u64;
 pub struct Settings {
     pub on_host: bool,
     pub keep: bool,
+    pub paused: bool,
     pub sentry_pid: i32,
 }
 
@@ -50,8 +51,7 @@ pub struct Announcement {
 impl Announcement {
     pub fn make(exchange: Exchange, writer: Arc<Writer>, settings: Settings) -> Result<Self> {
         // A container that stayed paused after a checkpoint still has that checkpoint's buffers.
-        let inherited =
-            exchange.control().filter(|(_, control)| control.held_slots().is_ok_and(|held| !held.is_empty()));
+        let inherited = exchange.control().filter(|(_, control)| control.is_in_use(settings.paused));
         let is_new = inherited.is_none();
         let (token, control) = match inherited {
             Some(inherited) => inherited,
@@ -81,7 +81,7 @@ impl Announcement {
     pub fn paused(&self) -> Result<()> {
         self.helpers.lock().clear();
         let shared = self.shared.clone();
-        *self.final_pass.lock() = Some(Background::spawn("gpu-scan", move |_| shared.store_held_buffers())?);
+        *self.final_pass.lock() = Some(Background::spawn("gpu-scan", move |stop| shared.store_held_buffers(stop))?);
         Ok(())
     }
 
@@ -169,7 +169,7 @@ impl Shared {
         Ok(())
     }
 
-    fn store_held_buffers(&self) -> Result<Vec<usize>> {
+    fn store_held_buffers(&self, stop: &Stop) -> Result<Vec<usize>> {
         let (slots, words) = (self.control.held_slots()?, self.control.read()?);
         for &slot in &slots {
             let file = self.exchange.open(FileName { token: self.token, slot: Some(slot) })?;
@@ -181,7 +181,7 @@ impl Shared {
                 words[Slot::Ready.word(slot)] == encode_ready(ALL_READY),
                 "the GPU is still being restored; try again when it is back"
             );
-            self.writer.add_file(&stream_name(slot), &file)?;
+            self.writer.add_file(&stream_name(slot), &file, stop.flag())?;
         }
         Ok(slots)
     }

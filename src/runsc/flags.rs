@@ -13,7 +13,7 @@ const GLOBAL_BOOLEANS: &str = "\
     nvproxy-allow-unsupported-driver nvproxy-docker oci-seccomp overlay pause-external-networking profile rdmaproxy \
     reproduce-nat reproduce-nftables rootless rx-checksum-offload software-gso strace strace-event systemd-cgroup \
     systrap-disable-fast-path systrap-disable-syscall-patching tpuproxy tx-checksum-offload version \
-    buffer-pooling cgroupfs fsgofer-host-uds fuse lisafs vfs2";
+    buffer-pooling cgroupfs fsgofer-host-uds fuse lisafs mount-cgroup-v2 save-restore-netstack vfs2";
 
 /// The same for the verbs that we stand in front of.
 const VERB_BOOLEANS: &str = "\

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use super::chunk::Chunk;
 use super::chunker::MAX_CHUNK;
+use super::codec::Codec;
 use super::stream::{Content, Extent, Stream};
 use crate::sys::{MIB, PAGE};
 
@@ -11,7 +13,6 @@ pub const MAX_PACK: u64 = 256 * MIB as u64;
 pub const MAX_STREAM: u64 = 1 << 48;
 const MAGIC: [u8; 8] = *b"RSNPINDX";
 const ZEROS: u32 = u32::MAX;
-const CODEC_NONE: u8 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PackName(pub u128);
@@ -30,21 +31,6 @@ impl PackName {
 pub struct Pack {
     pub name: PackName,
     pub len: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Chunk {
-    pub hash: [u8; 32],
-    pub pack: u32,
-    pub offset: u32,
-    pub len: u32,
-}
-
-impl Chunk {
-    /// The bytes that it takes in its pack.
-    pub fn span(&self) -> std::ops::Range<u64> {
-        u64::from(self.offset)..u64::from(self.offset) + u64::from(self.len)
-    }
 }
 
 /// Chunks are sorted by pack and offset, and cover every pack without a gap.
@@ -71,8 +57,9 @@ impl Index {
             for chunk in chunks {
                 out.extend(chunk.hash);
                 out.extend(chunk.len.to_le_bytes());
-                out.extend(chunk.len.to_le_bytes());
-                out.push(CODEC_NONE);
+                out.extend(chunk.stored_len.to_le_bytes());
+                out.extend(chunk.crc.to_le_bytes());
+                out.push(chunk.codec as u8);
             }
         }
         out.extend((self.streams.len() as u32).to_le_bytes());
@@ -119,11 +106,15 @@ impl Index {
     fn decode_pack(&mut self, name: PackName, input: &mut Input) -> Result<(), Malformed> {
         let mut end = 0;
         for _ in 0..input.u32()? {
-            let (hash, len, stored_len, [codec]) = (input.take()?, input.u32()?, input.u32()?, input.take()?);
+            let (hash, len, stored_len, crc, [codec]) =
+                (input.take()?, input.u32()?, input.u32()?, input.u32()?, input.take()?);
             let whole_pages = (1..=MAX_CHUNK).contains(&(len as usize)) && (len as usize).is_multiple_of(PAGE);
             input.require(whole_pages, "a chunk has an invalid length")?;
-            input.require(codec == CODEC_NONE && stored_len == len, "a chunk has an unknown encoding")?;
-            let chunk = Chunk { hash, pack: self.packs.len() as u32, offset: end as u32, len };
+            let fits =
+                |codec: &Codec| if *codec == Codec::None { stored_len == len } else { (1..len).contains(&stored_len) };
+            let codec =
+                Codec::from_byte(codec).filter(fits).ok_or(input.malformed("a chunk has an unknown encoding"))?;
+            let chunk = Chunk { hash, pack: self.packs.len() as u32, offset: end as u32, len, stored_len, codec, crc };
             end = chunk.span().end;
             input.require(end <= MAX_PACK, "a pack is too large")?;
             self.chunks.push(chunk);
@@ -163,8 +154,12 @@ struct Input<'a> {
 }
 
 impl<'a> Input<'a> {
+    fn malformed(&self, problem: &'static str) -> Malformed {
+        Malformed { offset: self.position as u64, problem }
+    }
+
     fn require(&self, holds: bool, problem: &'static str) -> Result<(), Malformed> {
-        if holds { Ok(()) } else { Err(Malformed { offset: self.position as u64, problem }) }
+        if holds { Ok(()) } else { Err(self.malformed(problem)) }
     }
 
     fn slice(&mut self, len: usize) -> Result<&'a [u8], Malformed> {

@@ -8,17 +8,18 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::thread::Builder;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use parking_lot::Mutex;
 
-use super::index::Chunk;
+use super::chunk::Chunk;
 use super::snapshot::Snapshot;
 use super::stream::{ChunkId, Content, Extent, Stream};
 use crate::disk::{
-    Buffer, Direction, DiskFile, Engine, IoMethod, Pool, Request, Restrictions, Transfer, TransferError,
+    self, Buffer, Direction, DiskFile, Engine, IoMethod, Pool, Request, Restrictions, Transfer, TransferError,
 };
 use crate::error::Damage;
+use crate::sys::cache::{Readership, cached_share};
 use crate::sys::{self, MIB};
 
 const BUFFER: usize = 2 * MIB;
@@ -71,8 +72,8 @@ struct Plan {
     /// Each chunk with its offset in the buffer.
     chunks: Vec<(ChunkId, usize)>,
     buffer_used: usize,
-    /// Spans of the buffer, each with its position in the target.
-    copies: Vec<(Range<usize>, u64)>,
+    /// Spans of chunks, each with its position in the target.
+    copies: Vec<(ChunkId, Range<usize>, u64)>,
     copied: usize,
     zeros: Vec<Range<u64>>,
 }
@@ -91,6 +92,9 @@ struct Shared {
     snapshot: Arc<Snapshot>,
     engine: Engine,
     packs: Vec<Arc<DiskFile>>,
+    /// Whether a read is only a memory copy, best made by the core that then hashes the bytes.
+    in_memory: bool,
+    readership: Readership,
 }
 
 pub struct Loader {
@@ -103,12 +107,17 @@ impl Loader {
     pub fn start(snapshot: Arc<Snapshot>, restrictions: Restrictions) -> Result<Self> {
         let engine = Engine::for_directory(&File::open(&snapshot.path)?, restrictions)?;
         let open = |pack| snapshot.open_pack(pack).map(|(file, path)| engine.adopt(file, path));
-        let packs = snapshot.index.packs.iter().map(open).collect::<Result<_>>()?;
-        let shared = Arc::new(Shared { snapshot, engine, packs });
+        let packs = snapshot.index.packs.iter().map(open).collect::<Result<Vec<_>>>()?;
+        let in_memory = engine.is_inline() || is_mostly_cached(&packs);
+        let readership = Readership::join(File::open(snapshot.path.join(super::index::FILE_NAME))?);
+        let shared = Arc::new(Shared { snapshot, engine, packs, in_memory, readership });
+        if in_memory {
+            shared.go_buffered();
+        }
 
         let (jobs, queue) = unbounded();
         let (steps, ready) = unbounded();
-        for _ in 0..sys::cores().min(BUFFERS / 2) {
+        for _ in 0..Self::threads() {
             let (shared, ready) = (shared.clone(), ready.clone());
             Builder::new().name("verify".into()).spawn(move || shared.work(&ready))?;
         }
@@ -117,12 +126,17 @@ impl Loader {
         Ok(Self { shared, jobs })
     }
 
+    pub(super) fn threads() -> usize {
+        sys::cores().min(BUFFERS / 2)
+    }
+
     pub fn snapshot(&self) -> &Snapshot {
         &self.shared.snapshot
     }
 
     pub fn io_method(&self) -> IoMethod {
-        self.shared.engine.method()
+        let method = self.shared.engine.method();
+        if self.shared.in_memory { IoMethod { engine: "memory".into(), ..method } } else { method }
     }
 
     /// Starts loading a range inside `stream`. Loads are served in order. `done` runs once, when
@@ -163,18 +177,17 @@ fn plan(extents: impl Iterator<Item = Extent>, chunks: &[Chunk]) -> Vec<Plan> {
         match content {
             Content::Zeros => plan.zeros.push(position..position + len),
             Content::Slice { chunk, offset } => {
-                let size = chunks[chunk as usize].len as usize;
-                let find = |plan: &Plan| plan.chunks.iter().rfind(|(id, _)| *id == chunk).map(|(_, at)| *at);
-                // Repeats of one chunk need no room, but are still shared out among the workers.
-                if plan.copied >= 2 * BUFFER || (find(&plan).is_none() && plan.buffer_used + size > BUFFER) {
+                let size = chunks[chunk as usize].size();
+                let is_new = |plan: &Plan| plan.chunks.iter().all(|(id, _)| *id != chunk);
+                // Repeats and compressed chunks take little room, but are work to share out.
+                if plan.copied >= 2 * BUFFER || (is_new(&plan) && plan.buffer_used + size > BUFFER) {
                     plans.push(std::mem::take(&mut plan));
                 }
-                let start = find(&plan).unwrap_or_else(|| {
+                if is_new(&plan) {
                     plan.chunks.push((chunk, plan.buffer_used));
                     plan.buffer_used += size;
-                    plan.buffer_used - size
-                }) + offset as usize;
-                plan.copies.push((start..start + len as usize, position));
+                }
+                plan.copies.push((chunk, offset as usize..offset as usize + len as usize, position));
                 plan.copied += len as usize;
             }
         }
@@ -184,63 +197,69 @@ fn plan(extents: impl Iterator<Item = Extent>, chunks: &[Chunk]) -> Vec<Plan> {
     plans
 }
 
+/// O_DIRECT would read from the disk what is already in memory.
+fn is_mostly_cached(packs: &[Arc<DiskFile>]) -> bool {
+    let sample: Vec<_> = packs.iter().step_by(packs.len().div_ceil(32).max(1)).collect();
+    let len = |pack: &&Arc<DiskFile>| pack.file.metadata().map_or(0.0, |facts| facts.len() as f64);
+    sample.iter().map(|pack| len(pack) * (cached_share(&pack.file) - 0.5)).sum::<f64>() > 0.0
+}
+
 impl Shared {
+    fn go_buffered(&self) {
+        self.packs.iter().for_each(|pack| drop(pack.go_buffered()));
+    }
+
     fn dispatch(&self, queue: &Receiver<Job>, pool: &Pool, steps: &Sender<Step>) {
         for job in queue {
-            let buffer = pool.take();
-            if self.engine.is_inline() {
+            // Through the page cache, clones that start together read the disk once between them.
+            if self.engine.method().direct && self.readership.has_others() {
+                self.go_buffered();
+            }
+            let (buffer, steps) = (pool.take(), steps.clone());
+            if self.in_memory {
                 let _ = steps.send(Step::Read(job, buffer));
             } else {
-                let steps = steps.clone();
-                self.read(job, buffer, move |step| drop(steps.send(step)));
+                let transfers = self.transfers(&job.plan);
+                let done = Box::new(move |buffer, outcome| drop(steps.send(Step::Deliver(job, buffer, outcome))));
+                self.engine.submit(Request { direction: Direction::Read, buffer, transfers, done });
             }
         }
     }
 
-    fn work(self: &Arc<Self>, ready: &Receiver<Step>) {
-        ready.iter().for_each(|step| self.take(step));
-    }
-
-    fn take(self: &Arc<Self>, step: Step) {
-        match step {
-            Step::Read(job, buffer) => {
-                let shared = self.clone();
-                self.read(job, buffer, move |step| shared.take(step));
-            }
-            Step::Deliver(job, buffer, read) => {
-                if let Err(error) = read.map_err(read_failure).and_then(|()| self.deliver(&job, &buffer)) {
-                    job.load.outcome.lock().0.get_or_insert(error);
+    fn work(&self, ready: &Receiver<Step>) {
+        for step in ready {
+            let (read, buffer, job) = match step {
+                Step::Read(job, mut buffer) => {
+                    (disk::transfer_now(Direction::Read, &mut buffer, &self.transfers(&job.plan)), buffer, job)
                 }
+                Step::Deliver(job, buffer, read) => (read, buffer, job),
+            };
+            if let Err(error) = read.map_err(read_failure).and_then(|()| self.deliver(&job, &buffer)) {
+                job.load.outcome.lock().0.get_or_insert(error);
             }
         }
     }
 
-    fn read(&self, job: Job, buffer: Buffer, then: impl FnOnce(Step) + Send + 'static) {
-        let mut transfers = Vec::<Transfer>::new();
-        for &(id, at) in &job.plan.chunks {
+    fn transfers(&self, plan: &Plan) -> Vec<Transfer> {
+        let mut transfers = Vec::new();
+        for &(id, at) in &plan.chunks {
             let chunk = &self.snapshot.index.chunks[id as usize];
-            let (file, position, end) = (&self.packs[chunk.pack as usize], chunk.span().start, at + chunk.len as usize);
-            match transfers.last_mut() {
-                Some(last) if Arc::ptr_eq(&last.file, file) && last.position + last.span.len() as u64 == position => {
-                    last.span.end = end;
-                }
-                _ => transfers.push(Transfer { file: file.clone(), position, span: at..end }),
-            }
+            let file = self.packs[chunk.pack as usize].clone();
+            Transfer { file, position: chunk.offset.into(), span: at..at + chunk.size() }.append_to(&mut transfers);
         }
-        let done = Box::new(move |buffer, outcome| then(Step::Deliver(job, buffer, outcome)));
-        self.engine.submit(Request { direction: Direction::Read, buffer, transfers, done });
+        transfers
     }
 
     fn deliver(&self, Job { plan, load }: &Job, buffer: &[u8]) -> Result<()> {
+        let Some(target) = &load.target else { return Ok(()) };
         for &(id, at) in &plan.chunks {
             let chunk = &self.snapshot.index.chunks[id as usize];
-            if blake3::hash(&buffer[at..at + chunk.len as usize]) != chunk.hash {
-                let problem = format!("the {} bytes from there do not match their hash", chunk.len);
-                bail!(Damage::new(&self.packs[chunk.pack as usize].path, chunk.offset.into(), problem));
-            }
+            let mut copies = plan.copies.iter().filter(|(of, ..)| *of == id);
+            let place = |content: &[u8]| {
+                copies.try_for_each(|(_, span, position)| target.write(*position, &content[span.clone()]))
+            };
+            chunk.open(&buffer[at..at + chunk.size()], &self.packs[chunk.pack as usize].path, place)??;
         }
-        let Some(target) = &load.target else { return Ok(()) };
-        plan.copies.iter().try_for_each(|(span, position)| target.write(*position, &buffer[span.clone()]))?;
         plan.zeros.iter().try_for_each(|range| target.write_zeros(range.clone()))
     }
 }

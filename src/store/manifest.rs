@@ -22,7 +22,17 @@ pub struct Manifest {
     pub version: u32,
     pub index_blake3: String,
     pub index_bytes: u64,
+    pub lineage: Lineage,
     pub facts: Facts,
+}
+
+/// What the snapshot took from its parent. It is only ever shown.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Lineage {
+    /// The length of the packs that are links to the parent's.
+    pub shared_bytes: u64,
+    /// The bytes in use that were inherited without being read.
+    pub unread_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -33,24 +43,34 @@ pub struct Sizes {
     pub zero_bytes: u64,
     /// The length of all packs.
     pub stored_bytes: u64,
+    /// The part of that which is not shared with the parent.
+    pub new_bytes: u64,
+    #[serde(flatten)]
+    pub lineage: Lineage,
+    /// What compression took off.
+    pub compression_saved_bytes: u64,
 }
 
 impl Sizes {
-    pub(super) fn of(index: &super::index::Index) -> Self {
+    pub(super) fn of(index: &super::index::Index, lineage: Lineage) -> Self {
+        let stored_bytes: u64 = index.packs.iter().map(|pack| pack.len).sum();
         let total =
             |measure: fn(&super::Stream) -> u64| index.streams.values().map(measure).fold(0, u64::saturating_add);
         Self {
             image_bytes: total(super::Stream::len),
             zero_bytes: total(super::Stream::zero_bytes),
-            stored_bytes: index.packs.iter().map(|pack| pack.len).sum(),
+            stored_bytes,
+            new_bytes: stored_bytes.saturating_sub(lineage.shared_bytes),
+            lineage,
+            compression_saved_bytes: index.chunks.iter().map(|chunk| u64::from(chunk.len) - chunk.size() as u64).sum(),
         }
     }
 }
 
 impl Manifest {
-    pub fn new(index: &[u8], facts: Facts) -> Self {
+    pub fn new(index: &[u8], lineage: Lineage, facts: Facts) -> Self {
         let index_blake3 = blake3::hash(index).to_string();
-        Self { version: VERSION, index_blake3, index_bytes: index.len() as u64, facts }
+        Self { version: VERSION, index_blake3, index_bytes: index.len() as u64, lineage, facts }
     }
 
     pub fn encode(&self) -> Result<Vec<u8>> {

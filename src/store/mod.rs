@@ -1,25 +1,32 @@
 //! The snapshot store: named streams of bytes, kept as chunks that are named by their hash.
 //! It knows nothing of gVisor. docs/format.md describes what it writes.
 
+mod chunk;
 mod chunker;
+mod codec;
+mod compression;
 mod index;
 mod loader;
 mod manifest;
+mod outflow;
 mod packs;
+mod parent;
 mod scan;
 mod snapshot;
 mod staging;
 mod stream;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod verify;
 mod writer;
 
 pub use chunker::fingerprint;
+pub use compression::Compression;
 pub use loader::{Loader, Target};
 pub use manifest::{FILE_NAME as MANIFEST_FILE, Facts, Sizes};
+pub use parent::Parent;
 pub use scan::Layout;
 pub use snapshot::Snapshot;
 pub use stream::Stream;
 pub use verify::verify;
-pub use writer::{Totals, Writer};
+pub use writer::{Options, Totals, Writer};

@@ -1,4 +1,4 @@
-//! The packs being written: placing new chunks, and at the end cutting out the unused ones.
+//! The packs of a snapshot in the making: placing new chunks, and at the end shedding unused ones.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::index::{Chunk, Index, MAX_PACK, Pack, PackName};
+use super::chunk::Chunk;
+use super::index::{Index, MAX_PACK, Pack, PackName};
+use super::parent::{Usage, packs_to_rewrite};
 use super::staging::Staging;
 use super::stream::{ChunkId, Stream};
 use crate::disk::{DiskFile, Engine};
@@ -22,7 +24,9 @@ struct OpenPack {
     name: PackName,
     file: Arc<DiskFile>,
     capacity: u64,
-    used: u64,
+    len: u64,
+    /// The chunks that an inherited pack came with. Such a pack is kept whole or not at all.
+    inherited: Option<Range<usize>>,
 }
 
 #[derive(Default)]
@@ -33,6 +37,16 @@ pub struct Packs {
     chunks: Vec<Chunk>,
     /// By the hash's first bytes, to save memory. A match is confirmed against the whole hash.
     known: HashMap<u64, ChunkId>,
+}
+
+pub struct Sealed {
+    pub index: Index,
+    /// The length of the inherited packs.
+    pub shared_bytes: u64,
+    /// What the streams use of those.
+    pub inherited_bytes: u64,
+    /// What they use of the new chunks among the first `early`.
+    pub early_bytes: u64,
 }
 
 fn key(hash: &[u8; 32]) -> u64 {
@@ -48,18 +62,34 @@ impl Packs {
         self.chunks.len()
     }
 
-    /// Gives a new chunk its place. The caller must write it there or fail the snapshot.
-    pub fn place(
-        &mut self,
-        hash: [u8; 32],
-        len: usize,
-        lane: usize,
-        staging: &Staging,
-        engine: &Engine,
-    ) -> Result<(ChunkId, Arc<DiskFile>, u64)> {
+    pub fn get(&self, id: ChunkId) -> (Chunk, Arc<DiskFile>) {
+        let chunk = self.chunks[id as usize];
+        (chunk, self.packs[chunk.pack as usize].file.clone())
+    }
+
+    pub fn own_pack_with(&self, bytes: u64) -> Option<Arc<DiskFile>> {
+        self.packs.iter().find(|pack| pack.inherited.is_none() && pack.len >= bytes).map(|pack| pack.file.clone())
+    }
+
+    fn add(&mut self, chunk: Chunk) -> ChunkId {
+        self.known.insert(key(&chunk.hash), self.chunks.len() as ChunkId);
+        self.chunks.push(chunk);
+        self.chunks.len() as ChunkId - 1
+    }
+
+    pub fn inherit(&mut self, Pack { name, len }: Pack, file: Arc<DiskFile>, chunks: &[Chunk]) {
+        let (first, pack) = (self.chunks.len(), self.packs.len() as u32);
+        for chunk in chunks {
+            self.add(Chunk { pack, ..*chunk });
+        }
+        self.packs.push(OpenPack { name, file, capacity: len, len, inherited: Some(first..self.chunks.len()) });
+    }
+
+    /// Gives a chunk a place in a pack of our own. The caller must write it there or fail the snapshot.
+    pub fn place(&mut self, chunk: Chunk, lane: usize, staging: &Staging, engine: &Engine) -> Result<ChunkId> {
         let current = self.lanes.get(&lane).map(|&number| (number, &self.packs[number]));
         let number = match current {
-            Some((number, pack)) if pack.used + len as u64 <= pack.capacity => number,
+            Some((number, pack)) if pack.len + chunk.size() as u64 <= pack.capacity => number,
             _ => {
                 // tmpfs cannot cut a range out, so there a small pack keeps `keep_only` cheap.
                 let limit = if engine.is_inline() { FIRST_PACK } else { MAX_PACK };
@@ -71,50 +101,75 @@ impl Packs {
                 self.packs.len() - 1
             }
         };
-        let (id, pack) = (self.chunks.len() as ChunkId, &mut self.packs[number]);
-        let offset = pack.used;
-        pack.used += len as u64;
-        self.chunks.push(Chunk { hash, pack: number as u32, offset: offset as u32, len: len as u32 });
-        self.known.insert(key(&hash), id);
-        Ok((id, pack.file.clone(), offset))
+        let offset = self.packs[number].len as u32;
+        self.packs[number].len += chunk.size() as u64;
+        Ok(self.add(Chunk { pack: number as u32, offset, ..chunk }))
     }
 
-    /// Cuts out every chunk that no stream uses, and syncs what remains. No write may be in
-    /// flight. Also returns the bytes kept of the first `early` chunks.
-    pub fn seal(self, mut streams: BTreeMap<String, Stream>, early: usize) -> Result<(Index, u64)> {
-        let mut used = vec![false; self.chunks.len()];
-        streams.values_mut().flat_map(Stream::chunks_mut).for_each(|id| used[*id as usize] = true);
-        let mut live: Vec<usize> = (0..self.chunks.len()).filter(|&id| used[id]).collect();
-        let early_bytes = live.iter().filter(|&&id| id < early).map(|&id| u64::from(self.chunks[id].len)).sum();
-        // Stable, so each pack's chunks stay in the order of their offsets.
-        live.sort_by_key(|&id| self.chunks[id].pack);
+    /// The chunks that the streams use, by pack, each list in the order of its offsets.
+    fn used_by(&self, streams: &mut BTreeMap<String, Stream>) -> Vec<Vec<usize>> {
+        let mut is_used = vec![false; self.chunks.len()];
+        streams.values_mut().flat_map(Stream::chunks_mut).for_each(|id| is_used[*id as usize] = true);
+        let mut used = vec![Vec::new(); self.packs.len()];
+        (0..self.chunks.len()).filter(|&id| is_used[id]).for_each(|id| used[self.chunks[id].pack as usize].push(id));
+        used
+    }
 
-        let mut index = Index::default();
+    fn size_of(&self, ids: impl IntoIterator<Item = usize>) -> u64 {
+        ids.into_iter().map(|id| self.chunks[id].size() as u64).sum()
+    }
+
+    /// The inherited chunks that should be written anew.
+    pub fn worth_moving(&self, streams: &mut BTreeMap<String, Stream>) -> Vec<ChunkId> {
+        let used = self.used_by(streams);
+        let usage =
+            |pack: usize| Usage { pack, len: self.packs[pack].len, used: self.size_of(used[pack].iter().copied()) };
+        let inherited = (0..self.packs.len()).filter(|&pack| self.packs[pack].inherited.is_some()).map(usage).collect();
+        let rewritten = packs_to_rewrite(inherited, self.size_of(used.iter().flatten().copied()));
+        rewritten.into_iter().flat_map(|pack| &used[pack]).map(|&id| id as ChunkId).collect()
+    }
+
+    /// Cuts the unused chunks out of our own packs, and syncs what remains. No write may be in flight.
+    pub fn seal(self, mut streams: BTreeMap<String, Stream>, early: usize) -> Result<Sealed> {
+        let mut sealed = Sealed { index: Index::default(), shared_bytes: 0, inherited_bytes: 0, early_bytes: 0 };
         let mut new_ids = vec![0; self.chunks.len()];
         let mut kept: Vec<Vec<Range<u64>>> = vec![Vec::new(); self.packs.len()];
-        for ids in live.chunk_by(|&a, &b| self.chunks[a].pack == self.chunks[b].pack) {
-            let number = self.chunks[ids[0]].pack as usize;
-            let mut len = 0;
-            for &id in ids {
+        for ((pack, mut ids), kept) in self.packs.iter().zip(self.used_by(&mut streams)).zip(&mut kept) {
+            if ids.is_empty() {
+                continue;
+            } else if let Some(all) = pack.inherited.clone() {
+                sealed.shared_bytes += pack.len;
+                sealed.inherited_bytes += self.size_of(std::mem::replace(&mut ids, all.collect()));
+            } else {
+                sealed.early_bytes += self.size_of(ids.iter().copied().filter(|&id| id < early));
+            }
+            let (index, mut len) = (&mut sealed.index, 0);
+            for id in ids {
                 let chunk = Chunk { pack: index.packs.len() as u32, offset: len as u32, ..self.chunks[id] };
-                crate::ranges::push_merged(&mut kept[number], self.chunks[id].span());
+                crate::ranges::push_merged(kept, self.chunks[id].span());
                 len = chunk.span().end;
                 new_ids[id] = index.chunks.len() as ChunkId;
                 index.chunks.push(chunk);
             }
-            index.packs.push(Pack { name: self.packs[number].name, len });
+            index.packs.push(Pack { name: pack.name, len });
         }
         streams.values_mut().flat_map(Stream::chunks_mut).for_each(|id| *id = new_ids[*id as usize]);
-        index.streams = streams;
+        sealed.index.streams = streams;
 
-        try_each_in_parallel(self.packs.iter().zip(&kept), SYNC_THREADS, |(OpenPack { file, .. }, kept)| {
-            let outcome = match kept.as_slice() {
-                [] => fs::remove_file(&file.path),
-                kept => file.keep_only(kept).and_then(|()| file.file.sync_all()),
-            };
-            outcome.with_context(|| format!("cannot finish {}", file.path.display()))
-        })?;
-        Ok((index, early_bytes))
+        try_each_in_parallel(
+            self.packs.iter().zip(&kept),
+            SYNC_THREADS,
+            |(OpenPack { file, inherited, .. }, kept)| {
+                let outcome = match kept.as_slice() {
+                    [] => fs::remove_file(&file.path),
+                    // The parent may be a copy that nobody has synced.
+                    _ if inherited.is_some() => file.file.sync_all(),
+                    kept => file.keep_only(kept).and_then(|()| file.file.sync_all()),
+                };
+                outcome.with_context(|| format!("cannot finish {}", file.path.display()))
+            },
+        )?;
+        Ok(sealed)
     }
 }
 
@@ -123,5 +178,5 @@ fn create_pack(capacity: u64, staging: &Staging, engine: &Engine) -> std::io::Re
     let name = PackName(u128::from_ne_bytes(crate::sys::files::random()?));
     let file = engine.adopt(staging.create(&name.file_name())?, staging.path.join(name.file_name()));
     file.grow(capacity)?;
-    Ok(OpenPack { name, file, capacity, used: 0 })
+    Ok(OpenPack { name, file, capacity, len: 0, inherited: None })
 }

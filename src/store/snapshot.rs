@@ -14,7 +14,7 @@ use super::manifest::{self, Facts, Manifest, Sizes};
 use super::stream::Stream;
 use crate::error::Damage;
 
-/// An index takes 57 bytes for a chunk of 256 KiB, so this allows for more than 16 TiB.
+/// An index takes 61 bytes for a chunk of 256 KiB, so this allows for more than 16 TiB.
 const MAX_INDEX: u64 = 4 << 30;
 
 /// A snapshot whose manifest and index are verified, and whose packs have the right sizes.
@@ -60,6 +60,10 @@ impl Snapshot {
         Ok((file, path))
     }
 
+    pub fn pack_files(&self) -> impl Iterator<Item = Result<File>> {
+        self.index.packs.iter().map(|pack| Ok(self.open_pack(pack)?.0))
+    }
+
     pub fn version(&self) -> u32 {
         self.manifest.version
     }
@@ -69,7 +73,7 @@ impl Snapshot {
     }
 
     pub fn sizes(&self) -> Sizes {
-        Sizes::of(&self.index)
+        Sizes::of(&self.index, self.manifest.lineage)
     }
 
     pub fn pack_count(&self) -> usize {

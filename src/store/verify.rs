@@ -40,6 +40,18 @@ pub fn verify(loader: &Loader) -> Result<Vec<Damage>> {
     Ok(findings.into_iter().map(|(_, damage)| damage).collect())
 }
 
+/// The numbers of the packs with any damage.
+pub fn damaged_packs(loader: &Loader) -> Result<Vec<u32>> {
+    let chunks = &loader.snapshot().index.chunks;
+    let start_of = |pack: usize| chunks.partition_point(|chunk| (chunk.pack as usize) < pack);
+    let mut packs = (0..loader.snapshot().pack_count()).map(|pack| start_of(pack)..start_of(pack + 1)).peekable();
+    let mut damaged = Vec::new();
+    while packs.peek().is_some() {
+        damaged.extend(find_damage(loader, packs.by_ref())?.into_iter().map(|(ids, _)| chunks[ids.start].pack));
+    }
+    Ok(damaged)
+}
+
 fn find_damage(loader: &Loader, mut groups: impl Iterator<Item = Range<usize>>) -> Result<Vec<(Range<usize>, Damage)>> {
     let (sender, outcomes) = unbounded();
     let (mut findings, mut flying) = (Vec::new(), 0);

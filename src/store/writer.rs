@@ -1,23 +1,36 @@
 //! Writes one snapshot. Any number of passes feed it chunks; only the streams decide what stays.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
-use anyhow::{Result, anyhow, ensure};
-use parking_lot::{Condvar, Mutex};
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 
+use super::chunk::Chunk;
+use super::codec::Codec;
+use super::compression::{Compression, PROBE_BYTES, restore_keeps_up};
 use super::index::is_stream_name;
-use super::manifest::{Facts, Manifest, Sizes};
-use super::packs::Packs;
+use super::manifest::{Facts, Lineage, Manifest, Sizes};
+use super::outflow::Outflow;
+use super::packs::{Packs, Sealed};
+use super::parent::Parent;
 use super::scan::BUFFER;
 use super::staging::Staging;
 use super::stream::{ChunkId, Stream};
-use crate::disk::{Buffer, Direction, Engine, IoMethod, Pool, Request, Restrictions, Transfer, TransferError};
+use crate::disk::{self, Buffer, Direction, Engine, IoMethod, Pool, Request, Restrictions, Transfer};
 use crate::sys;
+use crate::workers::{Background, try_each_in_parallel};
+
+#[derive(Default)]
+pub struct Options {
+    pub restrictions: Restrictions,
+    pub compression: Compression,
+    pub parent: Option<Parent>,
+}
 
 pub struct Writer {
     pub(super) pool: Pool,
@@ -25,21 +38,13 @@ pub struct Writer {
     staging: Staging,
     packs: Mutex<Packs>,
     streams: Mutex<BTreeMap<String, Stream>>,
-    writes: Arc<Writes>,
+    outflow: Arc<Outflow>,
+    syncer: Mutex<Option<Background<()>>>,
+    compression: Compression,
+    restore_keeps_up: OnceLock<bool>,
+    /// Whether there is a parent, and it was read.
+    parent_verified: Option<bool>,
     mark: Mutex<Mark>,
-}
-
-#[derive(Default)]
-struct Writes {
-    state: Mutex<WriteState>,
-    ended: Condvar,
-}
-
-#[derive(Default)]
-struct WriteState {
-    started_bytes: u64,
-    flying_bytes: u64,
-    failure: Option<String>,
 }
 
 /// How far the writer was at the moment of `mark`.
@@ -54,24 +59,34 @@ pub struct Totals {
     pub sizes: Sizes,
     /// Everything that went to the disk, unused chunks included.
     pub written_bytes: u64,
-    /// The stored bytes that were on disk before `mark`.
+    /// The new bytes that were on disk before `mark`.
     pub early_bytes: u64,
     pub io: IoMethod,
 }
 
 impl Writer {
     /// Fails unless a snapshot can be written to `directory`.
-    pub fn create(directory: &Path, restrictions: Restrictions) -> Result<Self> {
+    pub fn create(directory: &Path, Options { restrictions, compression, parent }: Options) -> Result<Self> {
         sys::files::raise_open_file_limit();
         let staging = Staging::claim(directory)?;
+        let (engine, mut packs) = (Engine::for_directory(&staging.directory, restrictions)?, Packs::default());
+        parent.iter().try_for_each(|parent| parent.bequeath(&mut packs, &staging, &engine))?;
+        let outflow = Arc::<Outflow>::default();
+        let syncing = (!engine.is_inline()).then(|| outflow.clone());
+        let syncer =
+            syncing.map(|outflow| Background::spawn("sync", move |stop| outflow.keep_syncing(stop))).transpose()?;
         Ok(Self {
             // One buffer for each worker, and 80 MiB for the disk's queue.
             pool: Pool::new(Self::threads() + 20, BUFFER)?,
-            engine: Engine::for_directory(&staging.directory, restrictions)?,
+            engine,
             staging,
-            packs: Mutex::default(),
+            packs: Mutex::new(packs),
             streams: Mutex::default(),
-            writes: Arc::default(),
+            outflow,
+            syncer: Mutex::new(syncer),
+            compression,
+            restore_keeps_up: OnceLock::new(),
+            parent_verified: parent.as_ref().map(Parent::is_verified),
             mark: Mutex::default(),
         })
     }
@@ -81,29 +96,78 @@ impl Writer {
         sys::cores().min(32)
     }
 
+    pub fn has_parent(&self) -> bool {
+        self.parent_verified.is_some()
+    }
+
     /// Hashes the chunks in a buffer and starts writing those that are new.
-    pub(super) fn store(&self, buffer: Buffer, spans: &[Range<usize>], worker: usize) -> Result<Vec<ChunkId>> {
-        let hashes: Vec<[u8; 32]> = spans.iter().map(|span| blake3::hash(&buffer[span.clone()]).into()).collect();
+    pub(super) fn store(&self, mut buffer: Buffer, spans: &[Range<usize>], worker: usize) -> Result<Vec<ChunkId>> {
+        let mut chunks: Vec<_> = spans.iter().map(|span| (Chunk::of(&buffer[span.clone()]), span.start)).collect();
+        if self.compression == Compression::Zstd
+            || (self.compression == Compression::Auto && self.has_time_to_compress())
+        {
+            self.compress(&mut buffer, &mut chunks);
+        }
+        self.write(buffer, &chunks, worker, Packs::find)
+    }
+
+    fn has_time_to_compress(&self) -> bool {
+        !self.engine.is_inline() && self.restore_keeps_up.get() != Some(&false) && self.outflow.is_backed_up()
+    }
+
+    /// Compresses the new chunks, and closes the gaps so that they go out in one write.
+    fn compress(&self, buffer: &mut [u8], chunks: &mut [(Chunk, usize)]) {
+        let mut end = None;
+        for (chunk, start) in chunks.iter_mut().filter(|(chunk, _)| self.packs.lock().find(&chunk.hash).is_none()) {
+            let content = &mut buffer[*start..*start + chunk.len as usize];
+            let codec = Codec::suited_to(content);
+            if codec != Codec::None && (self.compression == Compression::Zstd || self.probe_storage()) {
+                chunk.compress(codec, content);
+            }
+            let target = end.unwrap_or(*start);
+            if target != *start {
+                buffer.copy_within(*start..*start + chunk.size(), target);
+            }
+            (*start, end) = (target, Some(target + chunk.size()));
+        }
+    }
+
+    fn probe_storage(&self) -> bool {
+        *self.restore_keeps_up.get_or_init(|| {
+            // Holding the lock keeps new writes back, so that the reads have the disk alone.
+            let packs = self.packs.lock();
+            self.outflow.drain();
+            packs.own_pack_with(PROBE_BYTES).is_some_and(|pack| restore_keeps_up(&self.engine, &pack))
+        })
+    }
+
+    /// Takes each chunk with its start in the buffer, and writes those that `find` does not.
+    fn write(
+        &self,
+        buffer: Buffer,
+        chunks: &[(Chunk, usize)],
+        worker: usize,
+        find: fn(&Packs, &[u8; 32]) -> Option<ChunkId>,
+    ) -> Result<Vec<ChunkId>> {
         // Buffered writes to one file exclude each other, so there each worker has its own.
         let lane = if self.engine.is_inline() { worker } else { 0 };
-        let (mut ids, mut transfers) = (Vec::new(), Vec::<Transfer>::new());
-        let mut packs = self.packs.lock();
-        for (span, hash) in spans.iter().zip(hashes) {
-            if let Some(id) = packs.find(&hash) {
+        let (mut ids, mut transfers, mut packs) = (Vec::new(), Vec::new(), self.packs.lock());
+        for &(chunk, start) in chunks {
+            if let Some(id) = find(&packs, &chunk.hash) {
                 ids.push(id);
                 continue;
             }
-            let placed = packs.place(hash, span.len(), lane, &self.staging, &self.engine);
-            // Chunks placed so far will never be written, so nothing may be published.
-            let (id, file, position) = placed.inspect_err(|error| self.fail(format!("{error:#}")))?;
+            // After a failure the chunks placed so far are never written, so nothing may be published.
+            let id = packs
+                .place(chunk, lane, &self.staging, &self.engine)
+                .inspect_err(|error| self.fail(format!("{error:#}")))?;
+            let (placed, file) = packs.get(id);
+            Transfer { file, position: placed.offset.into(), span: start..start + chunk.size() }
+                .append_to(&mut transfers);
             ids.push(id);
-            match transfers.last_mut() {
-                Some(last) if last.span.end == span.start && Arc::ptr_eq(&last.file, &file) => last.span.end = span.end,
-                _ => transfers.push(Transfer { file, position, span: span.clone() }),
-            }
         }
         if !transfers.is_empty() {
-            let done = self.writes.begin(transfers.iter().map(|transfer| transfer.span.len() as u64).sum());
+            let done = self.outflow.begin(&transfers);
             drop(packs);
             self.engine.submit(Request { direction: Direction::Write, buffer, transfers, done });
         }
@@ -112,21 +176,21 @@ impl Writer {
 
     /// Makes every later step fail with this reason, unless there is an earlier one.
     pub fn fail(&self, reason: String) {
-        self.writes.state.lock().failure.get_or_insert(reason);
+        self.outflow.fail(reason);
     }
 
     pub fn check(&self) -> Result<()> {
-        self.writes.state.lock().failure.as_ref().map_or(Ok(()), |reason| Err(anyhow!("{reason}")))
+        self.outflow.check()
     }
 
     pub fn written_bytes(&self) -> u64 {
-        self.writes.state.lock().started_bytes
+        self.outflow.started_bytes()
     }
 
     /// Notes what is on disk by now, for `Totals::early_bytes`.
     pub fn mark(&self) {
         let packs = self.packs.lock();
-        *self.mark.lock() = Mark { chunks: packs.chunk_count(), flying_bytes: self.writes.state.lock().flying_bytes };
+        *self.mark.lock() = Mark { chunks: packs.chunk_count(), flying_bytes: self.outflow.flying_bytes() };
     }
 
     pub fn add_stream(&self, name: &str, stream: Stream) -> Result<()> {
@@ -140,64 +204,84 @@ impl Writer {
     }
 
     /// Stores a whole file, which must not be changing.
-    pub fn add_file(&self, name: &str, file: &File) -> Result<()> {
-        let len = file.metadata()?.len();
-        let layout = self.scan(file, &sys::files::data_ranges(file)?, Self::threads(), &AtomicBool::new(false))?;
-        let mut stream = Stream::default();
-        layout.append(0..len, &mut stream);
+    pub fn add_file(&self, name: &str, file: &File, stop: &AtomicBool) -> Result<()> {
+        let (len, mut stream) = (file.metadata()?.len(), Stream::default());
+        self.scan(file, &sys::files::data_ranges(file)?, Self::threads(), stop)?.append(0..len, &mut stream);
+        ensure!(!stop.load(std::sync::atomic::Ordering::SeqCst), "the pass over {name} was stopped");
         self.add_stream(name, stream)
+    }
+
+    /// Copies inherited chunks into packs of our own, checking them on the way.
+    fn move_chunks(&self, ids: &[ChunkId]) -> Result<HashMap<ChunkId, ChunkId>> {
+        let mut batches = Vec::<Vec<ChunkId>>::new();
+        let mut room = 0;
+        for &id in ids {
+            let size = self.packs.lock().get(id).0.size();
+            if size > room {
+                batches.push(Vec::new());
+                room = BUFFER;
+            }
+            room -= size;
+            batches.last_mut().into_iter().for_each(|batch| batch.push(id));
+        }
+        let moved = Mutex::new(HashMap::new());
+        // The reads block, so the threads are also the disk's queue.
+        try_each_in_parallel(batches.iter(), Self::threads().max(8), |batch| {
+            let (mut buffer, mut chunks, mut reads, mut end) = (self.pool.take(), Vec::new(), Vec::new(), 0);
+            let sources: Vec<_> = batch.iter().map(|&id| self.packs.lock().get(id)).collect();
+            for (chunk, file) in &sources {
+                Transfer { file: file.clone(), position: chunk.offset.into(), span: end..end + chunk.size() }
+                    .append_to(&mut reads);
+                chunks.push((*chunk, end));
+                end += chunk.size();
+            }
+            disk::transfer_now(Direction::Read, &mut buffer, &reads)?;
+            for ((chunk, start), (_, file)) in chunks.iter().zip(&sources) {
+                chunk.open(&buffer[*start..*start + chunk.size()], &file.path, |_| ())?;
+            }
+            let new_ids = self.write(buffer, &chunks, 0, |_, _| None)?;
+            moved.lock().extend(batch.iter().copied().zip(new_ids));
+            Ok(())
+        })?;
+        Ok(moved.into_inner())
     }
 
     /// Makes the streams a durable snapshot. No pass may be running.
     pub fn publish(&self, facts: Facts) -> Result<Totals> {
-        self.writes.drain();
+        let mut streams = std::mem::take(&mut *self.streams.lock());
+        let worth_moving = self.packs.lock().worth_moving(&mut streams);
+        let moved = self
+            .move_chunks(&worth_moving)
+            .context("cannot take over the parent's data; try again with --verify-parent")?;
+        streams.values_mut().flat_map(Stream::chunks_mut).for_each(|id| *id = moved.get(id).copied().unwrap_or(*id));
+        self.settle();
         self.check()?;
-        let mark = *self.mark.lock();
-        let (packs, streams) = (std::mem::take(&mut *self.packs.lock()), std::mem::take(&mut *self.streams.lock()));
-        let (index, early_bytes) = packs.seal(streams, mark.chunks)?;
+
+        let (mark, packs) = (*self.mark.lock(), std::mem::take(&mut *self.packs.lock()));
+        let Sealed { index, shared_bytes, inherited_bytes, early_bytes } = packs.seal(streams, mark.chunks)?;
+        let lineage = Lineage {
+            shared_bytes,
+            unread_bytes: if self.parent_verified == Some(true) { 0 } else { inherited_bytes },
+        };
         let encoded = index.encode();
         self.check()?;
-        self.staging.publish(&encoded, &Manifest::new(&encoded, facts).encode()?)?;
+        self.staging.publish(&encoded, &Manifest::new(&encoded, lineage, facts).encode()?)?;
         Ok(Totals {
-            sizes: Sizes::of(&index),
+            sizes: Sizes::of(&index, lineage),
             written_bytes: self.written_bytes(),
             early_bytes: early_bytes.saturating_sub(mark.flying_bytes),
             io: self.engine.method(),
         })
     }
 
+    fn settle(&self) {
+        self.outflow.drain();
+        self.syncer.lock().take();
+    }
+
     /// Removes everything written, unless it has been published. No pass may be running.
     pub fn discard(&self) {
-        self.writes.drain();
+        self.settle();
         self.staging.discard();
-    }
-}
-
-impl Writes {
-    fn begin(self: &Arc<Self>, bytes: u64) -> crate::disk::Done {
-        let mut state = self.state.lock();
-        state.started_bytes += bytes;
-        state.flying_bytes += bytes;
-        let writes = self.clone();
-        Box::new(move |_buffer, outcome| {
-            let mut state = writes.state.lock();
-            state.flying_bytes -= bytes;
-            if let Err(error) = outcome {
-                state.failure.get_or_insert_with(|| explain(&error));
-            }
-            writes.ended.notify_all();
-        })
-    }
-
-    fn drain(&self) {
-        self.ended.wait_while(&mut self.state.lock(), |state| state.flying_bytes > 0);
-    }
-}
-
-fn explain(error: &TransferError) -> String {
-    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
-    match error.cause.kind() {
-        StorageFull | QuotaExceeded => format!("{error}; free some space or choose another directory"),
-        _ => format!("{error}; check the storage or choose another directory"),
     }
 }

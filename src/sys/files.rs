@@ -29,8 +29,8 @@ pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
         match found {
             Ok((start, end)) => {
                 // A live file can lose the page between the two seeks.
-                position = end.max(start + super::PAGE as i64);
-                ranges.push(start as u64..position as u64);
+                ranges.extend((start < end).then_some(start as u64..end as u64));
+                position = end;
             }
             Err(Errno::ENXIO) => return Ok(ranges),
             Err(error) => return Err(error.into()),

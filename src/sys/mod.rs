@@ -1,6 +1,8 @@
 //! Safe wrappers over the kernel interfaces that need `unsafe`, and small file helpers.
 
 #[allow(unsafe_code)]
+pub mod cache;
+#[allow(unsafe_code)]
 pub mod descriptors;
 pub mod files;
 #[allow(unsafe_code)]

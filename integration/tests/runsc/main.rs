@@ -5,6 +5,7 @@ mod damage;
 mod drop_in;
 mod failures;
 mod gpu_buffer;
+mod incremental;
 mod memory;
 mod portability;
 mod real_gpu;

@@ -1,30 +1,43 @@
 //! Checkpoint and restore, round after round. Each side starts its workload once and goes on
 //! from its own restores.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use runsnap_integration::{Sandbox, Spec, Testbed, Tool, bytes_in, files_in, succeed};
+use serde_json::Value;
 
 use crate::Options;
 use crate::storage::{self, Storage};
-use crate::table::Table;
+use crate::table::{Table, median};
 
 pub const NVIDIA_TOOL: &str = "/cuda-checkpoint";
+
+type Samples = Vec<(String, f64)>;
 
 pub fn seconds<T>(work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
     let began = Instant::now();
     work().map(|outcome| (began.elapsed().as_secs_f64(), outcome))
 }
 
+/// What a checkpoint wrote, as a share of what a snapshot without a parent or compression holds.
+pub fn written_percent(report: &Value) -> f64 {
+    let [written, image, zeros] =
+        ["written_bytes", "image_bytes", "zero_bytes"].map(|field| report[field].as_f64().unwrap_or(f64::NAN));
+    100.0 * written / (image - zeros)
+}
+
 struct Side<'a> {
+    testbed: &'a Testbed,
     tool: Tool,
+    has_gpu: bool,
     sandbox: Sandbox<'a>,
-    /// Its answer at the start, which every restore must give again.
+    /// Its answer, which every restore must give again.
     expected: String,
+    reports: Vec<Value>,
 }
 
 pub fn measure(
@@ -35,71 +48,102 @@ pub fn measure(
     storages: &[Storage],
     table: &mut Table,
 ) -> Result<()> {
-    let has_gpu = spec.0["linux"]["devices"].is_array();
-    let start = |tool| -> Result<Side> {
-        let mut sandbox = testbed.start(tool, spec)?;
-        Ok(Side { tool, expected: sandbox.confirm("check")?, sandbox })
+    let start = |tool| -> Result<(f64, Side)> {
+        let (time, mut sandbox) = seconds(|| testbed.start(tool, spec))?;
+        let (has_gpu, expected) = (spec.0["linux"]["devices"].is_array(), sandbox.confirm("check")?);
+        Ok((time, Side { testbed, tool, has_gpu, sandbox, expected, reports: Vec::new() }))
     };
-    let mut sides = std::thread::scope(|scope| -> Result<_> {
+    let started = std::thread::scope(|scope| -> Result<_> {
         let stock = scope.spawn(|| start(Tool::Runsc));
         Ok([start(Tool::Runsnap)?, stock.join().expect("starting panicked")?])
     })?;
+    let mut sides = started.map(|(time, side)| {
+        side.has_gpu.then(|| table.add([name, "", "start, both sides at once (s)"], side.tool, time));
+        side
+    });
+    for (_, tool) in (0..4).flat_map(|_| options.turns()).filter(|_| spec.0["linux"]["devices"].is_array()) {
+        table.add(
+            [name, "", "its own work, before any snapshot (ms)"],
+            tool,
+            sides[usize::from(tool == Tool::Runsc)].own_work()?,
+        );
+    }
     for (number, storage) in storages.iter().enumerate() {
         for (round, tool) in options.turns().filter(|(round, _)| *round > 0 || number == 0) {
             let side = &mut sides[usize::from(tool == Tool::Runsc)];
-            let mut cycle = || side.cycle(testbed, storage, has_gpu, &mut table.reports);
             // Watching costs processor time, so it is done in the round that does not count.
             let samples = match (round, tool) {
-                (0, Tool::Runsnap) => vec![("runsnap's peak memory (MiB)", peak_memory(&testbed.runsnap, cycle)?)],
-                (0, Tool::Runsc) => cycle().map(|_| Vec::new())?,
-                _ => cycle()?,
+                (0, Tool::Runsnap) => vec![(
+                    "runsnap's peak memory (MiB)".into(),
+                    peak_memory(&testbed.runsnap, || side.round(storage, options))?,
+                )],
+                (0, Tool::Runsc) => side.round(storage, options).map(|_| Vec::new())?,
+                _ => side.round(storage, options)?,
             };
-            samples.into_iter().for_each(|(measure, sample)| table.add([name, &storage.name, measure], tool, sample));
+            samples.into_iter().for_each(|(measure, sample)| table.add([name, &storage.name, &measure], tool, sample));
+            table.reports.append(&mut side.reports);
         }
     }
     Ok(())
 }
 
-impl<'a> Side<'a> {
-    fn cycle(
-        &mut self,
-        testbed: &'a Testbed,
-        storage: &Storage,
-        has_gpu: bool,
-        reports: &mut Vec<serde_json::Value>,
-    ) -> Result<Vec<(&'static str, f64)>> {
-        let image = storage.path("image");
-        let (checkpoint, until_pause) = seconds(|| match self.tool {
-            Tool::Runsc => stock_checkpoint(&self.sandbox, &image, storage, has_gpu, &[]),
+impl Side<'_> {
+    fn own_work(&mut self) -> Result<f64> {
+        seconds(|| self.sandbox.confirm("check")).map(|(time, _)| time * 1e3)
+    }
+
+    fn round(&mut self, storage: &Storage, options: &Options) -> Result<Samples> {
+        let (image, other) = (storage.path("image"), storage.path("other"));
+        let mut samples = self.cycle(storage, &image, &[])?;
+        let mut add = |prefix: &str, more: Samples| {
+            let wanted = more.into_iter().filter(|(measure, _)| {
+                ["checkpoint", "restore", "written"].iter().any(|word| measure.starts_with(word))
+            });
+            samples.extend(wanted.map(|(measure, sample)| (format!("{prefix}: {measure}"), sample)));
+        };
+        if self.tool == Tool::Runsnap && options.children {
+            self.expected = self.sandbox.confirm("mutate 1")?;
+            add("child", self.cycle(storage, &other, &[&format!("--parent={}", image.display())])?);
+            storage::remove(&other)?;
+        }
+        if self.tool == Tool::Runsnap && options.uncompressed && !storage.is_tmpfs {
+            add("uncompressed", self.cycle(storage, &other, &["--compression=none"])?);
+            storage::remove(&other)?;
+        }
+        storage::remove(&image).map(|()| samples)
+    }
+
+    fn cycle(&mut self, storage: &Storage, image: &Path, flags: &[&str]) -> Result<Samples> {
+        let (testbed, mut samples) = (self.testbed, Vec::new());
+        let (checkpoint, until_suspended) = seconds(|| match self.tool {
+            Tool::Runsc => stock_checkpoint(&self.sandbox, image, storage, self.has_gpu, flags),
             Tool::Runsnap => {
-                let report = self.sandbox.snapshot(&image, &[])?;
-                reports.push(report.clone());
+                let report = self.sandbox.snapshot(image, flags)?;
+                samples.push(("written (% of the memory)", written_percent(&report)));
+                self.reports.push(report.clone());
                 Ok(["prepare", "suspend"].iter().filter_map(|phase| report["phases"][phase].as_f64()).sum())
             }
         })?;
-        let size = bytes_in(&image) as f64 / 1e9;
         succeed(testbed.command(Tool::Runsc, "delete").arg(&self.sandbox.id))?;
-        storage::make_cold(&image)?;
+        storage::make_cold(image)?;
 
         let flags = if self.tool == Tool::Runsc { vec![stock_restore_flag(storage)] } else { Vec::new() };
-        let (restore, restored) = seconds(|| {
-            let mut restored = testbed.restore(self.tool, &image, &self.sandbox.bundle, &flags)?;
-            restored.confirm("result").map(|_| restored)
-        })?;
+        let began = Instant::now();
+        let mut restored = testbed.restore(self.tool, image, &self.sandbox.bundle, &flags)?;
+        let running = began.elapsed().as_secs_f64();
+        restored.confirm("result")?;
+        let restore = began.elapsed().as_secs_f64();
         self.sandbox = restored;
         succeed(testbed.command(Tool::Runsc, "wait").args(["--restore", &self.sandbox.id]))?;
         ensure!(self.sandbox.confirm("check")? == self.expected, "the workload's answer has changed");
-        let (steady, _) = seconds(|| self.sandbox.confirm("check"))?;
-        storage::remove(&image)?;
+        let own_work = [self.own_work()?, self.own_work()?, self.own_work()?];
 
-        let mut samples = vec![("checkpoint (s)", checkpoint)];
-        samples.extend(has_gpu.then_some(("  of which until CUDA is suspended (s)", until_pause)));
-        samples.extend([
-            ("restore to first result (s)", restore),
-            ("image (GB)", size),
-            ("the workload's own run (ms)", steady * 1e3),
-        ]);
-        Ok(samples)
+        samples.push(("checkpoint (s)", checkpoint));
+        samples.extend(self.has_gpu.then_some(("  until CUDA is suspended (s)", until_suspended)));
+        samples.extend([("restore to first result (s)", restore), ("  until the command returns (s)", running)]);
+        samples.push(("image (GB)", bytes_in(image) as f64 / 1e9));
+        samples.extend(median(&own_work).map(|time| ("its own work, after a restore (ms)", time)));
+        Ok(samples.into_iter().map(|(measure, sample)| (measure.into(), sample)).collect())
     }
 }
 
@@ -133,7 +177,7 @@ pub fn stock_checkpoint(
 
 /// The most that all processes of `program` had resident together during `work`, in MiB.
 fn peak_memory<T>(program: &Path, work: impl FnOnce() -> Result<T>) -> Result<f64> {
-    let resident_pages = |process: &std::path::PathBuf| -> Option<f64> {
+    let resident_pages = |process: &PathBuf| -> Option<f64> {
         (process.join("exe").read_link().ok()? == program).then_some(())?;
         std::fs::read_to_string(process.join("statm")).ok()?.split(' ').nth(1)?.parse().ok()
     };

@@ -2,6 +2,7 @@
 
 mod cycle;
 mod driver;
+mod incremental;
 mod shapes;
 mod storage;
 mod table;
@@ -24,6 +25,14 @@ enum Scenario {
     Sparse,
     /// How much is stored during a slow hook
     Hook,
+    /// The pause of dense with --leave-running
+    Pause,
+    /// Fifty children of dense
+    Lineage,
+    /// --compression auto against none
+    Compression,
+    /// Eight restores at once
+    Clones,
     /// 8 GiB of random GPU memory and 4 GiB of host memory
     GpuDense,
     /// A 3-billion-parameter Llama in PyTorch
@@ -46,6 +55,12 @@ pub struct Options {
     /// MiB of host memory in dense and gpu-dense; the other sizes follow from it
     #[arg(long, default_value_t = 4096)]
     size: u64,
+    /// In dense, gpu-dense and llm, also take a child after a restore and a 1% change
+    #[arg(long)]
+    children: bool,
+    /// In the same, also run with --compression=none
+    #[arg(long)]
+    uncompressed: bool,
     /// NVIDIA's cuda-checkpoint, for the stock side of the GPU scenarios
     #[arg(long)]
     cuda_checkpoint: Option<PathBuf>,
@@ -84,15 +99,21 @@ fn main() -> Result<()> {
     outcome
 }
 
+type OnStorage = fn(&Testbed, &Options, &Storage, &mut Table) -> Result<()>;
+
 fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &mut Table) -> Result<()> {
     let (testbed, size) = (Testbed::new()?, options.size);
     let on_gpu = |spec: Spec| options.nvidia_tool().map(|tool| spec.with_gpu().bind(tool, cycle::NVIDIA_TOOL, "ro"));
+    let mut on_each =
+        |scenario: OnStorage| storages.iter().try_for_each(|storage| scenario(&testbed, options, storage, table));
     let (name, spec) = match scenario {
         Scenario::Storage => return storages.iter().try_for_each(|storage| storage.measure(options, table)),
         Scenario::Sparse => return shapes::sparse(&testbed, options, &storages[0], table),
-        Scenario::Hook => {
-            return storages.iter().try_for_each(|storage| shapes::slow_hook(&testbed, options, storage, table));
-        }
+        Scenario::Hook => return on_each(shapes::slow_hook),
+        Scenario::Pause => return on_each(incremental::pause),
+        Scenario::Lineage => return on_each(incremental::lineage),
+        Scenario::Compression => return on_each(incremental::compression),
+        Scenario::Clones => return on_each(incremental::clones),
         Scenario::Driver => return driver::measure(&testbed, options, table),
         Scenario::Dense => ("dense", Spec::workload(&format!("--dense {size}"))),
         Scenario::GpuDense => ("gpu-dense", on_gpu(Spec::workload(&format!("--dense {size} --gpu {}", 2 * size)))?),

@@ -30,7 +30,10 @@ struct Options {
     /// MiB of random memory
     #[arg(long, default_value_t = 0)]
     dense: usize,
-    /// MiB of touched zeros behind it
+    /// MiB of random memory that compresses as bf16 weights do
+    #[arg(long, default_value_t = 0)]
+    weights: usize,
+    /// MiB of touched zeros behind the random memory
     #[arg(long, default_value_t = 0)]
     zero_tail: usize,
     /// MiB of memory in which every second 64 MiB is touched zeros
@@ -96,6 +99,7 @@ impl Workload {
         let gpus = gpu::open(options.gpu * MIB, options.fake_gpu * MIB)?;
         let (dense, stripe) = (options.dense * MIB / PAGE, 64 * MIB / PAGE);
         let mut regions = vec![Region::new(options.stripes * MIB, |page| page / stripe % 2 == 0)?];
+        regions.push(Region::new(options.weights * MIB, |_| true)?.into_weights());
         for number in 0..options.mappings {
             regions.push(Region::new((2 + number % 23) * PAGE, |page| page % 4 != 1)?);
         }

@@ -44,6 +44,13 @@ impl Region {
         Ok(region)
     }
 
+    /// Leaves a sign and two bits of exponent in the high byte of each 16 bits.
+    pub fn into_weights(mut self) -> Self {
+        self.memory.iter_mut().skip(1).step_by(2).for_each(|byte| *byte = 0x3c | *byte & 0x83);
+        self.remember();
+        self
+    }
+
     fn remember(&mut self) {
         (self.sum, self.last_page_sum) = (checksum(&self.memory), checksum(self.last_page()));
     }

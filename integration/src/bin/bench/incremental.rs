@@ -1,0 +1,148 @@
+//! The pause, long lines of children, compression and clones, without a GPU.
+
+use std::path::Path;
+
+use anyhow::Result;
+use runsnap_integration::{Sandbox, Spec, Testbed, Tool, bytes_in, files_in};
+
+use crate::Options;
+use crate::cycle::{seconds, stock_checkpoint, stock_restore_flag, written_percent};
+use crate::storage::{self, Storage};
+use crate::table::Table;
+
+const CHILDREN: usize = 50;
+const CLONES: u64 = 8;
+
+pub fn pause(testbed: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
+    let (spec, image) = (Spec::workload(&format!("--dense {} --ticker", options.size)), storage.path("image"));
+    let mut sides = [testbed.start(Tool::Runsnap, &spec)?, testbed.start(Tool::Runsc, &spec)?];
+    for (round, tool) in options.turns() {
+        let sandbox = &mut sides[usize::from(tool == Tool::Runsc)];
+        sandbox.confirm("mutate 1")?;
+        sandbox.ask("stall")?;
+        let (total, ()) = seconds(|| match tool {
+            Tool::Runsc => stock_checkpoint(sandbox, &image, storage, false, &["--leave-running"]).map(drop),
+            Tool::Runsnap => sandbox.snapshot(&image, &["--leave-running"]).map(|report| table.reports.push(report)),
+        })?;
+        if round > 0 {
+            table.add(["dense", &storage.name, "--leave-running: pause (s)"], tool, sandbox.ask("stall")?.parse()?);
+            table.add(["dense", &storage.name, "--leave-running: checkpoint (s)"], tool, total);
+        }
+        storage::remove(&image)?;
+    }
+    Ok(())
+}
+
+fn cold_restore(testbed: &Testbed, image: &Path, original: &Sandbox) -> Result<f64> {
+    storage::make_cold(image)?;
+    let restore = || {
+        testbed
+            .restore(Tool::Runsnap, image, &original.bundle, &[])
+            .and_then(|mut clone| clone.confirm("result").map(|_| clone))
+    };
+    seconds(restore).map(|(time, _)| time)
+}
+
+pub fn lineage(testbed: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
+    let mut sandbox = testbed.start(Tool::Runsnap, &Spec::workload(&format!("--dense {}", options.size)))?;
+    let (path, mut total_written) = (|generation: usize| storage.path(&format!("child{generation}")), 0.0);
+    let mut add = |measure: &str, sample| table.add(["dense", &storage.name, measure], Tool::Runsnap, sample);
+    sandbox.snapshot(&path(0), &["--leave-running"])?;
+    for generation in 1..=CHILDREN {
+        sandbox.confirm("mutate 1")?;
+        let report = sandbox.snapshot(
+            &path(generation),
+            &["--leave-running", &format!("--parent={}", path(generation - 1).display())],
+        )?;
+        total_written += written_percent(&report);
+        if generation == 1 {
+            add("child after a 1% change: written (%)", written_percent(&report));
+        }
+        storage::remove(&path(generation - 1))?;
+    }
+    add("50 children: mean written (%)", total_written / CHILDREN as f64);
+    let (last, fresh) = (path(CHILDREN), storage.path("fresh"));
+    sandbox.snapshot(&fresh, &[])?;
+    add("50th child: size against fresh", bytes_in(&last) as f64 / bytes_in(&fresh) as f64);
+    for round in 0..=options.rounds {
+        let images = if round % 2 == 0 { [&last, &fresh] } else { [&fresh, &last] };
+        let ratio = cold_restore(testbed, images[0], &sandbox)? / cold_restore(testbed, images[1], &sandbox)?;
+        if round > 0 {
+            add("50th child: restore time against fresh", if round % 2 == 0 { ratio } else { 1.0 / ratio });
+        }
+    }
+    storage::remove(&last).and_then(|()| storage::remove(&fresh))
+}
+
+/// runsnap against itself: `none` takes the stock column, and `auto` the other.
+pub fn compression(testbed: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
+    for kind in ["dense", "weights"] {
+        let (mut sandbox, image) = (
+            testbed.start(Tool::Runsnap, &Spec::workload(&format!("--{kind} {}", options.size / 2)))?,
+            storage.path("image"),
+        );
+        for (round, side) in options.turns() {
+            let (checkpoint, _) = seconds(|| {
+                sandbox
+                    .snapshot(&image, &[if side == Tool::Runsc { "--compression=none" } else { "--compression=auto" }])
+            })?;
+            storage::make_cold(&image)?;
+            let (restore, restored) = seconds(|| {
+                testbed
+                    .restore(Tool::Runsnap, &image, &sandbox.bundle, &[])
+                    .and_then(|mut clone| clone.confirm("result").map(|_| clone))
+            })?;
+            sandbox = restored;
+            let samples = [
+                ("checkpoint (s)", checkpoint),
+                ("restore (s)", restore),
+                ("image (GB)", bytes_in(&image) as f64 / 1e9),
+            ];
+            for (measure, sample) in samples.into_iter().filter(|_| round > 0) {
+                table.add([kind, &storage.name, &format!("none against auto: {measure}")], side, sample);
+            }
+            storage::remove(&image)?;
+        }
+    }
+    Ok(())
+}
+
+/// Stock is run both with and without O_DIRECT, and its better time of each round counts.
+pub fn clones(testbed: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
+    let original = testbed.start(Tool::Runsnap, &Spec::workload(&format!("--dense {}", options.size / CLONES)))?;
+    let (stock, ours) = (storage.path("stock"), storage.path("ours"));
+    stock_checkpoint(&original, &stock, storage, false, &["--leave-running"])?;
+    original.snapshot(&ours, &[])?;
+    for (measure, warm) in
+        [("8 clones, cold, until all answer (s)", false), ("8 clones, warm, until all answer (s)", true)]
+    {
+        let restore_all = |tool, image: &Path, flag| {
+            storage::make_cold(image)?;
+            for file in files_in(image).iter().filter(|_| warm) {
+                std::io::copy(&mut std::fs::File::open(file)?, &mut std::io::sink())?;
+            }
+            let restore = || {
+                let launch = |_| testbed.launch_restore(tool, image, &original.bundle, &["--detach", flag]);
+                let mut clones = (0..CLONES).map(launch).collect::<Result<Vec<_>>>()?;
+                clones.iter_mut().try_for_each(|clone| clone.tell("result"))?;
+                clones.iter_mut().try_for_each(|clone| clone.read_ok().map(drop))?;
+                Ok(clones)
+            };
+            seconds(restore).map(|(time, _)| time)
+        };
+        for (round, tool) in options.turns() {
+            let time = match tool {
+                Tool::Runsc => restore_all(tool, &stock, stock_restore_flag(storage))?.min(restore_all(
+                    tool,
+                    &stock,
+                    "--direct-io=off",
+                )?),
+                Tool::Runsnap => restore_all(tool, &ours, "--background")?,
+            };
+            if round > 0 {
+                table.add(["dense/8", &storage.name, measure], tool, time);
+            }
+        }
+    }
+    storage::remove(&stock).and_then(|()| storage::remove(&ours))
+}

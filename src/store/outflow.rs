@@ -1,0 +1,111 @@
+//! The writes of one snapshot on their way to being durable, and the first failure among them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use parking_lot::{Condvar, Mutex};
+
+use crate::disk::{DiskFile, Done, Transfer, TransferError};
+use crate::sys::MIB;
+use crate::workers::Stop;
+
+const SYNC_STEP: u64 = 64 * MIB as u64;
+/// Half of the buffers that the disk's queue may hold.
+const LONG_QUEUE: u64 = 40 * MIB as u64;
+const LONG_FLUSH: u64 = 4 * SYNC_STEP;
+
+#[derive(Default)]
+pub struct Outflow {
+    state: Mutex<State>,
+    write_ended: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    started_bytes: u64,
+    flying_bytes: u64,
+    synced_bytes: u64,
+    unsynced_files: Vec<Arc<DiskFile>>,
+    failure: Option<String>,
+}
+
+impl Outflow {
+    /// Returns what the engine is to call when these writes have ended.
+    pub fn begin(self: &Arc<Self>, transfers: &[Transfer]) -> Done {
+        let bytes: u64 = transfers.iter().map(|transfer| transfer.span.len() as u64).sum();
+        let mut files: Vec<_> = transfers.iter().map(|transfer| transfer.file.clone()).collect();
+        files.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        let (outflow, mut state) = (self.clone(), self.state.lock());
+        state.started_bytes += bytes;
+        state.flying_bytes += bytes;
+        Box::new(move |_buffer, outcome| {
+            let mut state = outflow.state.lock();
+            state.flying_bytes -= bytes;
+            files.retain(|file| !state.unsynced_files.iter().rev().take(64).any(|listed| Arc::ptr_eq(listed, file)));
+            state.unsynced_files.extend(files);
+            if let Err(error) = outcome {
+                state.failure.get_or_insert_with(|| explain(&error));
+            }
+            outflow.write_ended.notify_all();
+        })
+    }
+
+    /// Syncs as the writes go, so that a write cache, the page cache or a device's, empties
+    /// while the hashing goes on and not after it.
+    pub fn keep_syncing(&self, stop: &Stop) {
+        while !stop.wait(Duration::from_millis(5)) {
+            let mut state = self.state.lock();
+            let ended = state.started_bytes - state.flying_bytes;
+            if ended - state.synced_bytes < SYNC_STEP {
+                continue;
+            }
+            let files = std::mem::take(&mut state.unsynced_files);
+            drop(state);
+            // The kernel reports a failed write-back once, so the final sync would succeed.
+            for file in files {
+                if let Err(error) = file.file.sync_data() {
+                    self.fail(format!(
+                        "cannot sync {}: {error}; check the storage and its free space",
+                        file.path.display()
+                    ));
+                }
+            }
+            self.state.lock().synced_bytes = ended;
+        }
+    }
+
+    /// Whether the storage is what the snapshot waits for, so that the cores have time to spare.
+    pub fn is_backed_up(&self) -> bool {
+        let state = self.state.lock();
+        state.flying_bytes >= LONG_QUEUE || state.started_bytes - state.synced_bytes >= LONG_FLUSH
+    }
+
+    pub fn started_bytes(&self) -> u64 {
+        self.state.lock().started_bytes
+    }
+
+    pub fn flying_bytes(&self) -> u64 {
+        self.state.lock().flying_bytes
+    }
+
+    pub fn drain(&self) {
+        self.write_ended.wait_while(&mut self.state.lock(), |state| state.flying_bytes > 0);
+    }
+
+    pub fn fail(&self, reason: String) {
+        self.state.lock().failure.get_or_insert(reason);
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.state.lock().failure.as_ref().map_or(Ok(()), |reason| Err(anyhow!("{reason}")))
+    }
+}
+
+fn explain(error: &TransferError) -> String {
+    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
+    match error.cause.kind() {
+        StorageFull | QuotaExceeded => format!("{error}; free some space or choose another directory"),
+        _ => format!("{error}; check the storage or choose another directory"),
+    }
+}

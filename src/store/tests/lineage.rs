@@ -1,0 +1,90 @@
+use super::*;
+use crate::error::Damage;
+use crate::sys::MIB;
+
+fn child_of(parent: &Path, verify: bool) -> Options {
+    Options { parent: Some(Parent::open(parent, verify, Default::default()).unwrap()), ..Options::default() }
+}
+
+fn contents(directory: &Path) -> std::collections::BTreeMap<std::path::PathBuf, blake3::Hash> {
+    files(directory).into_iter().map(|path| (path.clone(), blake3::hash(&std::fs::read(path).unwrap()))).collect()
+}
+
+#[test]
+fn a_child_writes_what_changed_leaves_its_parent_alone_and_outlives_it() {
+    let (parent, child, elsewhere) = (scratch(), scratch(), tempfile::tempdir_in("/dev/shm").unwrap());
+    let mut memory = noise(1, 64 * MIB);
+    write(parent.path(), Options::default(), &[("a", &memory)]).unwrap();
+    let before = contents(parent.path());
+    memory[5 * MIB] ^= 1;
+    let Totals { sizes, written_bytes, .. } =
+        write(child.path(), child_of(parent.path(), false), &[("a", &memory)]).unwrap();
+    assert!(
+        written_bytes < 2 * MIB as u64
+            && sizes.new_bytes == written_bytes
+            && sizes.lineage.unread_bytes > 62 * MIB as u64,
+        "{sizes:?}"
+    );
+    let copied = write(elsewhere.path(), child_of(parent.path(), false), &[("a", &memory)]).unwrap();
+    assert_eq!((copied.sizes.lineage.shared_bytes, copied.sizes.new_bytes), (0, 64 * MIB as u64));
+    assert_eq!(contents(parent.path()), before);
+    drop(parent);
+    for snapshot in [child.path(), elsewhere.path()] {
+        assert!(read(snapshot, "a").unwrap() == memory && verify(&loader(snapshot).unwrap()).unwrap().is_empty());
+    }
+}
+
+#[test]
+fn a_long_line_of_children_neither_grows_nor_splinters() {
+    let (mut parent, mut memory) = (scratch(), weights(1, 48 * MIB));
+    let zstd = |options| Options { compression: Compression::Zstd, ..options };
+    let fresh = write(parent.path(), zstd(Options::default()), &[("a", &memory)]).unwrap().sizes.stored_bytes;
+    for generation in 2..80 {
+        let (start, child) = (generation * 7919 % 12000 * PAGE, scratch());
+        memory[start..start + MIB / 2].copy_from_slice(&weights(generation as u64, MIB / 2));
+        let stored =
+            write(child.path(), zstd(child_of(parent.path(), false)), &[("a", &memory)]).unwrap().sizes.stored_bytes;
+        assert!(stored < fresh * 13 / 10 && files(child.path()).len() < 42, "generation {generation}: {stored}");
+        parent = child;
+    }
+    assert!(read(parent.path(), "a").unwrap() == memory);
+}
+
+#[test]
+fn a_mostly_dead_pack_is_not_linked() {
+    let (parent, child, memory) = (scratch(), scratch(), noise(1, 24 * MIB));
+    write(parent.path(), Options::default(), &[("a", &memory)]).unwrap();
+    let sizes = write(child.path(), child_of(parent.path(), false), &[("a", &memory[..6 * MIB])]).unwrap().sizes;
+    assert_eq!((sizes.lineage.shared_bytes, sizes.stored_bytes), (0, 6 * MIB as u64));
+    assert!(read(child.path(), "a").unwrap() == memory[..6 * MIB]);
+}
+
+#[test]
+fn damage_in_a_parent_is_repaired_when_read_and_never_copied() {
+    let (parent, memory) = (scratch(), noise(1, 80 * MIB));
+    write(parent.path(), Options::default(), &[("a", &memory)]).unwrap();
+    let first_pack = Snapshot::open(parent.path()).unwrap().index.packs[0].name.file_name();
+    flip(&parent.path().join(first_pack), 100, 0);
+
+    let repaired = scratch();
+    let sizes = write(repaired.path(), child_of(parent.path(), true), &[("a", &memory)]).unwrap().sizes;
+    assert!(sizes.lineage.unread_bytes == 0 && sizes.lineage.shared_bytes > 40 * MIB as u64, "{sizes:?}");
+    assert!(
+        read(repaired.path(), "a").unwrap() == memory && verify(&loader(repaired.path()).unwrap()).unwrap().is_empty()
+    );
+
+    let error = write(scratch().path(), child_of(parent.path(), false), &[("a", &memory[..4 * MIB])]).unwrap_err();
+    assert!(error.is::<Damage>() && error.to_string().contains("--verify-parent"), "{error:#}");
+}
+
+#[test]
+fn reads_use_the_page_cache_when_it_is_warm_or_shared() {
+    let directory = scratch();
+    write(directory.path(), Options::default(), &[("a", &noise(1, 8 * MIB))]).unwrap();
+    let is_direct = |loader: &Loader| verify(loader).map(|_| loader.io_method().direct).unwrap();
+    let alone = loader(directory.path()).unwrap();
+    assert!(is_direct(&alone));
+    let second = loader(directory.path()).unwrap();
+    assert!(!is_direct(&alone) && !is_direct(&second));
+    assert_eq!(loader(directory.path()).unwrap().io_method().engine, "memory");
+}

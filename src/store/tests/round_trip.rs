@@ -1,0 +1,121 @@
+use std::ops::Range;
+
+use parking_lot::Mutex;
+use proptest::prelude::*;
+
+use super::*;
+use crate::disk::Restrictions;
+use crate::sys::MIB;
+
+/// Runs of zeros, weights, text, repeats and noise, and how much to cut off the end.
+type Recipe = (Vec<(u8, usize, u64)>, usize);
+
+fn recipes() -> impl Strategy<Value = Recipe> {
+    (prop::collection::vec((0..6u8, prop_oneof![1..4usize, 1..900usize], 0..4u64), 0..10), 0..PAGE)
+}
+
+fn build((runs, cut): Recipe) -> Vec<u8> {
+    let run = |(kind, pages, seed): (u8, usize, u64)| match kind {
+        0 => vec![0; pages * PAGE],
+        1 => weights(seed, pages * PAGE),
+        2 => text(seed, pages.min(100) * PAGE),
+        3 => noise(seed, PAGE).repeat(pages),
+        _ => noise(seed, pages * PAGE),
+    };
+    let bytes = runs.into_iter().map(run).collect::<Vec<_>>().concat();
+    bytes[..bytes.len().saturating_sub(cut)].to_vec()
+}
+
+struct Collector(Mutex<Vec<u8>>);
+
+impl Target for Collector {
+    fn write(&self, position: u64, bytes: &[u8]) -> Result<()> {
+        self.0.lock()[position as usize..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn write_zeros(&self, range: Range<u64>) -> Result<()> {
+        self.0.lock()[range.start as usize..range.end as usize].fill(0);
+        Ok(())
+    }
+}
+
+fn whole(bytes: &[u8]) -> Vec<Range<u64>> {
+    std::iter::once(0..bytes.len() as u64).collect()
+}
+
+proptest! {
+    #![proptest_config(seeded(128))]
+
+    #[test]
+    fn any_memory_comes_back_whatever_was_precopied(
+        (memory, stale) in (recipes(), recipes()),
+        (threads, buffered, zstd, on_tmpfs) in any::<(bool, bool, bool, bool)>(),
+        bounds in any::<[prop::sample::Index; 2]>(),
+    ) {
+        let (memory, stale) = (build(memory), build(stale));
+        let directory = if on_tmpfs { tempfile::tempdir_in("/dev/shm").unwrap() } else { scratch() };
+        let compression = if zstd { Compression::Zstd } else { Compression::None };
+        let options = Options { restrictions: Restrictions { threads, buffered }, compression, parent: None };
+        let (writer, go_on) = (Writer::create(directory.path(), options).unwrap(), AtomicBool::new(false));
+        let earlier = [&stale[..stale.len() / PAGE * PAGE], &memory[..memory.len() / 2]].concat();
+        writer.scan(&file_with(&earlier), &whole(&earlier), 3, &go_on).unwrap();
+        writer.add_file("memory", &file_with(&memory), &go_on).unwrap();
+        let totals = writer.publish(Facts::new()).unwrap();
+
+        let nonzero = memory.chunks(PAGE).filter(|page| page.iter().any(|byte| *byte != 0)).count() * PAGE;
+        prop_assert!(totals.sizes.stored_bytes <= nonzero as u64);
+        prop_assert!(read(directory.path(), "memory").unwrap() == memory);
+        let loader = loader(directory.path()).unwrap();
+        prop_assert!(verify(&loader).unwrap().is_empty());
+        prop_assert_eq!(files(directory.path()).len(), loader.snapshot().pack_count() + 2);
+
+        let [a, b] = bounds.map(|bound| bound.index(memory.len() + 1));
+        let (part, collector) = (a.min(b)..a.max(b), Arc::new(Collector(Mutex::new(vec![0xee; a.abs_diff(b)]))));
+        loader.load_and_wait(loader.snapshot().stream("memory").unwrap(), part.start as u64..part.end as u64, collector.clone()).unwrap();
+        prop_assert!(*collector.0.lock() == memory[part]);
+    }
+}
+
+#[test]
+fn chunks_depend_on_content_alone_not_on_threads_position_or_zeros() {
+    let (directory, memory) = (scratch(), noise(1, 40 * MIB));
+    let (writer, go_on) = (Writer::create(directory.path(), Options::default()).unwrap(), AtomicBool::new(false));
+    writer.scan(&file_with(&memory), &whole(&memory), 1, &go_on).unwrap();
+    let spread: Vec<u8> = memory.chunks(7 * PAGE).flat_map(|run| [run, &[0; PAGE]].concat()).collect();
+    writer.scan(&file_with(&spread), &whole(&spread), 5, &go_on).unwrap();
+    assert_eq!(writer.written_bytes(), 40 * MIB as u64);
+
+    let shifted = [noise(2, 3 * PAGE), memory].concat();
+    writer.scan(&file_with(&shifted), &whole(&shifted), 5, &go_on).unwrap();
+    assert!(writer.written_bytes() < 42 * MIB as u64);
+}
+
+#[test]
+fn each_kind_of_data_gets_its_codec_and_repeats_are_stored_once() {
+    use super::super::codec::Codec;
+    for (bytes, codec, most) in [
+        (noise(1, 8 * MIB), Codec::None, 1.0),
+        (weights(1, 8 * MIB), Codec::Planes, 0.72),
+        (text(1, 8 * MIB), Codec::Zstd, 0.3),
+    ] {
+        let (directory, options) = (scratch(), Options { compression: Compression::Zstd, ..Options::default() });
+        let stored = write(directory.path(), options, &[("a", &bytes), ("b", &bytes)]).unwrap().sizes.stored_bytes;
+        assert!(stored as f64 <= most * bytes.len() as f64, "{codec:?}: {stored}");
+        assert_eq!(Snapshot::open(directory.path()).unwrap().index.chunks[0].codec, codec);
+    }
+}
+
+#[test]
+fn an_unpublished_snapshot_leaves_only_what_was_there() {
+    let directory = scratch();
+    let (theirs, leftover) = (directory.path().join("notes.pack"), directory.path().join(format!("{:032x}.pack", 7)));
+    [&theirs, &leftover].iter().for_each(|path| std::fs::write(path, "x").unwrap());
+    for path in [directory.path().into(), directory.path().join("new/nested")] {
+        let writer = Writer::create(&path, Options::default()).unwrap();
+        writer.add_file("a", &file_with(&noise(1, MIB)), &AtomicBool::new(false)).unwrap();
+        writer.fail("no luck".into());
+        assert_eq!(writer.publish(Facts::new()).unwrap_err().to_string(), "no luck");
+    }
+    assert_eq!(files(directory.path()), [theirs]);
+}
