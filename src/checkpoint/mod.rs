@@ -140,6 +140,9 @@ impl Checkpoint<'_> {
         let mut phases = Phases::default();
         self.shorten_pause().await?;
         self.run_hook().await?;
+        if self.request.leave_running {
+            self.writer.hurry();
+        }
         self.pause().await?;
         let paused = Instant::now();
         self.save().await?;

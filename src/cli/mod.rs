@@ -26,9 +26,9 @@ Any other verb, and runsc's global flags before the verb, go to runsc unchanged.
 through RUNSNAP_RUNSC or PATH.
 
 Examples:
-  runsnap run --detach --bundle ./bundle server
+  runsnap run --detach --bundle /srv/bundle server
   runsnap checkpoint --image-path ./snapshot server
-  runsnap restore --image-path ./snapshot --bundle ./bundle --detach clone
+  runsnap restore --image-path ./snapshot --bundle /srv/bundle --detach clone
   runsnap verify ./snapshot";
 
 /// Fast, verified snapshots of gVisor sandboxes, GPU state included

@@ -117,7 +117,8 @@ impl Loader {
 
         let (jobs, queue) = unbounded();
         let (steps, ready) = unbounded();
-        for _ in 0..Self::threads() {
+        // More than cores, since making a huge page sleeps in the kernel.
+        for _ in 0..(2 * Self::threads()).clamp(6, BUFFERS / 2) {
             let (shared, ready) = (shared.clone(), ready.clone());
             Builder::new().name("verify".into()).spawn(move || shared.work(&ready))?;
         }

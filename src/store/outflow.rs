@@ -27,6 +27,8 @@ struct State {
     flying_bytes: u64,
     synced_bytes: u64,
     unsynced_files: Vec<Arc<DiskFile>>,
+    /// Set while somebody waits for the writes but not for the sync.
+    hurrying: bool,
     failure: Option<String>,
 }
 
@@ -57,7 +59,7 @@ impl Outflow {
         while !stop.wait(Duration::from_millis(5)) {
             let mut state = self.state.lock();
             let ended = state.started_bytes - state.flying_bytes;
-            if ended - state.synced_bytes < SYNC_STEP {
+            if state.hurrying || ended - state.synced_bytes < SYNC_STEP {
                 continue;
             }
             let files = std::mem::take(&mut state.unsynced_files);
@@ -78,7 +80,11 @@ impl Outflow {
     /// Whether the storage is what the snapshot waits for, so that the cores have time to spare.
     pub fn is_backed_up(&self) -> bool {
         let state = self.state.lock();
-        state.flying_bytes >= LONG_QUEUE || state.started_bytes - state.synced_bytes >= LONG_FLUSH
+        state.flying_bytes >= LONG_QUEUE || (!state.hurrying && state.started_bytes - state.synced_bytes >= LONG_FLUSH)
+    }
+
+    pub fn hurry(&self) {
+        self.state.lock().hurrying = true;
     }
 
     pub fn started_bytes(&self) -> u64 {

@@ -187,6 +187,11 @@ impl Writer {
         self.outflow.started_bytes()
     }
 
+    /// Leaves all syncing to `publish`, so that a write cache can shorten a pause.
+    pub fn hurry(&self) {
+        self.outflow.hurry();
+    }
+
     /// Notes what is on disk by now, for `Totals::early_bytes`.
     pub fn mark(&self) {
         let packs = self.packs.lock();
