@@ -30,8 +30,7 @@ enum CompressionChoice {
 }
 
 #[derive(clap::Args)]
-#[command(mut_arg("verify_parent", boolean))]
-#[command(mut_arg("json", boolean), mut_arg("leave_running", boolean), mut_arg("keep_gpu_buffer", boolean))]
+#[command(mut_args(boolean))]
 #[command(after_help = "Every other flag of `runsc checkpoint` is accepted too, and keeps its meaning.")]
 pub struct Arguments {
     /// The container
@@ -126,7 +125,7 @@ async fn write_stock_image(runsc: &Runsc, request: &Request, reason: &str, forma
     let status = wrapper::run(runsc.command("checkpoint", &flags, &request.id)).await?;
     if format.json && status.success() {
         output::print_json(
-            &serde_json::json!({"stock_image": std::path::absolute(&request.directory)?, "container": state.id}),
+            &serde_json::json!({"stock_image": std::path::absolute(&request.directory)?.to_string_lossy(), "container": state.id}),
         )?;
     }
     Ok(wrapper::mirror(status))

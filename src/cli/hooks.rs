@@ -6,7 +6,7 @@ use super::output::Format;
 use crate::runsc::programs;
 
 #[derive(clap::Args)]
-#[command(mut_arg("json", super::boolean))]
+#[command(mut_args(super::boolean))]
 pub struct Arguments {
     /// Where to put them; created if need be
     directory: PathBuf,

@@ -143,8 +143,11 @@ fn parse(verb: &str, words: &[OsString]) -> Result<(Verb, Flags), clap::Error> {
     Ok((Cli::from_arg_matches(&matches)?.verb, Flags(theirs)))
 }
 
-/// Makes an option one of Go's booleans: `--flag`, or `--flag=false`.
+/// Makes a switch one of Go's booleans: `--flag`, or `--flag=false`.
 fn boolean(option: clap::Arg) -> clap::Arg {
+    if !matches!(option.get_action(), clap::ArgAction::SetTrue) {
+        return option;
+    }
     option
         .action(clap::ArgAction::Set)
         .num_args(0..=1)

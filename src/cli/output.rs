@@ -18,7 +18,7 @@ pub struct Format {
 }
 
 #[derive(clap::Args)]
-#[command(mut_arg("json", super::boolean))]
+#[command(mut_args(super::boolean))]
 pub struct SnapshotArguments {
     /// The snapshot's directory
     pub directory: PathBuf,

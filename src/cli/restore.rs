@@ -15,7 +15,7 @@ Every flag of `runsc restore` is accepted too, and keeps its meaning. Among them
       --background=false  Load and verify every page before the container runs";
 
 #[derive(clap::Args)]
-#[command(mut_arg("json", boolean), after_help = RUNSC_FLAGS)]
+#[command(mut_args(boolean), after_help = RUNSC_FLAGS)]
 pub struct Arguments {
     /// The id for the restored container
     id: String,

@@ -12,15 +12,13 @@ use super::{ClientFile, Image, ImageFile, PAGES_FILE, Submission};
 use crate::disk::Direction;
 use crate::ranges;
 use crate::store::Loader;
-use crate::sys::{self, MIB};
+use crate::sys::MIB;
 
 const STATE_LIMITS: Limits = Limits { io_bytes: 2 * MIB as u32, ranges: 1, parallel: 4 };
 
 /// Reads are large, so that few chunks straddle two and are loaded twice. They are few, because
 /// the wire has no priorities: a page that somebody waits for queues behind all that is in flight.
-pub(super) fn pages_limits() -> Limits {
-    Limits { io_bytes: 16 * MIB as u32, ranges: 1024, parallel: sys::cores().clamp(4, 8) as u32 }
-}
+pub(super) const PAGES_LIMITS: Limits = Limits { io_bytes: 16 * MIB as u32, ranges: 1024, parallel: 8 };
 
 pub struct Load<'a> {
     pub loader: Arc<Loader>,
@@ -76,7 +74,7 @@ impl Source {
 
 impl ImageFile for Source {
     fn limits(&self) -> Limits {
-        if self.holds_memory() { pages_limits() } else { STATE_LIMITS }
+        if self.holds_memory() { PAGES_LIMITS } else { STATE_LIMITS }
     }
 
     fn register(&self, file: ClientFile) -> Result<()> {

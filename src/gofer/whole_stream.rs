@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use crossbeam_channel::{Receiver, bounded};
 
-use super::load::{Source, pages_limits};
+use super::load::{PAGES_LIMITS, Source};
 use super::{ClientFile, ImageFile, Submission};
 use crate::store::Loader;
 
@@ -20,7 +20,7 @@ pub fn load_into(
     huge: bool,
     mut on_progress: impl FnMut(u64) -> Result<()>,
 ) -> Result<()> {
-    let (size, limits) = (loader.snapshot().stream(name)?.len(), pages_limits());
+    let (size, limits) = (loader.snapshot().stream(name)?.len(), PAGES_LIMITS);
     let source = Source::open(loader.clone(), name)?;
     source.register(ClientFile {
         file: memory,

@@ -14,6 +14,7 @@ use super::flags::Flags;
 use super::spec::{ADDED_ANNOTATION, Spec};
 use super::{Runsc, State, programs};
 use crate::gpu::exchange::Exchange;
+use crate::sys::files::absolute_text_path;
 
 /// Our `argv[0]` as that hook.
 pub const CLEANUP_NAME: &str = "runsnap-cleanup";
@@ -72,7 +73,7 @@ impl Bundle {
                 // Without the mount, buffers stay in the sandbox's memory, and the report says so.
                 let _ = bundle.exchange().mount(crate::gpu::topology::common_node(&crate::gpu::topology::of(&spec)));
             }
-            let cleanup = json!({"path": std::env::current_exe()?, "args": [CLEANUP_NAME, bundle.path]});
+            let cleanup = json!({"path": absolute_text_path(&std::env::current_exe()?)?, "args": [CLEANUP_NAME, absolute_text_path(&bundle.path)?]});
             spec.detach_from(user_bundle);
             spec.add(&bundle.programs(), &bundle.exchange().path, &digest, cleanup)?;
             // The environment in a spec often holds secrets.

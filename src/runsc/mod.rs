@@ -22,7 +22,7 @@ use serde::Deserialize;
 use flags::Flags;
 
 /// The first release that lets another program be its checkpoint gofer.
-const OLDEST_RELEASE: u32 = 2026_07_21;
+const OLDEST_RELEASE: u32 = 20260721;
 const INSTALL_HINT: &str = "install a current gVisor release, or name one in RUNSNAP_RUNSC";
 
 #[derive(Clone)]

@@ -81,7 +81,7 @@ impl Manifest {
     pub fn decode(bytes: &[u8], path: &Path) -> Result<Self> {
         let damage = |problem: String| Damage::new(path, 0, problem);
         let parts = bytes.strip_prefix(PREFIX.as_bytes()).and_then(|rest| rest.split_at_checked(CHECKSUM_LEN));
-        if !parts.is_some_and(|(checksum, rest)| checksum == blake3::hash(rest).to_hex().as_bytes()) {
+        if parts.is_none_or(|(checksum, rest)| checksum != blake3::hash(rest).to_hex().as_bytes()) {
             return Err(damage("it does not match its checksum".into()).into());
         }
         #[derive(Deserialize)]

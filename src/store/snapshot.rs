@@ -26,7 +26,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn open(path: &Path) -> Result<Self> {
-        let path = std::path::absolute(path)?;
+        let path = crate::sys::files::absolute_text_path(path)?;
         let manifest_path = path.join(manifest::FILE_NAME);
         match manifest_path.symlink_metadata() {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(unreadable(&path, error)),

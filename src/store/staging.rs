@@ -27,7 +27,7 @@ pub struct Staging {
 
 impl Staging {
     pub fn claim(path: &Path) -> Result<Self> {
-        let path = std::path::absolute(path)?;
+        let path = crate::sys::files::absolute_text_path(path)?;
         let unwritable = || format!("cannot write to {}; choose a directory that you can write to", path.display());
         let created = path.ancestors().take_while(|ancestor| !ancestor.exists()).map(PathBuf::from).collect();
         DirBuilder::new().recursive(true).mode(0o700).create(&path).with_context(unwritable)?;

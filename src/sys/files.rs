@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -62,4 +63,11 @@ pub fn raise_open_file_limit() {
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     io::Read::read_exact(&mut File::open("/dev/urandom")?, &mut bytes).map(|()| bytes)
+}
+
+/// Paths go into JSON, so they must be text.
+pub fn absolute_text_path(path: &Path) -> anyhow::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    anyhow::ensure!(path.to_str().is_some(), "{} is not valid UTF-8; choose another name", path.display());
+    Ok(path)
 }

@@ -23,6 +23,15 @@ pub fn seconds<T>(work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
     work().map(|outcome| (began.elapsed().as_secs_f64(), outcome))
 }
 
+/// A virtual machine gives free memory back to its host within seconds, and the next user pays
+/// several times over for it. Touching it first takes that lottery out of both sides' restores.
+pub fn warm_free_memory(bytes: u64) -> Result<()> {
+    let mut memory = memmap2::MmapMut::map_anon(bytes as usize * 5 / 4)?;
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    std::hint::black_box(&mut memory).chunks_mut(4096).for_each(|page| page[0] = 1);
+    Ok(())
+}
+
 /// What a checkpoint wrote, as a share of what a snapshot without a parent or compression holds.
 pub fn written_percent(report: &Value) -> f64 {
     let [written, image, zeros] =
@@ -126,6 +135,9 @@ impl Side<'_> {
         })?;
         succeed(testbed.command(Tool::Runsc, "delete").arg(&self.sandbox.id))?;
         storage::make_cold(image)?;
+        if !self.has_gpu {
+            warm_free_memory(bytes_in(image))?;
+        }
 
         let flags = if self.tool == Tool::Runsc { vec![stock_restore_flag(storage)] } else { Vec::new() };
         let began = Instant::now();

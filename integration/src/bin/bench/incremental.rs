@@ -6,7 +6,7 @@ use anyhow::Result;
 use runsnap_integration::{Sandbox, Spec, Testbed, Tool, bytes_in, files_in};
 
 use crate::Options;
-use crate::cycle::{seconds, stock_checkpoint, stock_restore_flag, written_percent};
+use crate::cycle::{seconds, stock_checkpoint, stock_restore_flag, warm_free_memory, written_percent};
 use crate::storage::{self, Storage};
 use crate::table::Table;
 
@@ -35,6 +35,7 @@ pub fn pause(testbed: &Testbed, options: &Options, storage: &Storage, table: &mu
 
 fn cold_restore(testbed: &Testbed, image: &Path, original: &Sandbox) -> Result<f64> {
     storage::make_cold(image)?;
+    warm_free_memory(bytes_in(image))?;
     let restore = || {
         testbed
             .restore(Tool::Runsnap, image, &original.bundle, &[])
@@ -87,6 +88,7 @@ pub fn compression(testbed: &Testbed, options: &Options, storage: &Storage, tabl
                     .snapshot(&image, &[if side == Tool::Runsc { "--compression=none" } else { "--compression=auto" }])
             })?;
             storage::make_cold(&image)?;
+            warm_free_memory(options.size << 19)?;
             let (restore, restored) = seconds(|| {
                 testbed
                     .restore(Tool::Runsnap, &image, &sandbox.bundle, &[])
@@ -121,6 +123,7 @@ pub fn clones(testbed: &Testbed, options: &Options, storage: &Storage, table: &m
             for file in files_in(image).iter().filter(|_| warm) {
                 std::io::copy(&mut std::fs::File::open(file)?, &mut std::io::sink())?;
             }
+            warm_free_memory(options.size << 20)?;
             let restore = || {
                 let launch = |_| testbed.launch_restore(tool, image, &original.bundle, &["--detach", flag]);
                 let mut clones = (0..CLONES).map(launch).collect::<Result<Vec<_>>>()?;
