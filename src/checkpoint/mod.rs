@@ -204,7 +204,9 @@ impl Checkpoint<'_> {
             let (refusal, flags) =
                 (Refusal::default(), self.subject.flags.without(&CUDA_FLAGS).with("leave-running", "true"));
             let outcome = self.saver.save_in_vain(&flags, refusal.clone()).await;
-            if !refusal.reached_pause() {
+            // A running GPU can make runsc give up after the hook but before it reaches us.
+            let past_hook = |error: &anyhow::Error| error.to_string().contains("unsavable mappings");
+            if !refusal.reached_pause() && !outcome.as_ref().is_err_and(past_hook) {
                 outcome.context("the save hook failed")?;
             }
         }

@@ -57,12 +57,12 @@ fn a_full_disk_leaves_the_workload_with_its_gpu() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn a_snapshot_restores_with_the_library_that_it_was_saved_with() {
+fn a_snapshot_taken_with_a_hook_restores_with_the_library_that_it_was_saved_with() {
     let testbed = testbed();
     let (mut sandbox, snapshot) =
         (testbed.start(Tool::Runsnap, &gpu_spec("--gpu 256")).unwrap(), testbed.path("snapshot"));
     let expected = sandbox.confirm("check").unwrap();
-    sandbox.snapshot(&snapshot, &[]).unwrap();
+    sandbox.snapshot(&snapshot, &["--save-restore-exec-argv=/workload hook"]).unwrap();
     // With RUNSNAP_OTHER_BUILD, a runsnap whose library differs does the restore.
     let mut other = crate::support::testbed();
     other.runsnap = std::env::var_os("RUNSNAP_OTHER_BUILD").map_or(other.runsnap.clone(), Into::into);
