@@ -84,7 +84,7 @@ struct Job {
 }
 
 enum Step {
-    Read(Job, Buffer),
+    Read(Job),
     Deliver(Job, Buffer, Result<(), TransferError>),
 }
 
@@ -94,6 +94,7 @@ struct Shared {
     packs: Vec<Arc<DiskFile>>,
     /// Whether a read is only a memory copy, best made by the core that then hashes the bytes.
     in_memory: bool,
+    pool: Pool,
     readership: Readership,
 }
 
@@ -110,7 +111,8 @@ impl Loader {
         let packs = snapshot.index.packs.iter().map(open).collect::<Result<Vec<_>>>()?;
         let in_memory = engine.is_inline() || is_mostly_cached(&packs);
         let readership = Readership::join(File::open(snapshot.path.join(super::index::FILE_NAME))?);
-        let shared = Arc::new(Shared { snapshot, engine, packs, in_memory, readership });
+        let shared =
+            Arc::new(Shared { snapshot, engine, packs, in_memory, pool: Pool::new(BUFFERS, BUFFER)?, readership });
         if in_memory {
             shared.go_buffered();
         }
@@ -122,8 +124,8 @@ impl Loader {
             let (shared, ready) = (shared.clone(), ready.clone());
             Builder::new().name("verify".into()).spawn(move || shared.work(&ready))?;
         }
-        let (dispatcher, pool) = (shared.clone(), Pool::new(BUFFERS, BUFFER)?);
-        Builder::new().name("dispatch".into()).spawn(move || dispatcher.dispatch(&queue, &pool, &steps))?;
+        let dispatcher = shared.clone();
+        Builder::new().name("dispatch".into()).spawn(move || dispatcher.dispatch(&queue, &steps))?;
         Ok(Self { shared, jobs })
     }
 
@@ -210,17 +212,16 @@ impl Shared {
         self.packs.iter().for_each(|pack| drop(pack.go_buffered()));
     }
 
-    fn dispatch(&self, queue: &Receiver<Job>, pool: &Pool, steps: &Sender<Step>) {
+    fn dispatch(&self, queue: &Receiver<Job>, steps: &Sender<Step>) {
         for job in queue {
             // Through the page cache, clones that start together read the disk once between them.
             if self.engine.method().direct && self.readership.has_others() {
                 self.go_buffered();
             }
-            let (buffer, steps) = (pool.take(), steps.clone());
             if self.in_memory {
-                let _ = steps.send(Step::Read(job, buffer));
+                let _ = steps.send(Step::Read(job));
             } else {
-                let transfers = self.transfers(&job.plan);
+                let (buffer, transfers, steps) = (self.pool.take(), self.transfers(&job.plan), steps.clone());
                 let done = Box::new(move |buffer, outcome| drop(steps.send(Step::Deliver(job, buffer, outcome))));
                 self.engine.submit(Request { direction: Direction::Read, buffer, transfers, done });
             }
@@ -230,7 +231,9 @@ impl Shared {
     fn work(&self, ready: &Receiver<Step>) {
         for step in ready {
             let (read, buffer, job) = match step {
-                Step::Read(job, mut buffer) => {
+                Step::Read(job) => {
+                    // Taken only now, it is the one that this core has just used.
+                    let mut buffer = self.pool.take();
                     (disk::transfer_now(Direction::Read, &mut buffer, &self.transfers(&job.plan)), buffer, job)
                 }
                 Step::Deliver(job, buffer, read) => (read, buffer, job),

@@ -68,3 +68,17 @@ fn a_snapshot_taken_with_a_hook_restores_with_the_library_that_it_was_saved_with
     other.runsnap = std::env::var_os("RUNSNAP_OTHER_BUILD").map_or(other.runsnap.clone(), Into::into);
     restored(&other, &snapshot, &sandbox.bundle, &expected);
 }
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_damaged_gpu_buffer_never_gives_a_result() {
+    let testbed = testbed();
+    let (sandbox, snapshot) =
+        (testbed.start(Tool::Runsnap, &gpu_spec("--gpu 2048")).unwrap(), testbed.path("snapshot"));
+    sandbox.snapshot(&snapshot, &[]).unwrap();
+    let (pack, len) = largest_pack(&snapshot);
+    flip_bit(&pack, len / 2);
+    let mut clone = testbed.launch_restore(Tool::Runsnap, &snapshot, &sandbox.bundle, &[]).unwrap();
+    assert_eq!(clone.ask("check").ok(), None);
+    assert_eq!(clone.launcher.wait().unwrap().code(), Some(120));
+}
