@@ -33,6 +33,11 @@ pub fn try_each_in_parallel<I: ExactSizeIterator + Send>(
     in_parallel(threads, |_| std::iter::from_fn(|| items.lock().next()).try_for_each(&work)).into_iter().collect()
 }
 
+/// The control plane needs one thread; the data path has its own.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
 /// A request to a background thread to end early.
 #[derive(Default)]
 pub struct Stop {
@@ -78,6 +83,12 @@ impl<T: Send + 'static> Background<T> {
 
     pub fn is_finished(&self) -> bool {
         self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    /// Asks the work to end, and returns what it gives.
+    pub fn stop(self) -> Result<T> {
+        self.stop.set();
+        self.finish()
     }
 
     /// Lets the work run to its end.

@@ -3,38 +3,52 @@
 //! A plain `runsc checkpoint` kills the sandbox even if the save fails. So we pause, save with
 //! `--leave-running`, and end the container only once the snapshot is durable.
 
+mod journal;
 mod overlap;
 mod preflight;
+mod recovery;
+mod report;
 mod saver;
+pub mod standalone;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use serde::Serialize;
+use nix::sys::signal::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::disk::IoMethod;
 use crate::error::WorkloadStuck;
 use crate::facts::Facts;
-use crate::gofer::IMAGE_FILES;
-use crate::gofer::save::{Refusal, Save};
-use crate::gpu::{self, record};
+use crate::gofer::save::Save;
+use crate::gofer::{Kind, memory};
+use crate::meter::timeline::Span;
+use crate::meter::{self, Counter};
+use crate::runsc::Runsc;
+use crate::runsc::call::Killed;
 use crate::runsc::flags::Flags;
-use crate::runsc::{Runsc, run_quietly};
-use crate::store::{self, Compression, Parent, Sizes, Totals, Writer};
+use crate::store::{self, Compression, Parent, Totals, Writer};
+use crate::sys::confine::Needs;
+use crate::{gpu, watchdog};
+use journal::{Debt, Journal};
 use overlap::Overlap;
 use preflight::Subject;
 pub use preflight::cuda_flags;
+pub use recovery::before_resume;
+pub use report::Report;
+use report::{Phases, Preparations};
 use saver::Saver;
 
 const HOOK_FLAGS: [&str; 2] = ["save-restore-exec-argv", "save-restore-exec-timeout"];
 const CUDA_FLAGS: [&str; 2] = ["cuda-checkpoint-path", "cuda-checkpoint-sequential"];
+/// Dying of these would leave the container paused, so they fail the save instead.
+const INTERRUPTIONS: [Signal; 5] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGXFSZ];
 /// As long as runsc itself waits.
 const EXIT_PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Request {
+    pub kind: Kind,
     pub id: String,
     pub directory: PathBuf,
     pub leave_running: bool,
@@ -47,85 +61,42 @@ pub struct Request {
     pub flags: Flags,
 }
 
-#[derive(Serialize)]
-pub struct Report {
-    pub snapshot: PathBuf,
-    pub container: String,
-    pub status: &'static str,
-    pub seconds: f64,
-    pub phases: Phases,
-    #[serde(flatten)]
-    pub sizes: Sizes,
-    pub written_bytes: u64,
-    pub precopied_bytes: u64,
-    pub io: IoMethod,
-    pub gpu: Vec<record::Process>,
-}
-
-/// In seconds. With `--leave-running`, `publish` and `release` run at the same time.
-#[derive(Default, Serialize)]
-pub struct Phases {
-    /// From the start until the sandbox is paused, the hook included.
-    pub prepare: f64,
-    /// From then until the memory is final: the GPU's checkpoint.
-    pub suspend: f64,
-    /// Reading and hashing the paused sandbox.
-    pub save: f64,
-    /// The last writes, and the sync.
-    pub publish: f64,
-    /// Resuming the container, or ending it.
-    pub release: f64,
-}
-
 struct Checkpoint<'a> {
-    runsc: &'a Runsc,
+    /// Tethered to the journal.
+    runsc: Runsc,
     request: &'a Request,
     subject: Subject,
     writer: Arc<Writer>,
     overlap: Arc<Overlap>,
-    saver: Saver<'a>,
-    /// Set while the container is owed a `resume`.
-    paused_by_us: bool,
+    saver: Saver,
+    journal: Arc<Journal>,
 }
 
 pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
     let began = Instant::now();
-    let subject = preflight::check(runsc, request).await?;
-    let saver = Saver::new(runsc, &subject.state.id)?;
-    let restrictions = crate::disk::Restrictions::from_environment()?;
-    let parent = request.parent.as_ref().map(|path| Parent::open(path, request.verify_parent, restrictions));
-    let parent = parent.transpose().context("cannot use the parent")?;
-    let writer = Arc::new(Writer::create(
-        &request.directory,
-        store::Options { restrictions, compression: request.compression, parent },
-    )?);
-    fail_on_signals(&writer)?;
-    let overlap = Arc::new(Overlap::start(&writer, &subject, request)?);
-    let mut checkpoint = Checkpoint { runsc, request, subject, writer, overlap, saver, paused_by_us: false };
-
+    meter::begin_phase("prepare", 0);
+    let listeners = INTERRUPTIONS.map(|kind| signal(SignalKind::from_raw(kind as i32)));
+    let checkpoint = Checkpoint::prepare(runsc, request).await?;
+    for listener in listeners {
+        let (mut listener, writer) = (listener?, checkpoint.writer.clone());
+        tokio::spawn(
+            async move { listener.recv().await.map(|()| writer.fail("the checkpoint was interrupted".into())) },
+        );
+    }
+    checkpoint.arrange_rescue(runsc);
     let outcome = checkpoint.take(began).await;
     checkpoint.overlap.stop();
     let outcome = match outcome {
         Err(error) => Err(checkpoint.recover(error).await),
         report => report,
     };
+    gpu::record::add_to_timeline(&checkpoint.overlap.record());
     if let Some(bundle) = &checkpoint.subject.bundle {
         let _ =
             bundle.exchange().tidy(outcome.as_ref().map_or(&checkpoint.subject.state.status, |report| report.status));
     }
+    watchdog::clear_rescue();
     outcome
-}
-
-/// Dying here would leave the container paused, so a signal fails the save instead.
-fn fail_on_signals(writer: &Arc<Writer>) -> Result<()> {
-    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
-        let (mut listener, writer) = (signal(kind)?, writer.clone());
-        tokio::spawn(async move {
-            listener.recv().await;
-            writer.fail("the checkpoint was interrupted".into());
-        });
-    }
-    Ok(())
 }
 
 async fn timed<T>(seconds: &mut f64, work: impl Future<Output = T>) -> T {
@@ -135,14 +106,62 @@ async fn timed<T>(seconds: &mut f64, work: impl Future<Output = T>) -> T {
     outcome
 }
 
-impl Checkpoint<'_> {
-    async fn take(&mut self, began: Instant) -> Result<Report> {
-        let mut phases = Phases::default();
-        self.shorten_pause().await?;
-        self.run_hook().await?;
+impl<'a> Checkpoint<'a> {
+    /// Everything that can be refused before the workload is touched.
+    async fn prepare(runsc: &Runsc, request: &'a Request) -> Result<Self> {
+        let (runsc_version, state, ()) =
+            tokio::join!(runsc.version(), runsc.state(&request.id), recovery::sweep(runsc));
+        let (runsc_version, mut state) = (runsc_version?, state?);
+        preflight::check_status(&state)?;
+        let journal = Arc::new(Journal::lock(runsc, &state)?);
+        // It may be paused by a checkpoint that has died, or that has ended just now.
+        if recovery::put_right(runsc, &journal).await? || state.status == "paused" {
+            state = runsc.state(&request.id).await?;
+        }
+        let subject = preflight::check(runsc, request, state, runsc_version)?;
+        journal.begin(&subject.state.id, &request.directory, subject.patience)?;
+        let runsc = runsc.tethered(journal.tether.clone());
+        let saver = Saver::new(&runsc, &subject.state.id, &journal.path, subject.patience)?;
+
+        let restrictions = crate::disk::Restrictions::from_settings()?;
+        let parent = request.parent.as_ref().map(|path| Parent::open(path, request.verify_parent, restrictions));
+        let parent = parent.transpose().context("cannot use the parent")?;
+        let options = store::Options { restrictions, compression: request.compression, parent, memory_limit: None };
+        let writer = Arc::new(Writer::create(&request.directory, options)?);
+        let memory = (request.kind == Kind::Sandbox).then(|| memory::open_main_memory(subject.state.pid)).flatten();
+        // A hook may be there to free memory.
+        memory.iter().filter(|_| !subject.has_hook).try_for_each(|memory| preflight::check_space(&writer, memory))?;
+        let overlap = Arc::new(Overlap::start(&writer, &subject, request, memory)?);
+        Ok(Self { runsc, request, subject, writer, overlap, saver, journal })
+    }
+
+    /// After a stall any of our threads may be stuck for good, so the watchdog does what the next
+    /// runsnap would do had this one been killed. The journal stays, for that one to remove the data.
+    fn arrange_rescue(&self, runsc: &Runsc) {
+        let (runsc, journal, writer, line) =
+            (runsc.clone(), self.journal.clone(), self.writer.clone(), self.saver.line.clone());
+        watchdog::set_rescue(move |cause| {
+            journal.tether.cut();
+            writer.fail(cause.to_string());
+            line.hang_up();
+            let take_over =
+                async { recovery::take_over(&runsc, &journal, &journal.entry().context("no journal")?).await };
+            match crate::workers::block_on(take_over) {
+                Ok(_) => cause,
+                Err(stuck) => cause.context(WorkloadStuck(format!("{stuck:#}; the checkpoint had failed"))),
+            }
+        });
+    }
+
+    async fn take(&self, began: Instant) -> Result<Report> {
+        let (mut phases, mut preparations) = (Phases::default(), Preparations::default());
+        timed(&mut preparations.precopy, self.shorten_pause()).await?;
+        timed(&mut preparations.hook, self.run_hook()).await?;
         if self.request.leave_running {
             self.writer.hurry();
         }
+        meter::begin_phase(if self.subject.has_cuda_phase { "suspend GPU" } else { "pause" }, 0);
+        let pause = Span::begin("workload", "paused");
         self.pause().await?;
         let paused = Instant::now();
         self.save().await?;
@@ -151,139 +170,185 @@ impl Checkpoint<'_> {
         phases.suspend = (memory_final - paused).as_secs_f64();
         phases.save = memory_final.elapsed().as_secs_f64();
 
-        let (totals, released, status) = if self.request.leave_running {
-            let resuming = std::mem::take(&mut self.paused_by_us);
-            let resume = async { if resuming { self.resume().await } else { Ok(()) } };
-            let (totals, released) =
-                tokio::join!(timed(&mut phases.publish, self.publish()), timed(&mut phases.release, resume));
-            let totals = match (totals, &released) {
-                (Err(error), Err(stuck)) => {
-                    return Err(error.context(WorkloadStuck(format!("{stuck:#}; and there is no snapshot"))));
-                }
-                (totals, _) => totals?,
-            };
-            (totals, released, if resuming { "running" } else { "paused" })
-        } else {
-            let totals = timed(&mut phases.publish, self.publish()).await?;
-            (
-                totals,
-                timed(&mut phases.release, self.end()).await,
-                if self.subject.is_paused() { "paused" } else { "stopped" },
-            )
-        };
+        meter::begin_phase("publish", 0);
+        let (totals, released) = self.publish_and_release(&mut phases, pause).await?;
         let snapshot = std::path::absolute(&self.request.directory)?;
         released.map_err(|error| {
             WorkloadStuck(format!("the snapshot in {} is whole, but {error:#}", snapshot.display()))
         })?;
-        let Totals { sizes, written_bytes, early_bytes: precopied_bytes, io } = totals;
-        let (container, seconds) = (self.subject.state.id.clone(), began.elapsed().as_secs_f64());
-        let gpu = self.overlap.record();
-        Ok(Report { snapshot, container, status, seconds, phases, sizes, written_bytes, precopied_bytes, io, gpu })
+        let (gpu, leave_running) = (self.overlap.record(), self.request.leave_running);
+        Ok(Report {
+            snapshot,
+            container: self.subject.state.id.clone(),
+            status: if self.subject.is_paused() {
+                "paused"
+            } else if leave_running {
+                "running"
+            } else {
+                "stopped"
+            },
+            seconds: began.elapsed().as_secs_f64(),
+            pause_seconds: phases.suspend + phases.save + if leave_running { phases.release } else { phases.publish },
+            bottleneck: phases.bottleneck(&preparations, !gpu.is_empty(), meter::waiting_share()),
+            phases,
+            sizes: totals.sizes,
+            scanned_bytes: Counter::Scanned.get(),
+            scanned_zero_bytes: Counter::Zero.get(),
+            reused_bytes: Counter::Reused.get(),
+            written_bytes: totals.written_bytes,
+            precopied_bytes: totals.early_bytes,
+            io: totals.io,
+            gpu,
+        })
+    }
+
+    /// The inner result is that of resuming or ending the container, which a whole snapshot outlives.
+    async fn publish_and_release(&self, phases: &mut Phases, pause: Span) -> Result<(Totals, Result<()>)> {
+        if !self.request.leave_running {
+            let totals = timed(&mut phases.publish, self.publish()).await?;
+            drop(pause);
+            meter::begin_phase("end", 0);
+            return Ok((totals, timed(&mut phases.release, self.end()).await));
+        }
+        let resume = async { (self.resume().await, drop(pause)).0 };
+        match tokio::join!(timed(&mut phases.publish, self.publish()), timed(&mut phases.release, resume)) {
+            (Err(error), Err(stuck)) => {
+                Err(error.context(WorkloadStuck(format!("{stuck:#}; and there is no snapshot"))))
+            }
+            (totals, released) => Ok((totals?, released)),
+        }
     }
 
     /// For a workload that goes on, the pause counts for more than the total time. With a hook,
     /// the pre-copy has that time instead.
     async fn shorten_pause(&self) -> Result<()> {
-        if self.request.leave_running && !self.subject.is_paused() && !self.subject.has_hook {
+        let Request { leave_running, kind, .. } = *self.request;
+        if leave_running && kind == Kind::Sandbox && !self.subject.is_paused() && !self.subject.has_hook {
+            meter::begin_phase("pre-copy", self.overlap.memory_bytes());
             // This makes the sentry learn which pages are resident, and so skip them in its scan.
-            let usage = run_quietly(self.runsc.without_log().command(
+            let usage = self.runsc.without_log().command(
                 "usage",
                 &Flags::default().with("full", "true"),
                 &self.subject.state.id,
-            ));
+            );
             let overlap = self.overlap.clone();
-            let (_, caught_up) = tokio::join!(usage, tokio::task::spawn_blocking(move || overlap.catch_up()));
+            let (_, caught_up) =
+                tokio::join!(self.runsc.run(usage), tokio::task::spawn_blocking(move || overlap.catch_up()));
             caught_up?;
         }
         Ok(())
     }
 
     /// A hook cannot run in a paused sandbox, so it gets a save of its own that goes no further.
-    async fn run_hook(&mut self) -> Result<()> {
-        if self.subject.has_hook {
-            let (refusal, flags) =
-                (Refusal::default(), self.subject.flags.without(&CUDA_FLAGS).with("leave-running", "true"));
-            let outcome = self.saver.save_in_vain(&flags, refusal.clone()).await;
-            // A running GPU can make runsc give up after the hook but before it reaches us.
-            let past_hook = |error: &anyhow::Error| error.to_string().contains("unsavable mappings");
-            if !refusal.reached_pause() && !outcome.as_ref().is_err_and(past_hook) {
-                outcome.context("the save hook failed")?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn pause(&mut self) -> Result<()> {
-        // After the hook, even an interrupted checkpoint pauses: resuming runs the hook's other half.
+    async fn run_hook(&self) -> Result<()> {
         if !self.subject.has_hook {
-            self.writer.check()?;
+            return Ok(());
         }
-        if !self.subject.is_paused() {
+        meter::begin_phase("hook", 0);
+        self.journal.owe(Debt::HookResume)?;
+        let flags = self.subject.flags.without(&CUDA_FLAGS).with("leave-running", "true");
+        let outcome = self.saver.save_in_vain(Kind::Sandbox, &flags).await;
+        if outcome.as_ref().is_err_and(|error| error.to_string().contains("save/restore binary")) {
+            self.journal.owe(Debt::Nothing)?;
+        }
+        outcome.context("the save hook failed")
+    }
+
+    async fn pause(&self) -> Result<()> {
+        // A signal that came while we were not listening is seen here.
+        tokio::task::yield_now().await;
+        self.writer.check()?;
+        // runsc saves file systems safely by itself, and a resume would run a hook that is not due.
+        let needs_pause = self.request.kind == Kind::Sandbox || !self.request.leave_running;
+        if needs_pause && !self.subject.is_paused() {
+            self.journal.owe(if self.subject.has_hook { Debt::HookResume } else { Debt::Resume })?;
             self.runsc.call("pause", &self.subject.state.id).await?;
-            self.paused_by_us = true;
         }
         Ok(())
     }
 
-    async fn save(&mut self) -> Result<()> {
-        let flags = self.subject.flags.without(&HOOK_FLAGS).with("leave-running", "true");
-        let outcome =
-            self.saver.save(&flags, Save { writer: self.writer.clone(), companion: self.overlap.clone() }).await;
+    async fn save(&self) -> Result<()> {
+        let (kind, flags) = (self.request.kind, self.subject.flags.without(&HOOK_FLAGS).with("leave-running", "true"));
+        let bundle = self.subject.bundle.iter().map(|bundle| bundle.path.clone());
+        let needs =
+            Needs { directories: bundle.chain([self.writer.directory().path.clone()]).collect(), network: false };
+        let outcome = self
+            .saver
+            .save(&flags, Save { kind, writer: self.writer.clone(), companion: self.overlap.clone() }, needs)
+            .await;
         self.overlap.stop();
         // Our own failure explains more than the errno that runsc saw. Only runsc's exit status
         // tells whether the files that it finalized are complete.
-        self.writer.check().and(outcome)?;
-        ensure!(IMAGE_FILES.iter().all(|name| self.writer.has_stream(name)), "runsc did not write a whole image");
+        if !outcome.as_ref().is_err_and(|error| error.is::<Killed>()) {
+            self.writer.check()?;
+        }
+        outcome?;
+        ensure!(kind.is_whole(|name| self.writer.has_stream(name)), "runsc did not write a whole image");
         Ok(())
     }
 
     async fn publish(&self) -> Result<Totals> {
         let Subject { state, spec, bundle, runsc_version, .. } = &self.subject;
+        let gpus = gpu::topology::of(spec);
         let facts = Facts {
-            created: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
-            runsnap_version: env!("CARGO_PKG_VERSION").into(),
+            kind: self.request.kind,
             runsc_version: runsc_version.clone(),
-            kernel: nix::sys::utsname::uname()?.release().to_string_lossy().into(),
+            host_digest: self.runsc.host_digest(),
+            spec_digest: Some(crate::runsc::spec_difference::digest(spec)),
             container_id: state.id.clone(),
             container_name: spec.container_name().map(String::from),
             gpu_hooks: bundle.is_some(),
-            gpus: gpu::topology::of(spec),
+            driver_version: gpus.first().and_then(|_| gpu::driver::version(Path::new("/"))),
+            gpus,
             gpu_buffers: self.overlap.gpu_buffers(),
+            ..Facts::of_this_run()
         };
         let (writer, facts) = (self.writer.clone(), facts.for_store()?);
         tokio::task::spawn_blocking(move || writer.publish(facts)).await?
     }
 
-    /// Returns once the GPU is back and the hook has run.
+    /// Unless the container was found paused.
     async fn resume(&self) -> Result<()> {
-        let resumed = self.runsc.call("resume", &self.subject.state.id).await;
-        resumed.map(drop).context("the container did not resume; delete it, and restore it from a snapshot")
+        if self.journal.debt() == Debt::Nothing {
+            return Ok(());
+        }
+        recovery::resume(&self.runsc, &self.journal, &self.subject.state.id).await
     }
 
     /// runsc refuses to kill a paused container. A save that fails kills its tasks as a successful
     /// one would, and they exit when they are resumed, without another instruction.
-    async fn end(&mut self) -> Result<()> {
-        let exit = crate::sys::process::ExitWatch::new(self.subject.state.pid);
-        let resuming = std::mem::take(&mut self.paused_by_us);
-        let refusal = Refusal::default();
-        let outcome = self.saver.save_in_vain(&Flags::default().with("compression", "none"), refusal.clone()).await;
-        if !refusal.reached_pause() {
-            return outcome.context("the container could not be ended and is still paused; resume or delete it");
-        }
-        if resuming {
-            self.resume().await?;
-            let exited = exit.map_or(true, |exit| exit.exits_within(EXIT_PATIENCE));
-            ensure!(exited, "the sandbox has not exited; delete the container");
-        }
+    async fn end(&self) -> Result<()> {
+        let (exit, kind) = (crate::sys::process::ExitWatch::new(self.subject.state.pid), self.request.kind);
+        let flags = if kind == Kind::Sandbox {
+            Flags::default().with("compression", "none")
+        } else {
+            self.subject.flags.clone()
+        };
+        let ended = self.saver.insist_in_vain(kind, &flags).await;
+        ended.context("the container could not be ended and is still paused; resume or delete it")?;
+        self.resume().await?;
+        let exited = self.subject.is_paused() || exit.map_or(true, |exit| exit.exits_within(EXIT_PATIENCE));
+        ensure!(exited, "the sandbox has not exited; delete the container");
         Ok(())
     }
 
     async fn recover(&self, error: anyhow::Error) -> anyhow::Error {
-        let resumed = if self.paused_by_us { self.resume().await } else { Ok(()) };
+        if error.is::<Killed>() {
+            self.saver.outwait_saves().await;
+        }
+        let is_stuck = error.is::<WorkloadStuck>();
+        let paid = if is_stuck {
+            Ok(false)
+        } else {
+            recovery::pay_debt(&self.runsc, &self.journal, &self.subject.state.id).await
+        };
         self.writer.discard();
-        match resumed {
+        match paid {
             Err(stuck) => error.context(WorkloadStuck(format!("{stuck:#}; the checkpoint had failed"))),
-            Ok(()) => error,
+            Ok(_) if !is_stuck && !self.journal.sandbox_lives() => {
+                error.context(WorkloadStuck("the sandbox has ended during the checkpoint".into()))
+            }
+            Ok(_) => error,
         }
     }
 }

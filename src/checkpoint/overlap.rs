@@ -9,14 +9,15 @@ use parking_lot::Mutex;
 
 use super::Request;
 use super::preflight::Subject;
+use crate::gofer::precopy;
 use crate::gofer::save::Companion;
-use crate::gofer::{memory, precopy};
 use crate::gpu::exchange::Exchange;
 use crate::gpu::saving::{Announcement, Settings};
 use crate::gpu::{Buffers, record};
 use crate::runsc::bundle::Bundle;
 use crate::runsc::programs;
 use crate::store::Writer;
+use crate::sys::files::committed_bytes;
 use crate::workers::Background;
 
 pub struct Overlap {
@@ -24,25 +25,20 @@ pub struct Overlap {
     catching_up: crossbeam_channel::Receiver<()>,
     gpu: Option<Announcement>,
     exchange: Option<Exchange>,
+    memory: Option<File>,
     paused_at: OnceLock<Instant>,
 }
 
 impl Overlap {
-    pub fn start(writer: &Arc<Writer>, subject: &Subject, request: &Request) -> Result<Self> {
+    pub fn start(writer: &Arc<Writer>, subject: &Subject, request: &Request, memory: Option<File>) -> Result<Self> {
         // With nothing to wait for and no pause to shorten, a pre-copy only hashes everything twice.
         let has_time = subject.has_hook || subject.has_cuda_phase || (request.leave_running && !subject.is_paused());
         let (caught_up, catching_up) = crossbeam_channel::bounded(0);
-        let memory = has_time.then(|| memory::open_main_memory(subject.state.pid)).flatten();
-        let precopy = memory.map(|memory| precopy::start(writer.clone(), memory, caught_up)).transpose()?;
+        let (memory, for_precopy) = (memory.as_ref().map(File::try_clone).transpose()?, memory.filter(|_| has_time));
+        let precopy = for_precopy.map(|memory| precopy::start(writer.clone(), memory, caught_up)).transpose()?;
         let mut gpu = None;
         if let Some(bundle) = &subject.bundle {
-            for name in programs::NAMES {
-                writer.add_file(
-                    &programs::stream_name(name),
-                    &File::open(bundle.programs().join(name))?,
-                    &Default::default(),
-                )?;
-            }
+            programs::store(&bundle.programs(), writer)?;
             if bundle.exchange().is_mounted() {
                 let settings = Settings {
                     on_host: request.gpu_buffer_on_host,
@@ -54,12 +50,18 @@ impl Overlap {
             }
         }
         let exchange = subject.bundle.as_ref().map(Bundle::exchange);
-        Ok(Self { precopy: Mutex::new(precopy), catching_up, gpu, exchange, paused_at: OnceLock::new() })
+        Ok(Self { precopy: Mutex::new(precopy), catching_up, gpu, exchange, memory, paused_at: OnceLock::new() })
     }
 
     /// Blocks until more pre-copying would not shorten the pause.
     pub fn catch_up(&self) {
         let _ = self.catching_up.recv();
+    }
+
+    /// About what a pass over the sandbox has to read.
+    pub fn memory_bytes(&self) -> u64 {
+        let on_host = self.memory.iter().flat_map(committed_bytes).sum::<u64>();
+        on_host + self.gpu.as_ref().map_or(0, Announcement::buffer_bytes)
     }
 
     pub fn paused_at(&self) -> Option<Instant> {
@@ -84,6 +86,7 @@ impl Companion for Overlap {
     fn paused(&self) -> Result<()> {
         self.paused_at.get_or_init(Instant::now);
         self.precopy.lock().take();
+        crate::meter::begin_phase("save", self.memory_bytes());
         self.gpu.iter().try_for_each(Announcement::paused)
     }
 

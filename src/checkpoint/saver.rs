@@ -3,65 +3,152 @@
 //! The gofer that runsc starts only passes its socket here. So one writer outlives several runsc
 //! calls, and its buffers do not count against the sandbox's memory limit.
 
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
-use tokio::net::UnixListener;
+use anyhow::{Context, Result, anyhow};
+use parking_lot::Mutex;
 
-use crate::gofer::{self, Image};
+use crate::gofer::refusal::Refusal;
+use crate::gofer::{self, Image, Kind};
+use crate::runsc::Runsc;
+use crate::runsc::call::Killed;
 use crate::runsc::flags::Flags;
-use crate::runsc::job::{Job, Order, with_socket_path};
-use crate::runsc::{Runsc, run_quietly};
-use crate::sys::descriptors;
+use crate::runsc::job::{Desk, Job};
+use crate::sys::confine::{Needs, confine};
+use crate::sys::{descriptors, process};
 
-pub struct Saver<'a> {
-    runsc: &'a Runsc,
-    id: String,
-    job: Job,
-    listener: UnixListener,
+const TRIES: usize = 3;
+
+/// The connection to the sentry, while there is one.
+#[derive(Clone, Default)]
+pub struct Line(Arc<Mutex<Option<Arc<UnixStream>>>>);
+
+impl Line {
+    /// The sentry then gives up its save.
+    pub fn hang_up(&self) {
+        self.0.lock().take().into_iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+    }
 }
 
-impl<'a> Saver<'a> {
-    pub fn new(runsc: &'a Runsc, id: &str) -> Result<Self> {
-        let job = Job::create(runsc, |directory| Order::HandOver { directory })?;
-        let listener = with_socket_path(&job.directory(), |path| UnixListener::bind(path))
-            .context("cannot listen for the gofer")?;
-        Ok(Self { runsc, id: id.into(), job, listener })
+pub struct Saver {
+    runsc: Runsc,
+    id: String,
+    job: Job,
+    desk: Desk,
+    /// What the hook and the CUDA phase may take.
+    patience: Duration,
+    pub line: Line,
+}
+
+impl Saver {
+    pub fn new(runsc: &Runsc, id: &str, scratch: &Path, patience: Duration) -> Result<Self> {
+        let job = Job::create(runsc, scratch)?;
+        Ok(Self {
+            runsc: runsc.clone(),
+            id: id.into(),
+            desk: job.open_desk("image")?,
+            job,
+            patience,
+            line: Line::default(),
+        })
     }
 
-    pub async fn save(&self, flags: &Flags, image: impl Image + Send + 'static) -> Result<()> {
-        self.save_with(self.runsc, flags, image).await
+    pub async fn save(&self, flags: &Flags, image: impl Image + Send + 'static, needs: Needs) -> Result<()> {
+        self.save_with(&self.runsc, flags, image, needs).await
     }
 
-    /// For a save that is meant to fail.
-    pub async fn save_in_vain(&self, flags: &Flags, image: impl Image + Send + 'static) -> Result<()> {
-        self.save_with(&self.runsc.without_log(), flags, image).await
+    /// A save that is meant to fail. Succeeds if it got as far as the pause.
+    pub async fn save_in_vain(&self, kind: Kind, flags: &Flags) -> Result<()> {
+        let refusal = Refusal::new(kind);
+        match self.save_with(&self.runsc.without_log(), flags, refusal.clone(), Needs::default()).await {
+            Err(error) if error.is::<Killed>() => Err(error),
+            // A running GPU can make runsc give up after the pause but before it reaches us.
+            Err(error) if refusal.reached_pause() || error.to_string().contains("unsavable mappings") => Ok(()),
+            other => other,
+        }
     }
 
-    async fn save_with(&self, runsc: &Runsc, flags: &Flags, image: impl Image + Send + 'static) -> Result<()> {
-        let mut finished = std::pin::pin!(run_quietly(self.job.command(runsc, "checkpoint", flags, &self.id)));
+    /// The same, for a step that may be repeated.
+    pub async fn insist_in_vain(&self, kind: Kind, flags: &Flags) -> Result<()> {
+        for _ in 1..TRIES {
+            if self.save_in_vain(kind, flags).await.is_ok() {
+                return Ok(());
+            }
+        }
+        self.save_in_vain(kind, flags).await
+    }
+
+    /// The sentry goes on with a save whose runsc has died, and resuming it meanwhile can crash it
+    /// or lose the GPU. Saves take turns, so one more ends only after that one.
+    pub async fn outwait_saves(&self) {
+        let flags = Flags::default().with("leave-running", "true").with("compression", "none");
+        let _ = self.insist_in_vain(Kind::Sandbox, &flags).await;
+    }
+
+    async fn save_with(
+        &self,
+        runsc: &Runsc,
+        flags: &Flags,
+        image: impl Image + Send + 'static,
+        needs: Needs,
+    ) -> Result<()> {
+        let command = runsc.command(image.kind().verb(), &flags.with("image-path", &self.desk.directory), &self.id);
+        let call = runsc.start(self.job.equip(command), self.patience).await?;
+        let (pid, mut finished) = (call.pid(), std::pin::pin!(call.finish()));
         let socket = tokio::select! {
-            outcome = &mut finished => return outcome.and(Err(anyhow::anyhow!("runsc did not start its checkpoint gofer"))),
-            socket = self.receive_socket() => socket,
+            outcome = &mut finished => {
+                // A gofer that had called by then would otherwise be taken for the next one.
+                while tokio::time::timeout(Duration::from_millis(1), self.desk.next_gofer()).await.is_ok_and(|gofer| gofer.is_ok()) {}
+                return outcome.and(Err(anyhow!("runsc did not start its checkpoint gofer")));
+            }
+            socket = tokio::time::timeout(crate::watchdog::limit()?, self.receive_socket()) => socket,
         };
-        let serve = |socket: Arc<UnixStream>| {
-            (socket.clone(), tokio::task::spawn_blocking(move || gofer::serve(&socket, &image)))
-        };
-        let server = socket.map(Arc::new).map(serve);
+        let socket = socket.unwrap_or_else(|_| {
+            pid.into_iter().for_each(process::kill_with_children);
+            Err(anyhow!("the checkpoint gofer did not start in time"))
+        });
+        let server = socket.and_then(|socket| self.serve(socket, image, needs));
         let outcome = finished.await;
-        let (socket, server) = server?;
         // After a failed write the sentry leaves that file open, and so never hangs up.
-        let _ = socket.shutdown(std::net::Shutdown::Both);
-        server.await?;
-        outcome.map(drop)
+        self.line.hang_up();
+        match server {
+            Ok(ended) => ended.await.map_or(Err(anyhow!("the gofer has crashed")), |()| outcome.map(drop)),
+            Err(error) => outcome.context(format!("{error:#}")).and(Err(error)),
+        }
+    }
+
+    /// On a thread of its own, since confinement is for good.
+    fn serve(
+        &self,
+        socket: UnixStream,
+        image: impl Image + Send + 'static,
+        needs: Needs,
+    ) -> Result<tokio::sync::oneshot::Receiver<()>> {
+        let (socket, (done, ended)) = (Arc::new(socket), tokio::sync::oneshot::channel());
+        *self.line.0.lock() = Some(socket.clone());
+        let server = move || {
+            confine(&needs);
+            gofer::serve(&socket, &image);
+            drop(image);
+            done.send(())
+        };
+        std::thread::Builder::new().name("gofer".into()).spawn(server).inspect_err(|_| self.line.hang_up())?;
+        Ok(ended)
     }
 
     async fn receive_socket(&self) -> Result<UnixStream> {
-        let gofer = self.listener.accept().await?.0.into_std()?;
-        // Sending is the gofer's next system call, so blocking here holds nothing up.
-        gofer.set_nonblocking(false)?;
-        let mut received = descriptors::receive(&gofer, &mut [0])?;
-        Ok(received.passed.pop().context("the checkpoint gofer died as it started")?.into())
+        loop {
+            let gofer = self.desk.next_gofer().await?;
+            let receive = || descriptors::receive(&gofer, &mut [0]);
+            // One that died before it could send is reported by runsc.
+            let received = gofer.async_io(tokio::io::Interest::READABLE, receive).await;
+            if let Some(socket) = received.ok().and_then(|mut received| received.passed.pop()) {
+                return Ok(socket.into());
+            }
+        }
     }
 }

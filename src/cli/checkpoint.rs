@@ -1,14 +1,18 @@
-use std::io::IsTerminal;
+//! `checkpoint` and `fscheckpoint`.
+
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use super::observe::{Timeline, is_watched, with_progress};
 use super::output::{self, Format, size};
-use super::{Invocation, block_on, boolean};
+use super::{Invocation, boolean};
 use crate::checkpoint::{self, Report, Request};
+use crate::gofer::Kind;
 use crate::runsc::flags::Flags;
-use crate::runsc::{Runsc, stock_image, wrapper};
+use crate::runsc::{Runsc, gofer_options, stock_image, wrapper};
 use crate::store::Compression;
+use crate::workers::block_on;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum GpuBuffer {
@@ -31,7 +35,6 @@ enum CompressionChoice {
 
 #[derive(clap::Args)]
 #[command(mut_args(boolean))]
-#[command(after_help = "Every other flag of `runsc checkpoint` is accepted too, and keeps its meaning.")]
 pub struct Arguments {
     /// The container
     id: String,
@@ -47,31 +50,40 @@ pub struct Arguments {
     /// Read the parent first, and write afresh what is damaged
     #[arg(long, requires = "parent")]
     verify_parent: bool,
-    /// When to compress
-    #[arg(long, value_enum, default_value = "auto", value_name = "WHEN")]
-    compression: CompressionChoice,
-    /// Where the driver copies the GPU's state to
-    #[arg(long, value_enum, default_value = "host", value_name = "PLACE")]
-    gpu_buffer: GpuBuffer,
+    /// When to compress [default: auto]
+    #[arg(long, value_enum, value_name = "WHEN")]
+    compression: Option<CompressionChoice>,
+    /// Where the driver copies the GPU's state to [default: host]
+    #[arg(long, value_enum, value_name = "PLACE")]
+    gpu_buffer: Option<GpuBuffer>,
     /// Keep that buffer's memory after the GPU is back, for the next checkpoint
     #[arg(long)]
     keep_gpu_buffer: bool,
     #[command(flatten)]
+    timeline: Timeline,
+    #[command(flatten)]
     format: Format,
 }
 
-pub fn run(invocation: &Invocation, arguments: Arguments, flags: Flags) -> Result<u8> {
+pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Flags) -> Result<u8> {
     let runsc = invocation.runsc()?;
     let Arguments { id, image_path: directory, leave_running, parent, verify_parent, keep_gpu_buffer, format, .. } =
         arguments;
     let (compression, flags) = match arguments.compression {
-        CompressionChoice::Auto => (Compression::Auto, flags),
-        CompressionChoice::None => (Compression::None, flags),
-        CompressionChoice::Zstd => (Compression::Zstd, flags),
-        CompressionChoice::FlateBestSpeed => (Compression::None, flags.with("compression", "flate-best-speed")),
+        None => (None, flags),
+        Some(CompressionChoice::Auto) => (Some(Compression::Auto), flags),
+        Some(CompressionChoice::None) => (Some(Compression::None), flags),
+        Some(CompressionChoice::Zstd) => (Some(Compression::Zstd), flags),
+        Some(CompressionChoice::FlateBestSpeed) => (None, flags.with("compression", "flate-best-speed")),
     };
-    let gpu_buffer_on_host = arguments.gpu_buffer == GpuBuffer::Host;
+    let asks_for_ours = parent.is_some() || compression == Some(Compression::Zstd);
+    let compression = Compression::or_setting(compression)?;
+    let parse = |text: &str| clap::ValueEnum::from_str(text, false).map_err(|_| "use host or sandbox");
+    let gpu_buffer =
+        arguments.gpu_buffer.map_or_else(|| crate::settings::value("gpu_buffer", parse), |flag| Ok(Some(flag)))?;
+    let gpu_buffer_on_host = gpu_buffer != Some(GpuBuffer::Sandbox);
     let request = Request {
+        kind,
         id,
         directory,
         leave_running,
@@ -83,14 +95,18 @@ pub fn run(invocation: &Invocation, arguments: Arguments, flags: Flags) -> Resul
         flags,
     };
     if let Some(reason) = reason_for_stock_image(&request) {
+        ensure!(
+            !asks_for_ours,
+            "{reason} gives a stock image, which has neither a parent nor zstd; drop one of the two"
+        );
         return block_on(write_stock_image(&runsc, &request, reason, &format));
     }
-    let report = block_on(checkpoint::run(&runsc, &request))?;
+    let _watchdog = invocation.watch()?;
+    let report = arguments.timeline.record(|| with_progress(|| block_on(checkpoint::run(&runsc, &request))))?;
     if format.json {
         return output::print_json(&report);
     }
-    // As a runtime, or on a pipe, print no more than runsc would.
-    if std::io::stderr().is_terminal() {
+    if is_watched() {
         output::complain(&summary(&report));
     }
     Ok(0)
@@ -101,8 +117,10 @@ fn reason_for_stock_image(Request { flags, directory, .. }: &Request) -> Option<
         Some("--compression=flate-best-speed")
     } else if flags.value("fs-checkpoint-paths").is_some_and(|paths| !paths.is_empty()) {
         Some("--fs-checkpoint-paths")
+    } else if flags.values("path").any(|path| path.as_encoded_bytes().contains(&b'=')) {
+        Some("a prefix in --path")
     } else {
-        stock_image::is_remote(directory).then_some("gcs_opts.json in the image directory")
+        gofer_options::is_for_stock_gofer(directory).then_some("gcs_opts.json in the image directory")
     }
 }
 
@@ -114,15 +132,17 @@ async fn write_stock_image(runsc: &Runsc, request: &Request, reason: &str, forma
         "{} already holds a snapshot; choose another directory or remove it",
         request.directory.display()
     );
-    let asks_for_ours = request.parent.is_some() || request.compression == Compression::Zstd;
-    ensure!(!asks_for_ours, "{reason} gives a stock image, which has neither a parent nor zstd; drop one of the two");
     let state = runsc.state(&request.id).await?;
-    let flags = checkpoint::cuda_flags(runsc, &state, &request.flags)?;
+    let flags = if request.kind == Kind::Sandbox {
+        checkpoint::cuda_flags(runsc, &state, &request.flags)?
+    } else {
+        request.flags.clone()
+    };
     let flags = flags.with("image-path", &request.directory).with("leave-running", request.leave_running.to_string());
     output::complain(&format!(
         "runsnap: warning: with {reason}, runsc writes a stock image, which is neither hashed nor synced"
     ));
-    let status = wrapper::run(runsc.command("checkpoint", &flags, &request.id)).await?;
+    let status = wrapper::run(runsc.command(request.kind.verb(), &flags, &request.id)).await?;
     if format.json && status.success() {
         output::print_json(
             &serde_json::json!({"stock_image": std::path::absolute(&request.directory)?.to_string_lossy(), "container": state.id}),
@@ -132,13 +152,20 @@ async fn write_stock_image(runsc: &Runsc, request: &Request, reason: &str, forma
 }
 
 fn summary(report: &Report) -> String {
-    let Report { container, snapshot, seconds, status, sizes, precopied_bytes, io, gpu, .. } = report;
-    let mut text = format!("Saved {container} to {} in {seconds:.2} s; it is {status}.\n", snapshot.display());
-    text += &format!(
-        "Image {}, stored {} ({} before the pause; {io}).",
-        size(sizes.image_bytes),
-        size(sizes.stored_bytes),
-        size(*precopied_bytes)
+    let Report { container, snapshot, seconds, pause_seconds, status, sizes, io, gpu, bottleneck, .. } = report;
+    let [scanned, zero, reused, written, early] = [
+        report.scanned_bytes,
+        report.scanned_zero_bytes,
+        report.reused_bytes,
+        report.written_bytes,
+        report.precopied_bytes,
+    ]
+    .map(size);
+    let mut text = format!(
+        "Saved {container} to {} in {seconds:.2} s, with a pause of {pause_seconds:.2} s; it is {status}.\n\
+         Scanned {scanned}: zero {zero}, reused {reused}, written {written} ({early} before the pause).\n\
+         Bottleneck: {bottleneck} ({io}).",
+        snapshot.display()
     );
     if sizes.lineage.shared_bytes > 0 {
         let (new, unread) = (size(sizes.new_bytes), size(sizes.lineage.unread_bytes));

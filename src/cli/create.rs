@@ -3,29 +3,40 @@
 use std::ffi::OsString;
 
 use anyhow::Result;
+use serde_json::json;
 
-use super::{Invocation, block_on};
+use super::{Invocation, output};
+use crate::restore::Gofers;
 use crate::runsc::bundle::{self, Bundle};
 use crate::runsc::flags::Flags;
 use crate::runsc::spec::Spec;
 use crate::runsc::{programs, wrapper};
+use crate::workers::block_on;
 
 pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8> {
-    let (flags, arguments) = Flags::parse_verb(words, |_| false);
-    let source = bundle::user_bundle(&flags)?;
+    let (flags, arguments) = Flags::parse_verb(words, |name| name == "json");
+    let (source, wants_json) = (bundle::user_bundle(&flags)?, flags.value("json").is_some() || flags.is_set("json"));
     // What is wrong with the arguments or the spec is for runsc to say.
-    let ([id], Ok(spec)) = (arguments.as_slice(), Spec::read(&source)) else { return invocation.pass_on() };
-    if !spec.wants_additions(invocation.globals)? {
+    let ([id], spec) = (arguments.as_slice(), Spec::read(&source).ok()) else { return invocation.pass_on() };
+    let gpu_hooks = spec.as_ref().map_or(Ok(false), |spec| spec.wants_additions(invocation.globals))?;
+    if !(gpu_hooks || wants_json || Gofers::restores_files(&flags) || spec.as_ref().is_some_and(Gofers::saves_itself)) {
         return invocation.pass_on();
     }
-    let (runsc, id) = (invocation.runsc()?, id.to_string_lossy());
-    let bundle = Bundle::create(&runsc, spec, &source, programs::install_current)?;
+    let (runsc, id, _watchdog) = (invocation.runsc()?, id.to_string_lossy(), invocation.watch()?);
     let status = block_on(async {
-        let outcome = wrapper::run(runsc.command(verb, &flags.with("bundle", &bundle.path), &id)).await;
-        if !outcome.as_ref().is_ok_and(|status| status.success()) {
+        let mut gofers = Gofers::new(&runsc, spec.as_ref())?;
+        let theirs = gofers.serve_files(&flags.without(&["json"]))?;
+        let add = |spec: &Spec| Bundle::create(&runsc, spec.clone(), &source, programs::install_current);
+        let bundle = spec.as_ref().filter(|_| gpu_hooks).map(add).transpose()?;
+        let theirs = bundle.iter().fold(theirs, |flags, bundle| flags.with("bundle", &bundle.path));
+        let outcome = gofers.run(verb, &theirs, &id).await;
+        if let Some(bundle) = bundle.filter(|_| !outcome.as_ref().is_ok_and(|status| status.success())) {
             bundle.remove_unless_used(&runsc, &id).await;
         }
-        outcome
+        gofers.dismiss(false).await.and(outcome)
     })?;
+    if flags.is_set("json") && status.success() {
+        output::print_json(&json!({"container": id, "gpu_hooks": gpu_hooks}))?;
+    }
     Ok(wrapper::mirror(status))
 }

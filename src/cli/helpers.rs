@@ -2,15 +2,28 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::io::{BufRead, BufReader, Seek};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::alarm::Alarm;
+use crate::checkpoint::standalone;
+use crate::disk::Direction;
+use crate::gofer::{self, Kind, refusal::Unavailable};
+use crate::restore::server::{self, Order};
 use crate::runsc::bundle::{Bundle, CLEANUP_NAME};
-use crate::runsc::job::{GOFER_NAME, Options, Order, with_socket_path};
+use crate::runsc::gofer_options::Options;
+use crate::runsc::installation::STOCK_GOFER;
+use crate::runsc::job::{SIDECARS_VARIABLE, call_desk};
 use crate::sys::descriptors;
+
+/// runsc's `argv[0]` for its gofer.
+const GOFER_NAME: &str = "runsc-checkpointgofer";
 
 /// None if we were started as the command.
 pub fn run(program: &OsStr, words: &[OsString]) -> Option<Result<u8>> {
@@ -23,25 +36,72 @@ pub fn run(program: &OsStr, words: &[OsString]) -> Option<Result<u8>> {
 }
 
 fn act_as_gofer(words: &[OsString]) -> Result<()> {
+    let flags =
+        || words.iter().filter_map(|word| word.to_str()?.strip_prefix('-')).map(|word| word.trim_start_matches('-'));
     let descriptor = |flag: &str| {
-        let number = words.iter().find_map(|word| {
-            word.to_str()?.trim_start_matches('-').strip_prefix(flag)?.strip_prefix('=')?.parse().ok()
-        });
-        descriptors::inherited(number.with_context(|| format!("runsc gave its gofer no -{flag}"))?)
-            .map_err(anyhow::Error::from)
+        let number = flags().find_map(|word| word.strip_prefix(flag)?.strip_prefix('=')?.parse().ok());
+        anyhow::Ok(descriptors::inherited(number.with_context(|| format!("runsc gave its gofer no -{flag}"))?)?)
     };
-    let socket = UnixStream::from(descriptor("sock-fd")?);
-    let Options { runsnap: order } =
-        serde_json::from_reader(std::io::BufReader::new(File::from(descriptor("gcs-opts-fd")?)))?;
-    match order {
-        Order::HandOver { directory } => {
-            let command = with_socket_path(&directory, |path| UnixStream::connect(path))?;
-            descriptors::send(&command, &[0], &[socket.as_fd()])?;
+    let (kind, direction) = match flags().next_back() {
+        Some("allow-checkpoint-reads") => (Kind::Sandbox, Direction::Read),
+        Some("allow-fscheckpoint-reads") => (Kind::Filesystem, Direction::Read),
+        Some("allow-fscheckpoint-writes") => (Kind::Filesystem, Direction::Write),
+        _ => (Kind::Sandbox, Direction::Write),
+    };
+    let (socket, mut file) = (UnixStream::from(descriptor("sock-fd")?), File::from(descriptor("gcs-opts-fd")?));
+    let log = || descriptor("log-fd").ok().map(File::from);
+    let mut work = || {
+        let directory = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?.with_file_name("");
+        let directory: PathBuf = directory.components().collect();
+        let Some(options) = Options::read(&file)? else {
+            file.rewind()?;
+            return Err(become_stock_gofer(words));
+        };
+        crate::settings::load()?;
+        match (options, direction) {
+            (Options::Ask, Direction::Write) => {
+                Ok(descriptors::send(&call_desk(&directory)?, &[0], &[socket.as_fd()])?)
+            }
+            (Options::Ask, Direction::Read) => {
+                let command = call_desk(&directory)?;
+                let (order, stderr) = take_order(&command)?;
+                server::run(&socket, kind, &order, &Alarm::new(Some(command), stderr, log()));
+                Ok(())
+            }
+            (Options::Store(preparation), Direction::Write) => {
+                standalone::run(&socket, kind, directory, preparation, Alarm::new(None, None, log()))
+            }
+            (Options::Store(_), Direction::Read) => {
+                server::run(
+                    &socket,
+                    kind,
+                    &Order { snapshot: directory, ..Order::default() },
+                    &Alarm::new(None, None, log()),
+                );
+                Ok(())
+            }
         }
-        Order::Restore { directory, snapshot, gpu_bundle } => {
-            let log = descriptor("log-fd").ok().map(File::from);
-            crate::restore::server::run(&socket, &directory, &snapshot, gpu_bundle.as_deref(), log);
-        }
-    }
-    Ok(())
+    };
+    work().inspect_err(|error| gofer::serve(&socket, &Unavailable(kind, direction, format!("{error:#}"))))
+}
+
+/// A line of JSON, perhaps with the container's standard error attached.
+fn take_order(command: &UnixStream) -> Result<(Order, Option<File>)> {
+    let mut line = vec![0];
+    let stderr = descriptors::receive(command, &mut line)?.passed.pop().map(File::from);
+    BufReader::new(command).read_until(b'\n', &mut line)?;
+    Ok((serde_json::from_slice(&line).context("the runsnap command has ended")?, stderr))
+}
+
+/// Returns only if that fails.
+fn become_stock_gofer(words: &[OsString]) -> anyhow::Error {
+    let sidecars = std::env::var_os(SIDECARS_VARIABLE)
+        .filter(|path| !path.is_empty())
+        .map(|path| Path::new(&path).join(STOCK_GOFER));
+    let path = sidecars.unwrap_or_else(|| std::env::current_exe().unwrap_or_default().with_file_name(STOCK_GOFER));
+    let error = Command::new(&path).arg0(GOFER_NAME).args(words).exec();
+    anyhow::anyhow!(
+        "gcs_opts.json asks for gVisor's own gofer, and {} cannot be run ({error}); install the whole gVisor release, then run `runsnap setup`",
+        path.display()
+    )
 }

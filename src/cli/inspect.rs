@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::output::{SnapshotArguments, size};
 use crate::facts::Facts;
-use crate::gpu::topology::Gpu;
-use crate::store::{Sizes, Snapshot};
+use crate::gofer::Kind;
+use crate::store::Sizes;
 
 #[derive(Serialize)]
 struct Report<'a> {
@@ -23,7 +23,7 @@ struct Report<'a> {
 }
 
 pub fn run(arguments: &SnapshotArguments) -> Result<u8> {
-    let snapshot = Snapshot::open(&arguments.directory)?;
+    let snapshot = arguments.open()?;
     let report = Report {
         snapshot: &snapshot.path,
         format_version: snapshot.version(),
@@ -52,17 +52,14 @@ pub fn run(arguments: &SnapshotArguments) -> Result<u8> {
         ),
         ("Saved", format!("{} by compression", size(sizes.compression_saved_bytes))),
     ];
-    rows.extend(facts.gpus.iter().map(|gpu| ("GPU", describe(gpu))));
+    rows.extend((facts.kind == Kind::Filesystem).then(|| ("Holds", "file systems only".into())));
+    rows.extend(
+        facts.unconfirmed.then(|| ("Status", "unconfirmed: runsnap did not see whether runsc's save succeeded".into())),
+    );
+    rows.extend(facts.driver_version.iter().map(|version| ("Driver", version.clone())));
+    rows.extend(facts.gpus.iter().map(|gpu| ("GPU", gpu.to_string())));
     rows.extend(report.streams.iter().map(|(name, len)| ("Stream", format!("{name}, {}", size(*len)))));
     let lines: Vec<_> =
         rows.iter().map(|(label, value)| format!("{label:<10} {}", value.replace('\n', "\\n"))).collect();
     arguments.format.print(&report, &lines.join("\n"))
-}
-
-fn describe(gpu: &Gpu) -> String {
-    let mut parts = vec![format!("{} at {}", gpu.model, gpu.pci_address), gpu.uuid.clone()];
-    parts.extend(gpu.link.clone());
-    parts.extend(gpu.numa_node.map(|node| format!("NUMA node {node}")));
-    parts.extend(gpu.shares_uplink_with.iter().map(|other| format!("shares its uplink with {other}")));
-    parts.join(", ")
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use crate::disk::Restrictions;
+use crate::error::{printable, printable_json};
 use crate::store::{Loader, Snapshot};
 
 #[derive(clap::Args)]
@@ -28,8 +29,11 @@ pub struct SnapshotArguments {
 
 impl SnapshotArguments {
     pub fn loader(&self) -> Result<Loader> {
-        crate::sys::files::raise_open_file_limit();
-        Loader::start(Arc::new(Snapshot::open(&self.directory)?), Restrictions::from_environment()?)
+        Loader::start(Arc::new(self.open()?), Restrictions::from_settings()?)
+    }
+
+    pub fn open(&self) -> Result<Snapshot> {
+        Snapshot::open(&self.directory)
     }
 }
 
@@ -37,12 +41,6 @@ impl Format {
     pub fn print(&self, report: &impl Serialize, text: &str) -> Result<u8> {
         if self.json { print_json(report) } else { print(text) }
     }
-}
-
-/// Text from a snapshot or a sandbox must not be able to drive the terminal.
-fn printable(text: &str) -> String {
-    let escape = |c: char| if c.is_control() && c != '\n' { c.escape_default().to_string() } else { c.into() };
-    text.chars().map(escape).collect()
 }
 
 fn write_line(line: &str) -> Result<u8> {
@@ -57,7 +55,7 @@ pub fn print(text: &str) -> Result<u8> {
 }
 
 pub fn print_json(report: &impl Serialize) -> Result<u8> {
-    write_line(&serde_json::to_string(report)?)
+    write_line(&printable_json(&serde_json::to_string(report)?))
 }
 
 pub fn complain(text: &str) {

@@ -8,11 +8,11 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
 use serde_json::json;
 
+use super::observe::{Timeline, with_progress};
 use super::output::{SnapshotArguments, size, speed};
 use crate::disk::IoMethod;
 use crate::gofer::whole_stream::load_into;
-use crate::gpu::limits::memory_headroom;
-use crate::store::Snapshot;
+use crate::host::memory_headroom;
 use crate::workers::try_each_in_parallel;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -33,10 +33,12 @@ pub struct Arguments {
     /// The state to start from; by default, whatever it is
     #[arg(long, value_enum, value_name = "STATE")]
     cache: Option<Cache>,
+    #[command(flatten)]
+    timeline: Timeline,
 }
 
-pub fn run(Arguments { snapshot: arguments, clones, cache }: &Arguments) -> Result<u8> {
-    let snapshot = Snapshot::open(&arguments.directory)?;
+pub fn run(Arguments { snapshot: arguments, clones, cache, timeline }: &Arguments) -> Result<u8> {
+    let snapshot = arguments.open()?;
     let sizes = snapshot.sizes();
     let bytes = (sizes.image_bytes - sizes.zero_bytes).saturating_mul((*clones).into());
     let room = memory_headroom(Path::new("/"), std::process::id() as i32).unwrap_or(u64::MAX);
@@ -48,18 +50,20 @@ pub fn run(Arguments { snapshot: arguments, clones, cache }: &Arguments) -> Resu
     );
     for pack in snapshot.pack_files() {
         match cache {
-            Some(Cache::Warm) => std::io::copy(&mut pack?, &mut std::io::sink()).map(drop)?,
-            Some(Cache::Cold) => crate::sys::cache::evict(&pack?)?,
+            Some(Cache::Warm) => std::io::copy(&mut &**pack, &mut std::io::sink()).map(drop)?,
+            Some(Cache::Cold) => crate::sys::cache::evict(pack)?,
             None => {}
         }
     }
 
     // Kept until the end, since freeing memory is no part of a restore.
     let (began, loaded) = (Instant::now(), Mutex::new(Vec::new()));
-    try_each_in_parallel(0..*clones, (*clones).into(), |_| {
-        load_clone(arguments).map(|clone| loaded.lock().push(clone))
-    })?;
-    let (seconds, loaded) = (began.elapsed().as_secs_f64(), loaded.into_inner());
+    let load_all = || {
+        crate::meter::begin_phase("load", bytes);
+        let load = |_| load_clone(arguments).map(|clone| loaded.lock().push(clone));
+        try_each_in_parallel(0..*clones, (*clones).into(), load).map(|()| began.elapsed().as_secs_f64())
+    };
+    let (seconds, loaded) = (timeline.record(|| with_progress(load_all))?, loaded.into_inner());
     let (path, io) = (snapshot.path.to_string_lossy(), &loaded[0].0);
     let report = json!({"snapshot": path, "clones": clones, "bytes": bytes, "seconds": seconds, "bytes_per_second": bytes as f64 / seconds, "io": io});
     arguments.format.print(&report, &format!("Loaded and verified {} with {io}", speed(bytes, seconds)))

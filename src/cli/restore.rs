@@ -2,20 +2,17 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::output::{self, Format};
-use super::{Invocation, block_on, boolean};
+use super::observe::{Timeline, is_watched, with_progress};
+use super::output::{self, Format, size};
+use super::{Invocation, boolean};
+use crate::meter::Counter;
 use crate::restore::{self, Request};
 use crate::runsc::flags::Flags;
 use crate::runsc::wrapper;
-
-const RUNSC_FLAGS: &str = "\
-Every flag of `runsc restore` is accepted too, and keeps its meaning. Among them:
-      --bundle <DIR>      The container's bundle; the current directory by default
-      --detach            Return once the container runs, instead of when it exits
-      --background=false  Load and verify every page before the container runs";
+use crate::workers::block_on;
 
 #[derive(clap::Args)]
-#[command(mut_args(boolean), after_help = RUNSC_FLAGS)]
+#[command(mut_args(boolean))]
 pub struct Arguments {
     /// The id for the restored container
     id: String,
@@ -23,19 +20,36 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR")]
     image_path: PathBuf,
     #[command(flatten)]
+    timeline: Timeline,
+    #[command(flatten)]
     format: Format,
 }
 
 pub fn run(
     invocation: &Invocation,
-    Arguments { id, image_path: directory, format }: Arguments,
+    Arguments { id, image_path: directory, timeline, format }: Arguments,
     flags: Flags,
 ) -> Result<u8> {
-    let attached = !flags.is_set("detach");
-    let (status, report) =
-        block_on(restore::run(&invocation.runsc()?, &Request { id, directory, wait: format.json, flags }))?;
+    let (runsc, attached, _watchdog) = (invocation.runsc()?, !flags.is_set("detach"), invocation.watch()?);
+    let is_loaded = flags.value("background").is_some() && !flags.is_set("background");
+    let request = Request { id, directory, wait: format.json || timeline.path.is_some(), flags };
+    let restore = || block_on(restore::run(&runsc, &request));
+    // The terminal of an attached restore is the container's.
+    let (status, report) = timeline.record(|| if attached { restore() } else { with_progress(restore) })?;
     if format.json && (attached || status.success()) {
         output::print_json(&report)?;
+    } else if is_watched() && !attached && status.success() {
+        let rest = match Counter::Loaded.get() {
+            0 => String::new(),
+            bytes if request.wait || is_loaded => format!("; loaded and verified {}", size(bytes)),
+            _ => "; its pages load in the background".into(),
+        };
+        output::complain(&format!(
+            "Restored {} from {} in {:.2} s{rest}.",
+            report.container,
+            report.snapshot.display(),
+            report.seconds
+        ));
     }
     Ok(wrapper::mirror(status))
 }

@@ -1,25 +1,31 @@
-//! `resume`. A container that stayed paused after a checkpoint gets its GPU back here.
+//! `resume`. It puts right what a killed checkpoint left, and a container that stayed paused after
+//! a checkpoint gets its GPU back here.
 
 use std::ffi::OsString;
 
 use anyhow::Result;
+use serde_json::json;
 
-use super::{Invocation, block_on};
+use super::{Invocation, output};
+use crate::checkpoint;
 use crate::runsc::bundle::Bundle;
+use crate::runsc::flags::Flags;
 use crate::runsc::wrapper;
+use crate::workers::block_on;
 
 pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
-    let (runsc, [id]) = (invocation.runsc()?, words) else { return invocation.pass_on() };
-    let status = block_on(async {
-        let mut resume = std::process::Command::new(runsc.path());
-        resume.args(invocation.words);
-        let status = wrapper::run(resume).await?;
-        if let Ok(state) = runsc.state(&id.to_string_lossy()).await
-            && let Ok(Some(bundle)) = Bundle::of(&state)
-        {
-            let _ = bundle.exchange().tidy(&state.status);
+    let (flags, arguments) = Flags::parse_verb(words, |name| name == "json");
+    let ([id], []) = (arguments.as_slice(), &*flags.without(&["json"]).0) else { return invocation.pass_on() };
+    let (runsc, id, _watchdog) = (invocation.runsc()?, id.to_string_lossy(), invocation.watch()?);
+    block_on(async {
+        let recovered = checkpoint::before_resume(&runsc, &id).await?;
+        if !recovered {
+            let status = wrapper::run(runsc.command("resume", &Flags::default(), &id)).await?;
+            runsc.state(&id).await.iter().for_each(Bundle::tidy_exchange);
+            if !status.success() {
+                return Ok(wrapper::mirror(status));
+            }
         }
-        Ok(status)
-    })?;
-    Ok(wrapper::mirror(status))
+        if flags.is_set("json") { output::print_json(&json!({"container": id, "recovered": recovered})) } else { Ok(0) }
+    })
 }

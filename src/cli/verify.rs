@@ -3,6 +3,7 @@ use std::time::Instant;
 use anyhow::Result;
 use serde_json::json;
 
+use super::observe::with_progress;
 use super::output::{self, SnapshotArguments, speed};
 use crate::error::Damage;
 use crate::store;
@@ -10,7 +11,11 @@ use crate::store;
 pub fn run(arguments: &SnapshotArguments) -> Result<u8> {
     let (began, snapshot) = (Instant::now(), std::path::absolute(&arguments.directory)?);
     let (mut damage, stored_bytes, io) = match arguments.loader() {
-        Ok(loader) => (store::verify(&loader)?, Some(loader.snapshot().sizes().stored_bytes), Some(loader.io_method())),
+        Ok(loader) => (
+            with_progress(|| store::verify(&loader))?,
+            Some(loader.snapshot().sizes().stored_bytes),
+            Some(loader.io_method()),
+        ),
         Err(error) => (vec![error.downcast::<Damage>()?], None, None),
     };
     let seconds = began.elapsed().as_secs_f64();

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use crossbeam_channel::{Sender, unbounded};
 
 use super::{Buffer, Direction, Request, Transfer, TransferError};
+use crate::watchdog::Wait;
 
 /// Each thread is one slot of the device's queue.
 const THREADS: usize = 16;
@@ -37,6 +38,7 @@ pub fn perform(Request { direction, mut buffer, transfers, done }: Request) {
 /// On the calling thread.
 pub fn transfer_now(direction: Direction, buffer: &mut Buffer, transfers: &[Transfer]) -> Result<(), TransferError> {
     transfers.iter().try_for_each(|transfer| {
+        let _wait = Wait::for_storage(&transfer.file.path);
         let mut attempt = || move_bytes(direction, transfer, buffer);
         attempt()
             .or_else(|error| if transfer.file.retry_buffered(&error) { attempt() } else { Err(error) })

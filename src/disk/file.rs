@@ -11,22 +11,55 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
 
+use super::history::{Event, note};
+use crate::meter::timeline::Span;
 use crate::sys::MIB;
 use crate::sys::files::is_on_tmpfs;
+use crate::watchdog::Wait;
 
 pub struct DiskFile {
-    pub file: File,
+    pub file: Arc<File>,
     pub path: PathBuf,
     /// Shared by an engine's files, and cleared at the first refusal.
     direct: Arc<AtomicBool>,
 }
 
 impl DiskFile {
-    pub(super) fn new(file: File, path: PathBuf, direct: Arc<AtomicBool>) -> Self {
+    pub(super) fn new(file: Arc<File>, path: PathBuf, direct: Arc<AtomicBool>) -> Self {
         if direct.load(Relaxed) && fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).is_err() {
             direct.store(false, Relaxed);
         }
         Self { file, path, direct }
+    }
+
+    /// A small file, written whole through the page cache and not yet synced.
+    pub fn with_contents(file: File, path: PathBuf, bytes: &[u8]) -> io::Result<Self> {
+        let _wait = Wait::for_sync(&path, bytes.len() as u64);
+        file.write_all_at(bytes, 0)?;
+        note(&path, || Event::Written { position: 0, bytes: bytes.into() });
+        Ok(Self::new(file.into(), path, Arc::default()))
+    }
+
+    /// Its contents and its length. A failure is final: the kernel reports a lost write only once.
+    pub fn sync(&self) -> io::Result<()> {
+        let len = self.watched(|| self.file.metadata())?.len();
+        let _wait = Wait::for_sync(&self.path, len);
+        let _span = Span::begin("sync", "sync");
+        note(&self.path, || Event::SyncBegan);
+        self.file.sync_data()?;
+        note(&self.path, || Event::SyncEnded);
+        Ok(())
+    }
+
+    fn watched<T>(&self, call: impl FnOnce() -> T) -> T {
+        let _wait = Wait::for_storage(&self.path);
+        call()
+    }
+
+    fn reshape(&self, change: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        self.watched(change)?;
+        note(&self.path, || Event::Reshaped(std::fs::read(&self.path).unwrap_or_default()));
+        Ok(())
     }
 
     /// Switches to the page cache, and says whether a transfer that failed with `error` should
@@ -49,19 +82,24 @@ impl DiskFile {
     pub fn grow(&self, len: u64) -> io::Result<()> {
         // On tmpfs, allocating would clear every page that the writes then overwrite. Where
         // allocating fails for lack of space, the writes themselves may still fit.
-        if is_on_tmpfs(&self.file) || fallocate(&self.file, FallocateFlags::empty(), 0, len as i64).is_err() {
-            self.file.set_len(len)?;
-        }
-        Ok(())
+        self.reshape(|| {
+            let allocate = || fallocate(&self.file, FallocateFlags::empty(), 0, len as i64).is_ok();
+            if !is_on_tmpfs(&self.file) && allocate() { Ok(()) } else { self.file.set_len(len) }
+        })
     }
 
     /// Shrinks the file to the given ascending, page-aligned ranges, joined end to end.
     pub fn keep_only(&self, kept: &[Range<u64>]) -> io::Result<()> {
+        self.reshape(|| self.cut_out_gaps(kept))
+    }
+
+    fn cut_out_gaps(&self, kept: &[Range<u64>]) -> io::Result<()> {
         let Some(last) = kept.last() else { return self.file.set_len(0) };
         self.file.set_len(last.end)?;
         let mut kept = kept.to_vec();
         // From the end, so that the earlier offsets stay true. ext4 and XFS only edit extents.
         while let Some(tail) = kept.pop() {
+            crate::watchdog::note_progress();
             let gap_start = kept.last().map_or(0, |before| before.end);
             let gap = tail.start - gap_start;
             let collapse = FallocateFlags::FALLOC_FL_COLLAPSE_RANGE;
@@ -92,6 +130,7 @@ impl DiskFile {
                     self.file.write_all_at(block, end)?;
                 }
                 end += block.len() as u64;
+                crate::watchdog::note_progress();
             }
         }
         self.file.set_len(end)

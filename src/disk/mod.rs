@@ -2,7 +2,9 @@
 
 mod blocking;
 mod buffer;
+mod directory;
 mod file;
+pub mod history;
 #[cfg(test)]
 mod tests;
 #[allow(unsafe_code)]
@@ -15,12 +17,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 pub use blocking::transfer_now;
 pub use buffer::{Buffer, Pool};
+pub use directory::Directory;
 pub use file::DiskFile;
+
+use crate::meter::Counter;
+use crate::watchdog::Wait;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
@@ -29,6 +35,7 @@ pub enum Direction {
 }
 
 /// One run of bytes, page-aligned in both the file and the buffer.
+#[derive(Clone)]
 pub struct Transfer {
     pub file: Arc<DiskFile>,
     pub position: u64,
@@ -75,7 +82,7 @@ impl Transfer {
     }
 }
 
-/// What the user rules out with `RUNSNAP_IO`.
+/// What the user rules out with the setting `io`.
 #[derive(Clone, Copy, Default)]
 pub struct Restrictions {
     pub threads: bool,
@@ -83,14 +90,18 @@ pub struct Restrictions {
 }
 
 impl Restrictions {
-    pub fn from_environment() -> Result<Self> {
+    pub fn from_settings() -> Result<Self> {
+        Ok(crate::settings::value("io", Self::parse)?.unwrap_or_default())
+    }
+
+    fn parse(text: &str) -> Result<Self, &'static str> {
         let mut restrictions = Self::default();
-        for word in std::env::var("RUNSNAP_IO").unwrap_or_default().split(',') {
+        for word in text.split(',') {
             match word.trim() {
                 "threads" => restrictions.threads = true,
                 "buffered" => restrictions.buffered = true,
                 "" => {}
-                other => bail!("RUNSNAP_IO has the unknown word {other:?}; use threads, buffered or both"),
+                _ => return Err("use threads, buffered, or both with a comma"),
             }
         }
         Ok(restrictions)
@@ -108,6 +119,10 @@ impl std::fmt::Display for IoMethod {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(out, "{}, {}", self.engine, if self.direct { "O_DIRECT" } else { "buffered" })
     }
+}
+
+pub fn has_uring() -> bool {
+    uring::Ring::start().is_ok()
 }
 
 enum Backend {
@@ -136,8 +151,8 @@ impl Engine {
         Ok(Self { backend, direct: Arc::new(AtomicBool::new(!in_memory && !restrictions.buffered)) })
     }
 
-    pub fn adopt(&self, file: File, path: PathBuf) -> Arc<DiskFile> {
-        Arc::new(DiskFile::new(file, path, self.direct.clone()))
+    pub fn adopt(&self, file: impl Into<Arc<File>>, path: PathBuf) -> Arc<DiskFile> {
+        Arc::new(DiskFile::new(file.into(), path, self.direct.clone()))
     }
 
     /// Whether `submit` does the work on the calling thread.
@@ -145,7 +160,19 @@ impl Engine {
         matches!(self.backend, Backend::Inline)
     }
 
-    pub fn submit(&self, request: Request) {
+    pub fn submit(&self, mut request: Request) {
+        let (done, wait) = (request.done, request.transfers.first().map(|first| Wait::for_storage(&first.file.path)));
+        let writes = request.transfers.iter().filter(|_| cfg!(test) && request.direction == Direction::Write);
+        let writes: Vec<_> = writes.cloned().collect();
+        Counter::QueuedRequests.add(1);
+        request.done = Box::new(move |buffer, outcome| {
+            drop(wait);
+            Counter::QueuedRequests.subtract(1);
+            for Transfer { file, position, span } in writes {
+                history::note(&file.path, || history::Event::Written { position, bytes: buffer[span].into() });
+            }
+            done(buffer, outcome);
+        });
         match &self.backend {
             Backend::Uring(ring) => ring.submit(request),
             Backend::Threads(threads) => threads.submit(request),

@@ -103,10 +103,10 @@ impl Scatter {
         let start = offset as usize;
         let huge = self.huge_blocks.binary_search_by_key(&(offset / BLOCK), |(block, _)| *block);
         if !huge.is_ok_and(|found| *self.huge_blocks[found].1.get_or_init(|| make_huge(memory, start))) {
-            populate(memory, start..start + bytes.len()).context("cannot allocate the sandbox's memory")?;
+            populate(memory, start..start + bytes.len())
+                .context("the sandbox's memory has shrunk, or cannot be allocated")?;
         }
-        memory.write(start, bytes);
-        Ok(())
+        memory.try_write(start, bytes).context("the sandbox's memory has shrunk, or cannot be allocated")
     }
 }
 

@@ -1,6 +1,6 @@
 //! The turn-taking on one open file's window: take submissions, hand back completions.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Result, ensure};
 use crossbeam_channel::{Receiver, Sender, unbounded};
@@ -9,10 +9,12 @@ use parking_lot::Mutex;
 
 use super::datagram::{self, Completion, END_OF_FILE};
 use super::flipcall::Window;
-use super::{Image, ImageFile};
+use super::{Image, ImageFile, Submission};
 use crate::ranges;
 
 const HANDSHAKE: &[u8] = b"{}\n";
+/// Requests in a row that carry nothing while nothing is in flight. The sentry sends a few at most.
+const MAX_EMPTY_REQUESTS: u32 = 10_000;
 
 /// Ends one submission. If it is dropped instead, the submission fails rather than hangs.
 pub struct Completer {
@@ -48,11 +50,44 @@ impl Drop for Completer {
     }
 }
 
+/// The submissions in flight. No two share an id or a byte.
+#[derive(Default)]
+struct Flying {
+    by_id: HashMap<u32, Submission>,
+    /// The end of each range, by its client file and its start.
+    ranges: BTreeMap<(usize, u64), u64>,
+}
+
+impl Flying {
+    fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    fn add(&mut self, submission: &Submission) -> Result<()> {
+        let (id, file) = (submission.id, submission.client_file);
+        ensure!(!self.by_id.contains_key(&id), "the sandbox reused the id {id} while it was in flight");
+        for range in &submission.ranges {
+            let before = self.ranges.range((file, 0)..(file, range.end)).next_back();
+            ensure!(before.is_none_or(|(_, end)| *end <= range.start), "the sandbox submitted ranges that overlap");
+            self.ranges.insert((file, range.start), range.end);
+        }
+        self.by_id.insert(id, submission.clone());
+        Ok(())
+    }
+
+    fn remove(&mut self, id: u32) {
+        let Some(Submission { client_file, ranges, .. }) = self.by_id.remove(&id) else { return };
+        for range in ranges {
+            self.ranges.remove(&(client_file, range.start));
+        }
+    }
+}
+
 struct Exchange<'a> {
     image: &'a dyn Image,
     file: &'a dyn ImageFile,
     window: &'a Window,
-    flying: HashSet<u32>,
+    flying: Flying,
     sender: Sender<(Completion, Option<anyhow::Error>)>,
     outcomes: Receiver<(Completion, Option<anyhow::Error>)>,
 }
@@ -60,7 +95,7 @@ struct Exchange<'a> {
 /// Returns after a shutdown, a Finalize or a fatal error, with no transfer left in flight.
 pub fn run(image: &dyn Image, file: &dyn ImageFile, window: &Window, file_sizes: &Mutex<Vec<u64>>) {
     let (sender, outcomes) = unbounded();
-    let mut exchange = Exchange { image, file, window, flying: HashSet::new(), sender, outcomes };
+    let mut exchange = Exchange { image, file, window, flying: Flying::default(), sender, outcomes };
     let outcome = exchange.converse(file_sizes);
     exchange.collect(exchange.flying.len());
     if let Err(error) = outcome {
@@ -74,19 +109,23 @@ impl Exchange<'_> {
         if self.window.receive().is_some() {
             self.window.send(HANDSHAKE, HANDSHAKE.len() as u32);
         }
+        let mut empty_requests = 0;
         while let Some(count) = self.window.receive() {
+            empty_requests = if count == 0 && self.flying.len() == 0 { empty_requests + 1 } else { 0 };
+            ensure!(empty_requests < MAX_EMPTY_REQUESTS, "the sandbox floods the gofer with empty requests");
             let copy = |offset, bytes: &mut [u8]| self.window.read(offset, bytes);
             let request = datagram::decode(copy, count, self.image.direction(), self.file.limits(), &file_sizes.lock())
                 .map_err(|error| error.context("the sandbox broke the protocol"))?;
             if request.finalize {
-                ensure!(count == 0 && self.flying.is_empty(), "the sandbox finalized a file with writes in flight");
+                ensure!(count == 0 && self.flying.len() == 0, "the sandbox finalized a file with writes in flight");
                 self.file.finalize()?;
                 self.window.send(&datagram::encode_reply(0, &[]), 0);
                 break;
             }
             for submission in request.submissions {
                 let (id, wanted) = (submission.id, ranges::total(&submission.ranges) as u32);
-                ensure!(self.flying.insert(id), "the sandbox reused the id {id} while it was in flight");
+                self.flying.add(&submission)?;
+                crate::watchdog::note_progress();
                 self.file.submit(submission, Completer { id, wanted, outcomes: Some(self.sender.clone()) });
             }
             let minimum = request.min_completions as usize;
@@ -100,7 +139,7 @@ impl Exchange<'_> {
     /// Waits for `minimum` completions, and adds any others that are ready.
     fn collect(&mut self, minimum: usize) -> Vec<Completion> {
         let settle = |(completion, error): (Completion, Option<_>)| {
-            self.flying.remove(&completion.id);
+            self.flying.remove(completion.id);
             error.into_iter().for_each(|error| self.image.report(error));
             completion
         };

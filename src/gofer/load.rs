@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::datagram::Limits;
 use super::destination::{Destination, Scatter};
 use super::exchange::Completer;
-use super::{ClientFile, Image, ImageFile, PAGES_FILE, Submission};
+use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, PAGES_METADATA_FILE, Submission};
 use crate::disk::Direction;
 use crate::ranges;
 use crate::store::Loader;
@@ -20,8 +20,14 @@ const STATE_LIMITS: Limits = Limits { io_bytes: 2 * MIB as u32, ranges: 1, paral
 /// the wire has no priorities: a page that somebody waits for queues behind all that is in flight.
 pub(super) const PAGES_LIMITS: Limits = Limits { io_bytes: 16 * MIB as u32, ranges: 1024, parallel: 8 };
 
+/// The refusal that tells the sentry that the image is compressed. It is no failure.
+#[derive(Debug, thiserror::Error)]
+#[error("the image is a single file")]
+struct SingleFile;
+
 pub struct Load<'a> {
     pub loader: Arc<Loader>,
+    pub kind: Kind,
     pub on_client: &'a (dyn Fn(i32) + Sync),
     pub on_error: &'a (dyn Fn(anyhow::Error) + Sync),
 }
@@ -31,7 +37,15 @@ impl Image for Load<'_> {
         Direction::Read
     }
 
+    fn kind(&self) -> Kind {
+        self.kind
+    }
+
     fn open(&self, name: &'static str) -> Result<Arc<dyn ImageFile>> {
+        let streams = self.loader.snapshot().streams();
+        if name == PAGES_METADATA_FILE && !streams.contains_key(name) && !streams.contains_key(PAGES_FILE) {
+            return Err(SingleFile.into());
+        }
         Ok(Arc::new(Source::open(self.loader.clone(), name)?))
     }
 
@@ -40,7 +54,9 @@ impl Image for Load<'_> {
     }
 
     fn report(&self, error: anyhow::Error) {
-        (self.on_error)(error);
+        if !error.is::<SingleFile>() {
+            (self.on_error)(error);
+        }
     }
 }
 
@@ -68,7 +84,8 @@ impl Source {
     }
 
     fn holds_memory(&self) -> bool {
-        self.name == PAGES_FILE || !super::IMAGE_FILES.contains(&self.name.as_str())
+        let name = self.name.as_str();
+        name == PAGES_FILE || ![Kind::Sandbox, Kind::Filesystem].iter().any(|kind| kind.files().contains(&name))
     }
 }
 

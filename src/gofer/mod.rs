@@ -2,18 +2,19 @@
 //! docs/protocol.md describes the wire. The sentry is untrusted: what it sends is copied,
 //! bounded and checked.
 
-mod datagram;
+pub(crate) mod datagram;
 mod destination;
 mod exchange;
 mod flipcall;
 pub mod load;
 pub mod memory;
 pub mod precopy;
+pub mod refusal;
 pub mod save;
 mod server;
 #[cfg(test)]
 mod tests;
-mod urpc;
+pub(crate) mod urpc;
 pub mod whole_stream;
 
 use std::fs::File;
@@ -23,19 +24,56 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::disk::Direction;
-use datagram::Limits;
-use exchange::Completer;
+pub use datagram::Limits;
+pub use exchange::Completer;
 pub use server::serve;
 
 pub const STATE_FILE: &str = "checkpoint.img";
 pub const PAGES_METADATA_FILE: &str = "pages_meta.img";
 pub const PAGES_FILE: &str = "pages.img";
-/// The files of a checkpoint image, which are also the names of their streams.
-pub const IMAGE_FILES: [&str; 3] = [STATE_FILE, PAGES_METADATA_FILE, PAGES_FILE];
+/// The last was the name of the first before release-20260817.0.
+const FILESYSTEM_FILES: [&str; 5] =
+    ["fscheckpoint.pb", "multitar.img", PAGES_METADATA_FILE, PAGES_FILE, "fscheckpoint.json"];
+
+/// What an image is of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    #[default]
+    Sandbox,
+    Filesystem,
+}
+
+impl Kind {
+    /// The files that it may have, which are also the names of their streams.
+    pub fn files(self) -> &'static [&'static str] {
+        match self {
+            Self::Sandbox => &[STATE_FILE, PAGES_METADATA_FILE, PAGES_FILE],
+            Self::Filesystem => &FILESYSTEM_FILES,
+        }
+    }
+
+    /// Whether those files make a whole image. With runsc's compression, a sandbox is one file.
+    pub fn is_whole(self, has: impl Fn(&str) -> bool) -> bool {
+        match self {
+            Self::Sandbox => has(STATE_FILE) && has(PAGES_METADATA_FILE) == has(PAGES_FILE),
+            Self::Filesystem => FILESYSTEM_FILES.into_iter().filter(|name| has(name)).count() == 4,
+        }
+    }
+
+    pub fn verb(self) -> &'static str {
+        match self {
+            Self::Sandbox => "checkpoint",
+            Self::Filesystem => "fscheckpoint",
+        }
+    }
+}
 
 /// What a connection serves: one image, in one direction.
 pub trait Image: Sync {
     fn direction(&self) -> Direction;
+
+    fn kind(&self) -> Kind;
 
     fn open(&self, name: &'static str) -> Result<Arc<dyn ImageFile>>;
 

@@ -1,16 +1,16 @@
-//! The gofer's side of a save: the sentry's three files become streams of a snapshot.
+//! The gofer's side of a save: the sentry's files become streams of a snapshot.
 
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 
 use super::datagram::Limits;
 use super::exchange::Completer;
-use super::{ClientFile, Image, ImageFile, PAGES_FILE, Submission};
+use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, Submission};
 use crate::disk::Direction;
 use crate::ranges;
 use crate::store::{Layout, Stream, Writer};
@@ -23,6 +23,11 @@ const STATE_LIMITS: Limits = Limits { io_bytes: 4 * MIB as u32, ranges: 1, paral
 /// A page write only tells us ranges, so it may be large.
 const PAGES_LIMITS: Limits = Limits { io_bytes: 1024 * MIB as u32, ranges: 4096, parallel: 4 };
 
+const MAX_STATE_FILE: u64 = 1 << 40;
+/// 64 TiB, in as many separate runs as would take 1.5 GiB to remember.
+const MAX_PAGES_FILE: u64 = 1 << 46;
+const MAX_RUNS: usize = 1 << 26;
+
 /// What runs beside the save of the pages.
 pub trait Companion: Send + Sync {
     /// The hook and the GPU checkpoint are over, and every task is paused.
@@ -32,7 +37,9 @@ pub trait Companion: Send + Sync {
     fn before_release(&self) -> Result<()>;
 }
 
+#[derive(Clone)]
 pub struct Save {
+    pub kind: Kind,
     pub writer: Arc<Writer>,
     pub companion: Arc<dyn Companion>,
 }
@@ -42,11 +49,17 @@ impl Image for Save {
         Direction::Write
     }
 
+    fn kind(&self) -> Kind {
+        self.kind
+    }
+
     fn open(&self, name: &'static str) -> Result<Arc<dyn ImageFile>> {
         let writer = self.writer.clone();
         writer.check()?;
         Ok(match name {
-            PAGES_FILE => Arc::new(Pages { writer, companion: self.companion.clone(), state: Mutex::default() }),
+            PAGES_FILE => {
+                Arc::new(Pages { kind: self.kind, writer, companion: self.companion.clone(), state: Mutex::default() })
+            }
             _ => Arc::new(State { name, writer, contents: Mutex::default() }),
         })
     }
@@ -75,11 +88,13 @@ impl ImageFile for State {
 
     fn submit(&self, Submission { client_file, ranges, .. }: Submission, completer: Completer) {
         let (files, stream) = &mut *self.contents.lock();
-        let layout = self.writer.scan(&files[client_file], &ranges, 1, &AtomicBool::new(false));
-        completer.complete(layout.map(|layout| {
+        let mut store = || {
+            ensure!(stream.len() < MAX_STATE_FILE, "{} has grown beyond the limit of 1 TiB", self.name);
+            let layout = self.writer.scan(&files[client_file], &ranges, 1, &AtomicBool::new(false))?;
             ranges.iter().for_each(|range| layout.append(range.clone(), stream));
-            ranges::total(&ranges)
-        }));
+            Ok(ranges::total(&ranges))
+        };
+        completer.complete(store());
     }
 
     fn finalize(&self) -> Result<()> {
@@ -91,6 +106,7 @@ impl ImageFile for State {
 /// after its one-thread scan has reached the run's end, so we read the main memory file at once
 /// on all cores, and use the submissions only to say what the stream consists of.
 struct Pages {
+    kind: Kind,
     writer: Arc<Writer>,
     companion: Arc<dyn Companion>,
     state: Mutex<PagesState>,
@@ -99,7 +115,8 @@ struct Pages {
 #[derive(Default)]
 struct PagesState {
     main_pass: Option<Background<Result<Layout>>>,
-    files: Vec<Arc<File>>,
+    /// Each with the size that was claimed for it.
+    files: Vec<(Arc<File>, u64)>,
     /// How much more may be submitted: no page is saved twice.
     allowance: u64,
     submitted: Vec<(usize, Range<u64>)>,
@@ -115,13 +132,15 @@ impl ImageFile for Pages {
         if state.files.is_empty() {
             self.writer.mark();
             self.companion.paused()?;
+        }
+        if state.files.is_empty() && self.kind == Kind::Sandbox {
             let (writer, file) = (self.writer.clone(), file.clone());
             state.main_pass = Some(Background::spawn("scan", move |stop| {
                 writer.scan(&file, &data_ranges(&file)?, Writer::threads(), stop.flag())
             })?);
         }
-        state.files.push(file);
-        state.allowance += size;
+        state.files.push((file, size));
+        state.allowance = MAX_PAGES_FILE.min(state.allowance + size);
         Ok(())
     }
 
@@ -131,14 +150,17 @@ impl ImageFile for Pages {
 
     fn finalize(&self) -> Result<()> {
         let PagesState { main_pass, files, submitted, .. } = std::mem::take(&mut *self.state.lock());
-        let Some(main_pass) = main_pass else { bail!("the sandbox saved no memory") };
-        let mut layouts = vec![main_pass.finish()??];
+        ensure!(!files.is_empty(), "the sandbox saved no memory");
+        let mut layouts = main_pass.map(|pass| pass.finish()?).into_iter().collect::<Result<Vec<_>>>()?;
         // The others hold file contents on a disk, of which only the submitted part is wanted.
-        for (number, file) in files.iter().enumerate().skip(1) {
+        for (number, (file, _)) in files.iter().enumerate().skip(layouts.len()) {
             let wanted = submitted.iter().filter(|(file, _)| *file == number).map(|(_, range)| range.clone());
             let wanted = ranges::cover(wanted, PAGE as u64);
             layouts.push(self.writer.scan(file, &wanted, Writer::threads(), &AtomicBool::new(false))?);
         }
+        // What was cut off would pass for holes, and so for zeros.
+        let is_whole = |(file, size): &(Arc<File>, u64)| file.metadata().is_ok_and(|facts| facts.len() >= *size);
+        ensure!(files.iter().all(is_whole), "the sandbox's memory has shrunk during the save");
         let mut stream = Stream::default();
         submitted.into_iter().for_each(|(file, range)| layouts[file].append(range, &mut stream));
         self.companion.before_release()?;
@@ -151,6 +173,7 @@ impl PagesState {
     fn note(&mut self, Submission { client_file, ranges, .. }: Submission) -> Result<u64> {
         let total = ranges::total(&ranges);
         ensure!(total <= self.allowance, "the sandbox submitted more pages than it has");
+        ensure!(self.submitted.len() < MAX_RUNS, "the sandbox submitted more than {MAX_RUNS} runs of pages");
         self.allowance -= total;
         for range in ranges {
             ensure!((range.start | range.end).is_multiple_of(PAGE as u64), "the sandbox submitted part of a page");
@@ -160,50 +183,5 @@ impl PagesState {
             }
         }
         Ok(total)
-    }
-}
-
-/// A save that is made to fail once the sandbox is paused, and stores nothing. runsc has no other
-/// way to run only the save hook, or to end a paused container as a checkpoint would.
-#[derive(Clone, Default)]
-pub struct Refusal {
-    reached_pause: Arc<AtomicBool>,
-}
-
-impl Refusal {
-    /// Whether all that comes before the pause succeeded.
-    pub fn reached_pause(&self) -> bool {
-        self.reached_pause.load(SeqCst)
-    }
-}
-
-impl Image for Refusal {
-    fn direction(&self) -> Direction {
-        Direction::Write
-    }
-
-    fn open(&self, name: &'static str) -> Result<Arc<dyn ImageFile>> {
-        Ok(Arc::new(RefusedFile((name == PAGES_FILE).then(|| self.clone()))))
-    }
-
-    fn report(&self, _: anyhow::Error) {}
-}
-
-struct RefusedFile(Option<Refusal>);
-
-impl ImageFile for RefusedFile {
-    fn limits(&self) -> Limits {
-        // Small writes let the sentry learn of the failure before it has encoded much.
-        Limits { io_bytes: PAGE as u32, ranges: 1, parallel: 1 }
-    }
-
-    fn register(&self, _: ClientFile) -> Result<()> {
-        let Some(refusal) = &self.0 else { return Ok(()) };
-        refusal.reached_pause.store(true, SeqCst);
-        bail!("runsnap ends this save on purpose")
-    }
-
-    fn submit(&self, _: Submission, completer: Completer) {
-        drop(completer);
     }
 }

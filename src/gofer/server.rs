@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::flipcall::Window;
 use super::urpc::{Call, Connection};
-use super::{ClientFile, IMAGE_FILES, Image, ImageFile, exchange};
+use super::{ClientFile, Image, ImageFile, exchange};
 use crate::disk::Direction;
 
 /// The main memory file, and one more for each file-backed overlay or tmpfs.
@@ -128,7 +128,7 @@ impl Server<'_, '_> {
 
     fn open(&mut self, Open { path, mode }: &Open) -> Result<(Value, File)> {
         let unknown = || anyhow!("{:?} is not a file of a checkpoint", path.chars().take(100).collect::<String>());
-        let name = IMAGE_FILES.into_iter().find(|name| name == path).ok_or_else(unknown)?;
+        let name = self.image.kind().files().iter().copied().find(|name| name == path).ok_or_else(unknown)?;
         let allowed_mode = if self.image.direction() == Direction::Read { 1 } else { 2 };
         ensure!(*mode == allowed_mode, "{name} cannot be opened in mode {mode} here");
         ensure!(self.files.iter().all(|(opened, _)| *opened != name), "{name} has been opened before");

@@ -47,6 +47,8 @@ pub struct Connection<'a>(BufReader<Incoming<'a>>);
 impl<'a> Connection<'a> {
     pub fn new(socket: &'a UnixStream) -> Self {
         let _ = setsockopt(socket, sockopt::PassCred, &true);
+        // A client that does not read its replies must not hold us.
+        let _ = socket.set_write_timeout(Some(std::time::Duration::from_secs(10)));
         Self(BufReader::new(Incoming { socket, descriptors: Vec::new(), sender: None }))
     }
 

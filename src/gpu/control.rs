@@ -24,8 +24,11 @@ impl Control {
 
     /// Whether a buffer is mapped, or a paused container is owed its toggle back.
     pub fn is_in_use(&self, paused: bool) -> bool {
-        let is_owed = |words: Vec<u64>| words[Header::Claimed.word()] != 0 && words[Header::Finished.word()] == 0;
-        self.held_slots().is_ok_and(|held| !held.is_empty()) || (paused && self.read().is_ok_and(is_owed))
+        let is_set = |words: &[u64], word: usize| words[word] != 0;
+        self.read().is_ok_and(|words| {
+            let is_owed = is_set(&words, Header::Claimed.word()) && !is_set(&words, Header::Finished.word());
+            (paused && is_owed) || (0..MAX_PROCESSES).any(|slot| is_set(&words, Slot::Held.word(slot)))
+        })
     }
 
     /// The slots whose buffer a process has mapped, and so whose GPU state exists nowhere else.

@@ -1,8 +1,7 @@
 //! Bringing the buffers back: the files before runsc starts, their bytes ahead of the driver.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use runsc_hooks::control::{
@@ -19,8 +18,6 @@ use crate::store::{Loader, Snapshot};
 use crate::workers::{Background, Stop, try_each_in_parallel};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
-/// Storage that delivers nothing for this long is taken for dead, and the heartbeat stops.
-const STALL: Duration = Duration::from_secs(120);
 
 /// The sentry saved each mapping as a file name, so the files must exist when it restores.
 /// The control file is new, so nothing counts as ready that has not been verified here.
@@ -81,15 +78,14 @@ pub fn load(
     let Some((token, control)) = exchange.control() else {
         return report(anyhow!("the GPU buffers' control file is gone"));
     };
-    let (control, progress) = (Arc::new(control), Arc::new(AtomicU64::new(0)));
-    let (beating, watched) = (control.clone(), progress.clone());
-    let _heart = Background::spawn("heartbeat", move |stop| beat(&beating, &watched, stop));
+    let control = Arc::new(control);
+    let beating = control.clone();
+    let _heart = Background::spawn("heartbeat", move |stop| beat(&beating, stop));
     let load_slot = |&slot: &usize| {
         let file = exchange.open(FileName { token, slot: Some(slot) })?;
         let announce = |units| Ok(control.set(Slot::Ready.word(slot), encode_ready(units))?);
         load_into(loader, &stream_name(slot), file, true, |loaded| {
             ensure!(!stop.is_set(), "the sandbox ended before its GPU state was loaded");
-            progress.fetch_add(1, Relaxed);
             announce((loaded / READY_UNIT).min(u64::from(ALL_READY) - 1) as u32)
         })?;
         announce(ALL_READY)
@@ -106,14 +102,7 @@ pub fn load(
     let _ = try_each_in_parallel(buffers.slots.iter(), MAX_PROCESSES, load_or_fail);
 }
 
-fn beat(control: &Control, progress: &AtomicU64, stop: &Stop) {
-    let (mut seen, mut since) = (0, Instant::now());
-    for count in 1.. {
-        if seen != progress.load(Relaxed) {
-            (seen, since) = (progress.load(Relaxed), Instant::now());
-        }
-        if since.elapsed() > STALL || control.set(Header::Heartbeat.word(), count).is_err() || stop.wait(HEARTBEAT) {
-            break;
-        }
-    }
+/// If the storage stalls, the watchdog ends this process, and so the heartbeat.
+fn beat(control: &Control, stop: &Stop) {
+    let _ = (1..).find(|count| control.set(Header::Heartbeat.word(), *count).is_err() || stop.wait(HEARTBEAT));
 }

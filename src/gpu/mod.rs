@@ -2,8 +2,8 @@
 //! docs/gpu.md has the protocol and its rules.
 
 mod control;
+pub mod driver;
 pub mod exchange;
-pub mod limits;
 pub mod loading;
 pub mod record;
 pub mod saving;

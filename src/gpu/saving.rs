@@ -12,7 +12,7 @@ use runsc_hooks::control::{ALL_READY, Answer, FileName, Header, MAX_PROCESSES, S
 
 use super::control::Control;
 use super::exchange::Exchange;
-use super::{Buffers, limits, stream_name};
+use super::{Buffers, stream_name};
 use crate::store::Writer;
 use crate::sys::files::{committed_bytes, data_ranges};
 use crate::sys::{HUGE_PAGE, MIB};
@@ -98,6 +98,10 @@ impl Announcement {
         self.final_pass.lock().take();
     }
 
+    pub fn buffer_bytes(&self) -> u64 {
+        self.shared.files.lock().values().flat_map(|file| committed_bytes(file)).sum()
+    }
+
     pub fn buffers(&self) -> Buffers {
         Buffers { token: format!("{:016x}", self.shared.token), slots: self.stored.lock().clone() }
     }
@@ -121,7 +125,7 @@ impl Shared {
                 let needed = len.saturating_sub(kept.as_ref().map_or(Ok(0), committed_bytes)?);
                 // Measured once, before any buffer has begun to use it up.
                 let headroom =
-                    headroom.get_or_insert_with(|| limits::memory_headroom(Path::new("/"), settings.sentry_pid));
+                    headroom.get_or_insert_with(|| crate::host::memory_headroom(Path::new("/"), settings.sentry_pid));
                 let answer = if headroom.is_some_and(|headroom| promised.saturating_add(needed) > headroom) {
                     Answer::NoRoom
                 } else {
@@ -151,6 +155,7 @@ impl Shared {
     fn stream(&self, stop: &Stop) -> Result<()> {
         // The library's workers spin on three quarters of the cores.
         let threads = Writer::threads().div_ceil(4);
+        let _span = crate::meter::timeline::Span::begin("pre-copy", "follow the GPU buffer");
         let mut stored = [0; MAX_PROCESSES];
         while !stop.wait(4 * POLL) {
             let (words, files) = (self.control.read()?, self.files.lock().clone());

@@ -20,6 +20,16 @@ pub struct Gpu {
     pub shares_uplink_with: Vec<String>,
 }
 
+impl std::fmt::Display for Gpu {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let mut parts = vec![format!("{} at {}", self.model, self.pci_address), self.uuid.clone()];
+        parts.extend(self.link.clone());
+        parts.extend(self.numa_node.map(|node| format!("NUMA node {node}")));
+        parts.extend(self.shares_uplink_with.iter().map(|other| format!("shares its uplink with {other}")));
+        out.write_str(&parts.join(", "))
+    }
+}
+
 /// The GPUs that a spec asks for, by ascending minor number, which is how runsc pairs them.
 pub fn of(spec: &Spec) -> Vec<Gpu> {
     select(on_host(Path::new("/")), &spec.gpu_minors(), spec.visible_devices())
@@ -42,7 +52,7 @@ pub fn common_node(gpus: &[Gpu]) -> Option<u32> {
     gpus.first()?.numa_node.filter(|node| gpus.iter().all(|gpu| gpu.numa_node == Some(*node)))
 }
 
-fn on_host(root: &Path) -> Vec<Gpu> {
+pub fn on_host(root: &Path) -> Vec<Gpu> {
     let entries = fs::read_dir(root.join("proc/driver/nvidia/gpus")).into_iter().flatten().flatten();
     let mut found: Vec<(Gpu, Option<PathBuf>)> = entries.filter_map(|entry| describe(root, &entry.path())).collect();
     found.sort_by_key(|(gpu, _)| gpu.minor);
@@ -96,7 +106,7 @@ pub mod tests {
     }
 
     /// Two GPUs behind one switch on node 0, and one on its own port on node 1.
-    fn three_gpus() -> Vec<Gpu> {
+    pub fn three_gpus_tree() -> tempfile::TempDir {
         let root = tree(&[("sys/bus/pci/devices/.keep", "")]);
         for (minor, node, path) in [
             (1, 0, "pci0000:00/0000:00:01.0/0000:01:00.0/0000:02:00.0/0000:03:00.0"),
@@ -111,7 +121,11 @@ pub mod tests {
             write(&device.join("current_link_width"), "16\n");
             std::os::unix::fs::symlink(device, root.path().join("sys/bus/pci/devices").join(address)).unwrap();
         }
-        on_host(root.path())
+        root
+    }
+
+    fn three_gpus() -> Vec<Gpu> {
+        on_host(three_gpus_tree().path())
     }
 
     #[test]

@@ -1,23 +1,29 @@
 //! Restoring: giving runsc a bundle like the one that was saved, and a gofer to read from.
 
 mod additions;
+mod compatibility;
+mod gofers;
 pub mod server;
 
 use std::path::PathBuf;
 use std::process::ExitStatus;
-use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
 use serde::Serialize;
 
 use crate::facts::Facts;
+use crate::gofer::{Kind, STATE_FILE};
 use crate::gpu::record;
+use crate::meter;
+use crate::runsc::bundle::{self, Bundle};
 use crate::runsc::flags::Flags;
-use crate::runsc::job::{Job, Order};
-use crate::runsc::{Runsc, run_quietly, stock_image, wrapper};
+use crate::runsc::header::Header;
+use crate::runsc::spec::Spec;
+use crate::runsc::{Runsc, State, gofer_options, stock_image};
 use crate::store::{MANIFEST_FILE, Snapshot};
-use additions::Additions;
+pub use gofers::Gofers;
+use server::Order;
 
 pub struct Request {
     pub id: String,
@@ -36,52 +42,81 @@ pub struct Report {
     pub gpu: Vec<record::Process>,
 }
 
+/// The container that is restored into.
+struct Target {
+    /// runsc also restores into a container that `create` has made, and then ignores --bundle.
+    existing: Option<State>,
+    bundle: PathBuf,
+    /// What is wrong with it is mostly for runsc to say.
+    spec: Result<Spec>,
+}
+
 /// The status is runsc's: for an attached restore, the container's own.
 pub async fn run(runsc: &Runsc, request: &Request) -> Result<(ExitStatus, Report)> {
     let began = Instant::now();
+    meter::begin_phase("check", 0);
     let Request { id, directory, flags, .. } = request;
     let is_stock = !directory.join(MANIFEST_FILE).exists()
-        && (stock_image::exists(directory) || stock_image::is_remote(directory));
-    let snapshot = if is_stock { None } else { Some(Arc::new(Snapshot::open(directory)?)) };
+        && (stock_image::exists(directory) || gofer_options::is_for_stock_gofer(directory));
+    let snapshot = if is_stock { None } else { Some(Snapshot::open(directory)?) };
+    let existing = runsc.existing(id).await;
+    let bundle = existing.as_ref().map_or_else(|| bundle::user_bundle(flags), |state| Ok(state.bundle.clone()))?;
+    let target = Target { existing, spec: Spec::read(&bundle), bundle };
     let additions = match &snapshot {
-        Some(snapshot) => Additions::for_snapshot(runsc, request, snapshot, &Facts::of(snapshot)?).await?,
-        None => Additions::for_stock_image(runsc, request).await?,
+        Some(snapshot) => check_and_add(runsc, snapshot, &target).await?,
+        None => additions::by_digest(runsc, &target, stock_image::header(directory).as_ref(), directory)?,
     };
-    let flags = additions.as_ref().map_or(flags.clone(), |additions| flags.with("bundle", &additions.bundle.path));
 
-    let outcome = match &snapshot {
-        Some(snapshot) => restore_snapshot(runsc, request, &flags, snapshot, additions.as_ref()).await,
-        None => wrapper::run(runsc.command("restore", &flags.with("image-path", directory), id)).await,
-    };
-    let gpu = additions.iter().flat_map(|additions| record::read(&additions.bundle.exchange())).collect();
-    if let Some(additions) = additions.filter(|_| !outcome.as_ref().is_ok_and(ExitStatus::success)) {
-        additions.bundle.remove_unless_used(runsc, id).await;
+    let outcome = start(runsc, request, &target, snapshot.as_ref(), additions.as_ref()).await;
+    let gpu: Vec<_> = additions.iter().flat_map(|bundle| record::read(&bundle.exchange())).collect();
+    record::add_to_timeline(&gpu);
+    if let Some(bundle) = additions.filter(|_| !outcome.as_ref().is_ok_and(ExitStatus::success)) {
+        bundle.remove_unless_used(runsc, id).await;
     }
-    let (snapshot, seconds) = (std::path::absolute(directory)?, began.elapsed().as_secs_f64());
-    Ok((outcome?, Report { snapshot, container: id.clone(), seconds, gpu }))
+    let snapshot = snapshot.map_or_else(|| std::path::absolute(directory), |snapshot| Ok(snapshot.path.clone()))?;
+    Ok((outcome?, Report { snapshot, container: id.clone(), seconds: began.elapsed().as_secs_f64(), gpu }))
 }
 
-async fn restore_snapshot(
+async fn check_and_add(runsc: &Runsc, snapshot: &Snapshot, target: &Target) -> Result<Option<Bundle>> {
+    crate::disk::Restrictions::from_settings()?;
+    let facts = Facts::of(snapshot)?;
+    facts.require_kind(Kind::Sandbox, &snapshot.path)?;
+    let header = Header::read(|len| snapshot.read(STATE_FILE, 0..len))?;
+    compatibility::check(runsc, snapshot, &facts, header.as_ref(), target.spec.as_ref().ok()).await?;
+    match additions::from_snapshot(runsc, target, snapshot, &facts)? {
+        None => additions::by_digest(runsc, target, header.as_ref(), &snapshot.path),
+        bundle => Ok(bundle),
+    }
+}
+
+async fn start(
     runsc: &Runsc,
     request: &Request,
-    flags: &Flags,
-    snapshot: &Snapshot,
-    additions: Option<&Additions>,
+    target: &Target,
+    snapshot: Option<&Snapshot>,
+    additions: Option<&Bundle>,
 ) -> Result<ExitStatus> {
-    crate::disk::Restrictions::from_environment()?;
-    let gpu_bundle = additions.map(|additions| additions.bundle.path.clone());
-    let job =
-        Job::create(runsc, |directory| Order::Restore { directory, snapshot: snapshot.path.clone(), gpu_bundle })?;
-    // Older releases default otherwise.
-    let has_background = flags.0.iter().any(|flag| flag.name == "background");
-    let flags = if has_background { flags.clone() } else { flags.with("background", "true") };
-    let status = wrapper::run(job.command(runsc, "restore", &flags, &request.id)).await?;
-    let mut waited = Ok(Vec::new());
-    if status.success() && request.wait && flags.is_set("detach") {
-        waited = run_quietly(runsc.command("wait", &Flags::default().with("restore", "true"), &request.id)).await;
+    let mut gofers = Gofers::new(runsc, target.spec.as_ref().ok().filter(|_| target.existing.is_none()))?;
+    let gpu_bundle = additions.map(|bundle| bundle.path.clone());
+    let mut flags = gofers.serve_files(&request.flags)?.with("image-path", &request.directory);
+    if let Some(bundle) = &gpu_bundle {
+        flags = flags.with("bundle", bundle);
     }
-    match server::take_error(&job.directory()) {
-        Some(error) => Err(error),
-        None => waited.map(|_| status),
+    if let Some(snapshot) = snapshot {
+        let desk =
+            gofers.serve(Kind::Sandbox, Order { snapshot: snapshot.path.clone(), gpu_bundle, ..Order::default() })?;
+        // Older releases default otherwise.
+        flags = flags.with("image-path", desk).with_default("background", "true");
     }
+    meter::begin_phase("start", 0);
+    let status = gofers.run("restore", &flags, &request.id).await?;
+    let (wait, mut waited) = (status.success() && request.wait && snapshot.is_some(), Ok(Vec::new()));
+    if wait && flags.is_set("detach") {
+        meter::rename_phase("GPU and last pages");
+        // The gofer and the drop-in have the deadlines.
+        let command = runsc.command("wait", &Flags::default().with("restore", "true"), &request.id);
+        waited = runsc.start(command, std::time::Duration::MAX).await?.finish().await;
+    }
+    gofers.dismiss(wait).await?;
+    waited.map(|_| status)
 }

@@ -1,82 +1,108 @@
 //! The process that loads a snapshot. It is the gofer that runsc starts, so it lives in the
 //! sandbox's cgroup, which is charged for the pages, and it outlives `restore --detach`.
 
-use std::fs::{self, File};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::sync::{Arc, Once, OnceLock};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::disk::Restrictions;
-use crate::error::Damage;
+use crate::alarm::{Alarm, Message};
+use crate::disk::{Direction, Restrictions};
+use crate::error::Incompatible;
 use crate::facts::Facts;
-use crate::gofer::{self, load::Load};
+use crate::gofer::load::Load;
+use crate::gofer::refusal::Unavailable;
+use crate::gofer::{self, Kind};
 use crate::gpu::exchange::Exchange;
-use crate::gpu::loading;
+use crate::gpu::{Buffers, loading};
+use crate::meter::{self, timeline};
 use crate::store::{Loader, Snapshot};
-use crate::sys::{files, process};
+use crate::sys::confine::{Needs, confine};
+use crate::sys::process;
 use crate::workers::Background;
 
-const ERROR_FILE: &str = "error.json";
+const READINGS_INTERVAL: Duration = Duration::from_millis(10);
 
-#[derive(Serialize, Deserialize)]
-enum Failure {
-    Damage(Damage),
-    Other(String),
+#[derive(Default, Serialize, Deserialize)]
+pub struct Order {
+    pub snapshot: PathBuf,
+    pub gpu_bundle: Option<PathBuf>,
+    /// Whether the command wants readings and a timeline.
+    pub is_observed: bool,
 }
 
-/// The first failure of the job's server, if it has had one.
-pub fn take_error(directory: &Path) -> Option<anyhow::Error> {
-    Some(match serde_json::from_slice(&fs::read(directory.join(ERROR_FILE)).ok()?).ok()? {
-        Failure::Damage(damage) => damage.into(),
-        Failure::Other(text) => anyhow!(text),
-    })
-}
-
-/// Failures go to the job's directory, for as long as `restore` keeps it, and to runsc's log.
-pub fn run(socket: &UnixStream, directory: &Path, snapshot: &Path, gpu_bundle: Option<&Path>, log: Option<File>) {
-    let (first, directory) = (Once::new(), directory.to_owned());
-    let report = Arc::new(move |error: anyhow::Error| {
-        first.call_once(|| {
-            let text = format!("{error:#}");
-            log.iter().for_each(|log| crate::runsc::log_error(log, &format!("runsnap: {text}")));
-            let failure = error.downcast().map_or(Failure::Other(text), Failure::Damage);
-            let _ = serde_json::to_vec(&failure).map(|json| fs::write(directory.join(ERROR_FILE), json));
-        });
-    });
-    if let Err(error) = serve(socket, snapshot, gpu_bundle, report.clone()) {
-        report(error);
+pub fn run(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) {
+    match open(socket, kind, order, alarm) {
+        Ok((loader, buffers)) => {
+            serve(socket, kind, order, alarm, loader, buffers).unwrap_or_else(|error| alarm.raise(error))
+        }
+        Err(error) => {
+            let image = Unavailable(kind, Direction::Read, format!("{error:#}"));
+            alarm.raise(error);
+            gofer::serve(socket, &image);
+        }
     }
+}
+
+/// Confines the process before it starts any thread that lasts.
+fn open(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) -> Result<(Arc<Loader>, Option<Buffers>)> {
+    let snapshot = alarm.watch(socket).and_then(|_watchdog| Snapshot::open(&order.snapshot))?;
+    confine(&Needs { directories: order.gpu_bundle.iter().cloned().collect(), network: false });
+    let facts = Facts::of(&snapshot)?;
+    facts.require_kind(kind, &snapshot.path)?;
+    if order.gpu_bundle.is_none() && facts.gpu_buffers.iter().any(|buffers| !buffers.slots.is_empty()) {
+        bail!(Incompatible(format!(
+            "{} holds GPU buffers that plain runsc cannot bring back; use `runsnap restore`",
+            snapshot.path.display()
+        )));
+    }
+    let sizes = snapshot.sizes();
+    meter::begin_phase("load", sizes.image_bytes - sizes.zero_bytes);
+    let loader = Loader::start(Arc::new(snapshot), Restrictions::from_settings()?)?;
+    Ok((Arc::new(loader), facts.gpu_buffers.filter(|buffers| !buffers.slots.is_empty())))
 }
 
 fn serve(
     socket: &UnixStream,
-    path: &Path,
-    gpu_bundle: Option<&Path>,
-    report: Arc<dyn Fn(anyhow::Error) + Send + Sync>,
+    kind: Kind,
+    order: &Order,
+    alarm: &Arc<Alarm>,
+    loader: Arc<Loader>,
+    buffers: Option<Buffers>,
 ) -> Result<()> {
-    files::raise_open_file_limit();
-    let snapshot = Arc::new(Snapshot::open(path)?);
-    let buffers = Facts::of(&snapshot)?.gpu_buffers.filter(|buffers| !buffers.slots.is_empty());
-    let loader = Arc::new(Loader::start(snapshot, Restrictions::from_environment()?)?);
-
-    let start_gpu = |(buffers, bundle)| {
-        let (exchange, loader, report) = (Exchange::in_bundle(bundle), loader.clone(), report.clone());
-        Background::spawn("gpu-load", move |stop| loading::load(&exchange, &loader, &buffers, stop, &*report))
+    let _watchdog = alarm.watch(socket)?;
+    let observer = order.is_observed.then(|| observe(alarm.clone())).transpose()?;
+    let start_gpu = |(buffers, bundle): (_, &PathBuf)| {
+        let (exchange, loader, alarm) = (Exchange::in_bundle(bundle), loader.clone(), alarm.clone());
+        Background::spawn("gpu-load", move |stop| {
+            let _span = timeline::Span::begin("loading", "GPU buffers");
+            loading::load(&exchange, &loader, &buffers, stop, &|error| alarm.raise(error));
+        })
     };
-    let gpu = buffers.zip(gpu_bundle).map(start_gpu).transpose()?;
+    let gpu = buffers.zip(order.gpu_bundle.as_ref()).map(start_gpu).transpose()?;
 
-    let sentry = OnceLock::new();
+    let (sentry, span) = (OnceLock::new(), timeline::Span::begin("loading", "state and pages"));
     let on_client = |pid| drop(process::ExitWatch::new(pid).map(|watch| sentry.set(watch)));
-    gofer::serve(socket, &Load { loader, on_client: &on_client, on_error: &*report });
+    gofer::serve(socket, &Load { kind, loader, on_client: &on_client, on_error: &|error| alarm.raise(error) });
+    drop(span);
     // A gofer that lingers in the cgroup of a dead sandbox makes `runsc delete` fail.
     match (gpu, sentry.get()) {
         (Some(gpu), Some(sentry)) => while !gpu.is_finished() && !sentry.exits_within(Duration::from_millis(20)) {},
         (Some(gpu), None) => gpu.finish()?,
         (None, _) => {}
     }
+    drop(observer);
     Ok(())
+}
+
+fn observe(alarm: Arc<Alarm>) -> Result<Background<()>> {
+    timeline::enable();
+    Background::spawn("observe", move |stop| {
+        while !stop.wait(READINGS_INTERVAL) && alarm.tell(&Message::Readings(meter::readings())) {}
+        alarm.tell(&Message::Readings(meter::readings()));
+        alarm.tell(&Message::Timeline(timeline::take()));
+    })
 }

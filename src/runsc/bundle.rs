@@ -14,21 +14,15 @@ use super::flags::Flags;
 use super::spec::{ADDED_ANNOTATION, Spec};
 use super::{Runsc, State, programs};
 use crate::gpu::exchange::Exchange;
+use crate::settings::state_directory;
 use crate::sys::files::absolute_text_path;
 
 /// Our `argv[0]` as that hook.
 pub const CLEANUP_NAME: &str = "runsnap-cleanup";
-/// Not under /run, which is often mounted `noexec`.
-const DEFAULT_STATE_DIRECTORY: &str = "/var/lib/runsnap";
 const MARKER: &str = "runsnap-bundle";
 
 pub struct Bundle {
     pub path: PathBuf,
-}
-
-fn state_directory() -> io::Result<PathBuf> {
-    let chosen = std::env::var_os("RUNSNAP_STATE_DIR").filter(|path| !path.is_empty());
-    std::path::absolute(chosen.unwrap_or(DEFAULT_STATE_DIRECTORY.into()))
 }
 
 /// Where each set of programs is kept. An image that plain runsc saved does not hold its own.
@@ -75,7 +69,8 @@ impl Bundle {
             }
             let cleanup = json!({"path": absolute_text_path(&std::env::current_exe()?)?, "args": [CLEANUP_NAME, absolute_text_path(&bundle.path)?]});
             spec.detach_from(user_bundle);
-            spec.add(&bundle.programs(), &bundle.exchange().path, &digest, cleanup)?;
+            spec.add(&bundle.programs(), &bundle.exchange().path, &digest)?;
+            spec.add_poststop_hook(cleanup)?;
             // The environment in a spec often holds secrets.
             let mut config = tempfile::NamedTempFile::new_in(&bundle.path)?;
             io::Write::write_all(&mut config, spec.0.to_string().as_bytes())?;
@@ -106,6 +101,13 @@ impl Bundle {
             )
         };
         Self::open(&state.bundle).with_context(gone).map(Some)
+    }
+
+    /// Frees the GPU buffers that a container in this state does not need.
+    pub fn tidy_exchange(state: &State) {
+        if let Ok(Some(bundle)) = Self::of(state) {
+            let _ = bundle.exchange().tidy(&state.status);
+        }
     }
 
     pub fn programs(&self) -> PathBuf {

@@ -108,6 +108,11 @@ impl Flags {
         self.last(name)?.value.as_deref()
     }
 
+    /// Of a flag that can be repeated.
+    pub fn values(&self, name: &str) -> impl Iterator<Item = &OsStr> {
+        self.0.iter().filter(move |flag| flag.name == name).filter_map(|flag| flag.value.as_deref())
+    }
+
     pub fn is_set(&self, name: &str) -> bool {
         let is_true = |value: &OsString| parse_boolean(&value.to_string_lossy()) == Ok(true);
         self.last(name).is_some_and(|flag| flag.value.as_ref().is_none_or(is_true))
@@ -122,6 +127,11 @@ impl Flags {
         let mut flags = self.without(&[name]);
         flags.0.push(Flag { name: name.into(), value: Some(value.as_ref().into()) });
         flags
+    }
+
+    /// Sets a flag unless the user has.
+    pub fn with_default(&self, name: &str, value: &str) -> Self {
+        if self.last(name).is_some() { self.clone() } else { self.with(name, value) }
     }
 
     pub fn words(&self) -> impl Iterator<Item = OsString> {

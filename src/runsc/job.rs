@@ -1,83 +1,96 @@
 //! Making one runsc command use runsnap as its checkpoint gofer, with runsc's files untouched.
 //!
 //! runsc starts a gofer when the image directory holds `gcs_opts.json`, and takes its sidecars
-//! from a directory that a variable can name. A job is a scratch directory with both.
+//! from a directory that a variable can name. A job is a scratch directory with both. The gofer
+//! then calls a socket beside that file for its order, so that no secret is ever written down.
 
 use std::fs::{self, DirBuilder, File, Permissions};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, ensure};
+use tokio::net::UnixListener;
 
 use super::Runsc;
-use super::flags::Flags;
+use super::gofer_options::Options;
+use super::installation::{GOFER, Installation, STOCK_GOFER};
 
 pub const SIDECARS_VARIABLE: &str = "GVISOR_SIDECAR_BINARIES_DIR";
-pub const OPTIONS_FILE: &str = "gcs_opts.json";
-const GOFER: &str = "checkpointgofer";
-/// runsc's `argv[0]` for its gofer.
-pub const GOFER_NAME: &str = "runsc-checkpointgofer";
-
-/// The content of the options file.
-#[derive(Serialize, Deserialize)]
-pub struct Options {
-    pub runsnap: Order,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Order {
-    /// Pass the sentry's socket to the process that listens in the job's directory.
-    HandOver { directory: PathBuf },
-    /// Serve a snapshot from here, inside the sandbox's cgroup, and leave any error in `directory`.
-    Restore { directory: PathBuf, snapshot: PathBuf, gpu_bundle: Option<PathBuf> },
-}
+const SIDECARS: &str = "bin";
 
 pub struct Job(tempfile::TempDir);
 
+/// An image directory of a job, at which its gofers call.
+pub struct Desk {
+    pub directory: PathBuf,
+    listener: UnixListener,
+}
+
 impl Job {
-    /// `order` is given the job's private directory.
-    pub fn create(runsc: &Runsc, order: impl FnOnce(PathBuf) -> Order) -> Result<Self> {
-        let sidecars = runsc.sidecar_directory()?;
+    pub fn create(runsc: &Runsc, scratch: &Path) -> Result<Self> {
+        let installation = Installation::of(runsc)?;
         let build = || -> Result<Self> {
-            let job = Self(tempfile::Builder::new().prefix("runsnap-").tempdir()?);
-            let links = job.0.path().join("bin");
+            let job = Self(tempfile::Builder::new().prefix("runsnap-").tempdir_in(scratch)?);
+            let links = job.0.path().join(SIDECARS);
             fs::create_dir(&links)?;
             // The sentry may be started as another user.
             for directory in [job.0.path(), &links] {
                 fs::set_permissions(directory, Permissions::from_mode(0o711))?;
             }
-            for entry in fs::read_dir(sidecars)? {
+            for entry in fs::read_dir(&installation.directory)? {
                 let entry = entry?;
-                if entry.file_name() != GOFER {
+                if entry.file_name() != GOFER && entry.file_name() != STOCK_GOFER {
                     symlink(entry.path(), links.join(entry.file_name()))?;
                 }
             }
             symlink(std::env::current_exe()?, links.join(GOFER))?;
-            DirBuilder::new().mode(0o700).create(job.directory())?;
-            let options = serde_json::to_vec(&Options { runsnap: order(job.directory()) })?;
-            fs::write(job.directory().join(OPTIONS_FILE), options)?;
+            symlink(installation.stock_gofer(), links.join(STOCK_GOFER))?;
             Ok(job)
         };
-        build().with_context(|| format!("cannot use {} for scratch files; set TMPDIR", std::env::temp_dir().display()))
+        build().with_context(|| {
+            format!("cannot use {} for scratch files; make room there, or set TMPDIR", scratch.display())
+        })
     }
 
-    pub fn directory(&self) -> PathBuf {
-        self.0.path().join("image")
+    pub fn open_desk(&self, name: &str) -> Result<Desk> {
+        let directory = self.0.path().join(name);
+        let open = || -> Result<UnixListener> {
+            DirBuilder::new().mode(0o700).create(&directory)?;
+            Options::Ask.write(&directory)?;
+            Ok(with_socket_path(&directory, |path| UnixListener::bind(path))?)
+        };
+        Ok(Desk { listener: open().with_context(|| format!("cannot set up {}", directory.display()))?, directory })
     }
 
-    pub fn command(&self, runsc: &Runsc, verb: &str, flags: &Flags, id: &str) -> Command {
-        let mut command = runsc.command(verb, &flags.with("image-path", self.directory()), id);
-        command.env(SIDECARS_VARIABLE, self.0.path().join("bin"));
+    pub fn equip(&self, mut command: Command) -> Command {
+        command.env(SIDECARS_VARIABLE, self.0.path().join(SIDECARS));
         command
     }
 }
 
-/// Calls `use_path` with a name for the job's socket that fits the 108 bytes of an address.
-pub fn with_socket_path<T>(directory: &Path, use_path: impl FnOnce(&str) -> std::io::Result<T>) -> std::io::Result<T> {
+impl Desk {
+    pub async fn next_gofer(&self) -> io::Result<tokio::net::UnixStream> {
+        Ok(self.listener.accept().await?.0)
+    }
+}
+
+/// For the gofer. An image directory may come from anywhere, so it must be our own job's.
+pub fn call_desk(directory: &Path) -> Result<UnixStream> {
+    let sidecars = std::env::var_os(SIDECARS_VARIABLE).and_then(|path| fs::canonicalize(path).ok());
+    ensure!(
+        sidecars == Some(directory.with_file_name(SIDECARS)),
+        "{} belongs to no runsnap command",
+        directory.display()
+    );
+    Ok(with_socket_path(directory, |path| UnixStream::connect(path))?)
+}
+
+/// Calls `use_path` with a name for the desk's socket that fits the 108 bytes of an address.
+fn with_socket_path<T>(directory: &Path, use_path: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
     let directory = File::open(directory)?;
     use_path(&format!("/proc/self/fd/{}/socket", directory.as_raw_fd()))
 }

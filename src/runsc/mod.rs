@@ -1,24 +1,33 @@
 //! Running runsc, and the specs that it is given. This knows nothing of the wire protocol.
 
 pub mod bundle;
+pub mod call;
+pub mod completeness;
 pub mod flags;
+pub(crate) mod go_json;
+pub mod gofer_options;
+pub mod header;
+pub mod installation;
 pub mod job;
 pub mod programs;
 pub mod spec;
+pub mod spec_difference;
 pub mod stock_image;
 pub mod wrapper;
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 
+use crate::settings;
+use call::{Call, Tether};
 use flags::Flags;
 
 /// The first release that lets another program be its checkpoint gofer.
@@ -29,6 +38,7 @@ const INSTALL_HINT: &str = "install a current gVisor release, or name one in RUN
 pub struct Runsc {
     path: PathBuf,
     pub globals: Flags,
+    tether: Option<Arc<Tether>>,
 }
 
 #[derive(Deserialize)]
@@ -42,8 +52,8 @@ pub struct State {
 
 impl Runsc {
     pub fn find(globals: Flags) -> Result<Self> {
-        let chosen = std::env::var_os("RUNSNAP_RUNSC").filter(|name| !name.is_empty());
-        let name = Path::new(chosen.as_deref().unwrap_or(OsStr::new("runsc")));
+        let chosen = settings::path("runsc");
+        let name = chosen.as_deref().unwrap_or(Path::new("runsc"));
         let candidates = match name.components().count() {
             1 => {
                 std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).map(|dir| dir.join(name)).collect()
@@ -59,9 +69,12 @@ impl Runsc {
             })
         };
         match candidates.into_iter().find(is_usable) {
-            Some(path) => Ok(Self { path, globals }),
+            Some(path) => Ok(Self { path, globals, tether: None }),
             None if chosen.is_some() => {
-                bail!("RUNSNAP_RUNSC={} does not name a runsc program; correct or unset it", name.display())
+                bail!(
+                    "{} is {name:?}, which does not name a runsc program; correct or unset it",
+                    settings::origin("runsc")
+                )
             }
             None => bail!("there is no runsc on PATH; {INSTALL_HINT}"),
         }
@@ -76,14 +89,40 @@ impl Runsc {
         Self { globals: self.globals.without(&["log"]), ..self.clone() }
     }
 
+    pub fn tethered(&self, tether: Arc<Tether>) -> Self {
+        Self { tether: Some(tether), ..self.clone() }
+    }
+
+    /// Where runsc keeps the state of its containers.
+    pub fn root(&self) -> PathBuf {
+        let runtime = std::env::var_os("XDG_RUNTIME_DIR").filter(|path| !path.is_empty());
+        let default = || Path::new(&runtime.unwrap_or("/var/run".into())).join("runsc");
+        self.globals.value("root").filter(|path| !path.is_empty()).map_or_else(default, PathBuf::from)
+    }
+
     pub fn command(&self, verb: &str, flags: &Flags, id: &str) -> Command {
         let mut command = Command::new(&self.path);
         command.args(self.globals.words()).arg(verb).args(flags.words()).args(["--", id]);
         command
     }
 
+    pub async fn start(&self, command: Command, extra: Duration) -> Result<Call> {
+        Call::start(command, self.tether.as_deref(), extra).await
+    }
+
+    pub async fn run(&self, command: Command) -> Result<Vec<u8>> {
+        self.start(command, Duration::ZERO).await?.finish().await
+    }
+
     pub async fn call(&self, verb: &str, id: &str) -> Result<Vec<u8>> {
-        run_quietly(self.command(verb, &Flags::default(), id)).await
+        self.run(self.command(verb, &Flags::default(), id)).await
+    }
+
+    /// The output of a command that concerns no container.
+    pub async fn ask(&self, words: &[&str]) -> Result<String> {
+        let mut command = Command::new(&self.path);
+        command.args(words);
+        Ok(String::from_utf8_lossy(&self.run(command).await?).into())
     }
 
     pub async fn state(&self, id: &str) -> Result<State> {
@@ -96,17 +135,26 @@ impl Runsc {
         serde_json::from_slice(&output).context("cannot understand the output of `runsc state`")
     }
 
+    /// Like `state`, but without the cost of a command for an id that is plainly new.
+    pub async fn existing(&self, id: &str) -> Option<State> {
+        let is_its = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().starts_with(id);
+        if std::fs::read_dir(self.root()).ok()?.flatten().any(is_its) { self.state(id).await.ok() } else { None }
+    }
+
+    /// Stays the same for as long as runsc's file and the processor's features do.
+    pub fn host_digest(&self) -> Option<String> {
+        let processors = std::io::BufReader::new(std::fs::File::open("/proc/cpuinfo").ok()?);
+        let features =
+            std::io::BufRead::lines(processors).map_while(Result::ok).find(|line| line.starts_with("flags"))?;
+        let file = self.path.metadata().ok()?;
+        let text = format!("{} {} {} {features}", file.len(), file.mtime(), file.mtime_nsec());
+        Some(blake3::hash(text.as_bytes()).to_hex()[..32].into())
+    }
+
     /// Fails if this runsc is too old.
     pub async fn version(&self) -> Result<String> {
-        let mut command = Command::new(&self.path);
-        command.arg("--version");
-        let output = run_quietly(command).await?;
-        let version = String::from_utf8_lossy(&output)
-            .lines()
-            .next()
-            .unwrap_or("")
-            .trim_start_matches("runsc version ")
-            .to_owned();
+        let output = self.ask(&["--version"]).await?;
+        let version = output.lines().next().unwrap_or("").trim_start_matches("runsc version ").to_owned();
         // Release tags and Go's pseudo-versions both carry a date.
         let date = version.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.get(..8)?.parse::<u32>().ok());
         if date.map_or_else(|| self.sidecar_directory().is_err(), |date| date < OLDEST_RELEASE) {
@@ -115,7 +163,7 @@ impl Runsc {
         Ok(version)
     }
 
-    fn sidecar_directory(&self) -> Result<PathBuf> {
+    pub fn sidecar_directory(&self) -> Result<PathBuf> {
         let directory = match std::env::var_os(job::SIDECARS_VARIABLE).filter(|value| !value.is_empty()) {
             Some(directory) => directory.into(),
             None => self.path.canonicalize()?.with_file_name("gvisor-bin"),
@@ -129,23 +177,9 @@ impl Runsc {
     }
 }
 
-/// Runs a short runsc command, and turns its complaint into an error.
-pub async fn run_quietly(mut command: Command) -> Result<Vec<u8>> {
-    // In its own group, Ctrl-C reaches us alone, and we decide how the step ends.
-    command.process_group(0).stdin(Stdio::null());
-    let program = Path::new(command.get_program()).display().to_string();
-    let output =
-        tokio::process::Command::from(command).output().await.with_context(|| format!("cannot run {program}"))?;
-    match String::from_utf8_lossy(&output.stderr).trim() {
-        _ if output.status.success() => Ok(output.stdout),
-        "" => bail!("runsc ended with {}", output.status),
-        complaint => bail!("runsc: {complaint}"),
-    }
-}
-
 /// Appends an error to a `--log` file in runsc's format, which is where container engines look.
 pub fn log_error(mut log: impl Write, message: &str) {
     let time = humantime::format_rfc3339_nanos(std::time::SystemTime::now()).to_string();
     let line = serde_json::json!({"msg": message, "level": "error", "time": time});
-    let _ = log.write_all(format!("{line}\n").as_bytes());
+    let _ = log.write_all(crate::error::printable_json(&format!("{line}\n")).as_bytes());
 }

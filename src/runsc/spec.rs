@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use runsc_hooks::control::{EXCHANGE_DIRECTORY, LIBRARY, PROGRAMS_DIRECTORY};
+use runsc_hooks::control::{EXCHANGE_DIRECTORY, GROUP_TOGGLE, LIBRARY, PROGRAMS_DIRECTORY};
 use serde_json::{Value, json};
 
 use super::flags::Flags;
@@ -12,6 +12,9 @@ use super::flags::Flags;
 pub const CHOICE_ANNOTATION: &str = "dev.runsnap.gpu-hooks";
 /// Marks a spec that has our additions, with the digest of the programs.
 pub const ADDED_ANNOTATION: &str = "dev.runsnap.programs";
+
+const OWN_CHECKPOINT_PATH: &str = "dev.gvisor.internal.checkpoint.path";
+const OWN_CHECKPOINT_TOOL: &str = "dev.gvisor.internal.checkpoint.cuda-checkpoint-path";
 
 #[derive(Clone)]
 pub struct Spec(pub Value);
@@ -31,7 +34,7 @@ fn push(list: &mut Value, item: Value) -> Result<()> {
 impl Spec {
     pub fn read(bundle: &Path) -> Result<Self> {
         let path = bundle.join("config.json");
-        let read = || -> Result<Value> { Ok(serde_json::from_slice(&std::fs::read(&path)?)?) };
+        let read = || -> Result<Value> { super::go_json::parse_spec(&std::fs::read(&path)?) };
         read().map(Self).with_context(|| format!("cannot read {}; check --bundle", path.display()))
     }
 
@@ -42,6 +45,14 @@ impl Spec {
     /// The name by which runsc pairs up a pod's containers at a restore.
     pub fn container_name(&self) -> Option<&str> {
         self.annotation("io.kubernetes.cri.container-name")
+    }
+
+    /// Where the checkpoints go that the application starts itself.
+    pub fn own_checkpoint_directories(&self) -> impl Iterator<Item = &Path> {
+        [OWN_CHECKPOINT_PATH, "dev.gvisor.internal.fscheckpoint.path"]
+            .into_iter()
+            .filter_map(|name| self.annotation(name))
+            .map(Path::new)
     }
 
     pub fn is_in_pod(&self) -> bool {
@@ -110,7 +121,7 @@ impl Spec {
     }
 
     /// A restore needs the same destinations and options, so these must never change.
-    pub fn add(&mut self, programs: &Path, exchange: &Path, digest: &str, cleanup_hook: Value) -> Result<()> {
+    pub fn add(&mut self, programs: &Path, exchange: &Path, digest: &str) -> Result<()> {
         let is_object = |part: &Value| part.is_object() || part.is_null();
         let well_formed =
             self.0.is_object() && ["process", "hooks", "annotations"].iter().all(|part| is_object(&self.0[part]));
@@ -118,9 +129,16 @@ impl Spec {
         let mount = |destination, source: &Path, options| json!({"destination": destination, "type": "bind", "source": source.to_string_lossy(), "options": options});
         push(&mut self.0["mounts"], mount(PROGRAMS_DIRECTORY, programs, ["bind", "ro", "nosuid", "nodev"].as_slice()))?;
         push(&mut self.0["mounts"], mount(EXCHANGE_DIRECTORY, exchange, &["bind", "rw", "nosuid", "nodev", "noexec"]))?;
-        push(&mut self.0["hooks"]["poststop"], cleanup_hook)?;
         self.0["annotations"][ADDED_ANNOTATION] = digest.into();
+        if self.annotation(OWN_CHECKPOINT_PATH).is_some() && self.annotation(OWN_CHECKPOINT_TOOL).is_none() {
+            self.0["annotations"][OWN_CHECKPOINT_TOOL] = format!("{PROGRAMS_DIRECTORY}/{GROUP_TOGGLE}").into();
+        }
         self.preload(&format!("{PROGRAMS_DIRECTORY}/{LIBRARY}"))
+    }
+
+    /// Only after `add`, which checks the spec's shape.
+    pub fn add_poststop_hook(&mut self, hook: Value) -> Result<()> {
+        push(&mut self.0["hooks"]["poststop"], hook)
     }
 
     /// Goes last, so that the user's own libraries keep their precedence.
@@ -164,7 +182,7 @@ mod tests {
             "process": {"env": ["LD_PRELOAD=/lib/mine.so"]},
         }));
         spec.detach_from(Path::new("/bundle"));
-        spec.add(Path::new("/p"), Path::new("/x"), "digest", json!({})).unwrap();
+        spec.add(Path::new("/p"), Path::new("/x"), "digest").unwrap();
         let sources: Vec<_> = items(&spec.0["mounts"]).map(|mount| mount["source"].as_str()).collect();
         assert_eq!(sources, [Some("/bundle/data"), Some("/srv"), None, Some("/p"), Some("/x")]);
         assert_eq!(spec.0["root"]["path"], "/bundle/rootfs");
@@ -175,7 +193,7 @@ mod tests {
     #[test]
     fn a_misshapen_spec_is_an_error() {
         for spec in [json!(1), json!({"hooks": []}), json!({"mounts": {}}), json!({"process": {"env": "x"}})] {
-            assert!(Spec(spec).add(Path::new("/p"), Path::new("/x"), "digest", json!({})).is_err());
+            assert!(Spec(spec).add(Path::new("/p"), Path::new("/x"), "digest").is_err());
         }
     }
 }

@@ -1,35 +1,34 @@
 //! Images that runsc wrote itself.
 
-use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
-use super::job::OPTIONS_FILE;
-use super::spec::{ADDED_ANNOTATION, Spec};
+use super::header::Header;
 
 const STATE_FILE: &str = "checkpoint.img";
-const MAGIC: &[u8] = b"gVisorSF";
-const MAX_METADATA: u64 = 16 << 20;
-
-/// Whether the directory is set up for runsc's own cloud storage.
-pub fn is_remote(directory: &Path) -> bool {
-    directory.join(OPTIONS_FILE).exists()
-}
+/// The files by which runsc knows an image.
+pub const MARKERS: [&str; 3] = [STATE_FILE, "fscheckpoint.pb", "fscheckpoint.json"];
 
 pub fn exists(directory: &Path) -> bool {
-    directory.join(STATE_FILE).exists()
+    MARKERS.iter().any(|name| directory.join(name).exists())
 }
 
-/// The digest of the programs that the named container was saved with. None also for a header
-/// that cannot be read, which runsc will explain.
-pub fn saved_programs(directory: &Path, container_name: Option<&str>) -> Option<String> {
-    let mut file = File::open(directory.join(STATE_FILE)).ok()?;
-    let mut header = [[0; 8]; 2];
-    file.read_exact(header.as_flattened_mut()).ok().filter(|()| header[0] == MAGIC)?;
-    let metadata = std::io::BufReader::new(file.take(u64::from_be_bytes(header[1]).min(MAX_METADATA)));
-    let metadata: BTreeMap<String, String> = serde_json::from_reader(metadata).ok()?;
-    let specs: BTreeMap<String, serde_json::Value> = serde_json::from_str(metadata.get("container_specs")?).ok()?;
-    let saved = specs.into_values().map(Spec).find(|spec| spec.container_name() == container_name)?;
-    saved.annotation(ADDED_ANNOTATION).map(String::from)
+/// The images in the tree, all of which runsc takes for parts of one.
+pub fn count_parts(directory: &Path) -> usize {
+    let count = |entry: std::fs::DirEntry| match entry.file_type() {
+        Ok(kind) if kind.is_dir() => count_parts(&entry.path()),
+        _ => MARKERS.iter().any(|marker| entry.file_name().to_string_lossy().ends_with(marker)).into(),
+    };
+    std::fs::read_dir(directory).into_iter().flatten().flatten().map(count).sum()
+}
+
+pub fn read_start(path: &Path, len: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(len).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// None for a header that cannot be read, which runsc will explain.
+pub fn header(directory: &Path) -> Option<Header> {
+    Header::read(|len| read_start(&directory.join(STATE_FILE), len)).ok()?
 }

@@ -16,7 +16,8 @@ const PROBE_BLOCK: usize = 2 * MIB;
 const PROBE_BLOCKS: usize = 8;
 pub const PROBE_BYTES: u64 = (PROBE_BLOCK * PROBE_BLOCKS) as u64;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Compression {
     #[default]
     Auto,
@@ -24,12 +25,27 @@ pub enum Compression {
     Zstd,
 }
 
+impl Compression {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        serde_json::from_value(text.into()).map_err(|_| "use auto, none or zstd")
+    }
+
+    /// The flag's choice, or else the setting's.
+    pub fn or_setting(flag: Option<Self>) -> anyhow::Result<Self> {
+        Ok(match flag {
+            Some(choice) => choice,
+            None => crate::settings::value("compression", Self::parse)?.unwrap_or_default(),
+        })
+    }
+}
+
 /// Times reading the start of a pack back, which needs an idle disk.
-pub fn restore_keeps_up(engine: &Engine, pack: &Arc<DiskFile>) -> bool {
-    let Ok(pool) = Pool::new(PROBE_BLOCKS, PROBE_BLOCK) else { return false };
+pub fn restore_keeps_up(engine: &Engine, pack: &Arc<DiskFile>) -> std::io::Result<bool> {
+    let pool = Pool::new(PROBE_BLOCKS, PROBE_BLOCK)?;
     if !engine.method().direct {
         // Otherwise this would time the page cache.
-        let _ = pack.file.sync_data().and_then(|()| sys::cache::evict(&pack.file));
+        pack.sync()?;
+        let _ = sys::cache::evict(&pack.file);
     }
     let mut buffers: Vec<_> = (0..PROBE_BLOCKS).map(|_| pool.take()).collect();
     buffers.iter_mut().for_each(|buffer| buffer.fill(0));
@@ -46,6 +62,6 @@ pub fn restore_keeps_up(engine: &Engine, pack: &Arc<DiskFile>) -> bool {
         });
     }
     let all_read = outcomes.iter().take(PROBE_BLOCKS).all(|outcome| outcome.is_ok());
-    all_read
-        && PROBE_BYTES as f64 / began.elapsed().as_secs_f64() < super::Loader::threads() as f64 * RESTORE_SPEED_PER_CORE
+    let speed = PROBE_BYTES as f64 / began.elapsed().as_secs_f64();
+    Ok(all_read && speed < super::Loader::threads() as f64 * RESTORE_SPEED_PER_CORE)
 }

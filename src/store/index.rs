@@ -1,6 +1,7 @@
 //! The index: which chunks each pack holds, and which chunks each stream is made of.
 
 use std::collections::{BTreeMap, HashSet};
+use std::io::Read;
 
 use super::chunk::Chunk;
 use super::chunker::MAX_CHUNK;
@@ -11,6 +12,8 @@ use crate::sys::{MIB, PAGE};
 pub const FILE_NAME: &str = "index.bin";
 pub const MAX_PACK: u64 = 256 * MIB as u64;
 pub const MAX_STREAM: u64 = 1 << 48;
+pub const MAX_PACKS: u32 = 1 << 20;
+pub const MAX_STREAMS: u32 = 1024;
 const MAGIC: [u8; 8] = *b"RSNPINDX";
 const ZEROS: u32 = u32::MAX;
 
@@ -81,25 +84,28 @@ impl Index {
     }
 
     /// Counts are never used to allocate, so memory stays proportional to the input.
-    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+    pub fn decode(bytes: &mut dyn Read) -> Result<Self, Malformed> {
         let mut input = Input { bytes, position: 0 };
         let magic = input.take()?;
         input.require(magic == MAGIC, "this is not an index")?;
         let mut index = Self::default();
         let mut names = HashSet::new();
-        for _ in 0..input.u32()? {
+        for _ in 0..input.count(MAX_PACKS, "there are more than 1048576 packs")? {
             let name = PackName(u128::from_be_bytes(input.take()?));
             input.require(names.insert(name), "a pack is listed twice")?;
             index.decode_pack(name, &mut input)?;
         }
-        for _ in 0..input.u32()? {
+        for _ in 0..input.count(MAX_STREAMS, "there are more than 1024 streams")? {
             let [name_len] = input.take()?;
-            let name = String::from_utf8_lossy(input.slice(name_len.into())?).into_owned();
+            let mut name = vec![0; name_len.into()];
+            input.fill(&mut name)?;
+            let name = String::from_utf8_lossy(&name).into_owned();
             input.require(is_stream_name(&name), "a stream has an invalid name")?;
             let stream = index.decode_stream(&mut input)?;
             input.require(index.streams.insert(name, stream).is_none(), "a stream is listed twice")?;
         }
-        input.require(input.position == bytes.len(), "bytes follow the last stream")?;
+        let is_at_end = input.take::<1>().is_err();
+        input.require(is_at_end, "bytes follow the last stream")?;
         Ok(index)
     }
 
@@ -128,6 +134,7 @@ impl Index {
         let mut stream = Stream::default();
         for _ in 0..input.u64()? {
             let (chunk, offset, len) = (input.u32()?, input.u32()?, input.u64()?);
+            input.require(len > 0, "an extent is empty")?;
             input.require(len <= MAX_STREAM - stream.len(), "a stream is too long")?;
             let content = if chunk == ZEROS {
                 Content::Zeros
@@ -149,11 +156,11 @@ pub fn is_stream_name(name: &str) -> bool {
 }
 
 struct Input<'a> {
-    bytes: &'a [u8],
+    bytes: &'a mut dyn Read,
     position: usize,
 }
 
-impl<'a> Input<'a> {
+impl Input<'_> {
     fn malformed(&self, problem: &'static str) -> Malformed {
         Malformed { offset: self.position as u64, problem }
     }
@@ -162,16 +169,20 @@ impl<'a> Input<'a> {
         if holds { Ok(()) } else { Err(self.malformed(problem)) }
     }
 
-    fn slice(&mut self, len: usize) -> Result<&'a [u8], Malformed> {
-        self.require(len <= self.bytes.len() - self.position, "the index ends early")?;
-        self.position += len;
-        Ok(&self.bytes[self.position - len..self.position])
+    fn fill(&mut self, bytes: &mut [u8]) -> Result<(), Malformed> {
+        self.bytes.read_exact(bytes).map_err(|_| self.malformed("the index ends early or cannot be read"))?;
+        self.position += bytes.len();
+        Ok(())
     }
 
     fn take<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
         let mut array = [0; N];
-        array.copy_from_slice(self.slice(N)?);
-        Ok(array)
+        self.fill(&mut array).map(|()| array)
+    }
+
+    fn count(&mut self, limit: u32, problem: &'static str) -> Result<u32, Malformed> {
+        let count = self.u32()?;
+        self.require(count <= limit, problem).map(|()| count)
     }
 
     fn u32(&mut self) -> Result<u32, Malformed> {

@@ -19,6 +19,7 @@ use crate::disk::{
     self, Buffer, Direction, DiskFile, Engine, IoMethod, Pool, Request, Restrictions, Transfer, TransferError,
 };
 use crate::error::Damage;
+use crate::meter::Counter;
 use crate::sys::cache::{Readership, cached_share};
 use crate::sys::{self, MIB};
 
@@ -104,13 +105,12 @@ pub struct Loader {
 }
 
 impl Loader {
-    /// Opens every pack now, so that the directory may be removed while pages still load.
     pub fn start(snapshot: Arc<Snapshot>, restrictions: Restrictions) -> Result<Self> {
-        let engine = Engine::for_directory(&File::open(&snapshot.path)?, restrictions)?;
-        let open = |pack| snapshot.open_pack(pack).map(|(file, path)| engine.adopt(file, path));
-        let packs = snapshot.index.packs.iter().map(open).collect::<Result<Vec<_>>>()?;
+        let engine = Engine::for_directory(&snapshot.index_file, restrictions)?;
+        let adopt = |(number, file): (u32, &Arc<File>)| engine.adopt(file.clone(), snapshot.pack_path(number));
+        let packs: Vec<_> = (0..).zip(snapshot.pack_files()).map(adopt).collect();
         let in_memory = engine.is_inline() || is_mostly_cached(&packs);
-        let readership = Readership::join(File::open(snapshot.path.join(super::index::FILE_NAME))?);
+        let readership = Readership::join(snapshot.index_file.try_clone()?);
         let shared =
             Arc::new(Shared { snapshot, engine, packs, in_memory, pool: Pool::new(BUFFERS, BUFFER)?, readership });
         if in_memory {
@@ -238,7 +238,8 @@ impl Shared {
                 }
                 Step::Deliver(job, buffer, read) => (read, buffer, job),
             };
-            if let Err(error) = read.map_err(read_failure).and_then(|()| self.deliver(&job, &buffer)) {
+            let deliver = |()| Counter::WorkingMicroseconds.time(|| self.deliver(&job, &buffer));
+            if let Err(error) = read.map_err(read_failure).and_then(deliver) {
                 job.load.outcome.lock().0.get_or_insert(error);
             }
         }
@@ -264,6 +265,7 @@ impl Shared {
             };
             chunk.open(&buffer[at..at + chunk.size()], &self.packs[chunk.pack as usize].path, place)??;
         }
+        Counter::Loaded.add(plan.copied as u64);
         plan.zeros.iter().try_for_each(|range| target.write_zeros(range.clone()))
     }
 }

@@ -1,14 +1,18 @@
 //! The manifest: the file whose presence makes a directory a snapshot.
 
+use std::io::{BufReader, Read};
 use std::path::Path;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::index::Index;
 use crate::error::{Damage, Incompatible};
 
 pub const FILE_NAME: &str = "manifest.json";
 pub const MAX_LEN: u64 = 1 << 20;
+/// An index takes 61 bytes for a chunk of 256 KiB, so this allows for more than 16 TiB.
+const MAX_INDEX: u64 = 4 << 30;
 const VERSION: u32 = 1;
 /// Every version starts so. The checksum follows, and covers the rest of the file.
 const PREFIX: &str = "{\n  \"checksum\": \"";
@@ -52,7 +56,7 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    pub(super) fn of(index: &super::index::Index, lineage: Lineage) -> Self {
+    pub fn of(index: &Index, lineage: Lineage) -> Self {
         let stored_bytes: u64 = index.packs.iter().map(|pack| pack.len).sum();
         let total =
             |measure: fn(&super::Stream) -> u64| index.streams.values().map(measure).fold(0, u64::saturating_add);
@@ -71,6 +75,23 @@ impl Manifest {
     pub fn new(index: &[u8], lineage: Lineage, facts: Facts) -> Self {
         let index_blake3 = blake3::hash(index).to_string();
         Self { version: VERSION, index_blake3, index_bytes: index.len() as u64, lineage, facts }
+    }
+
+    /// Decodes while it hashes, so that a false index costs no more memory than its well-formed part.
+    pub fn read_index(&self, bytes: impl Read, len: u64, path: &Path) -> Result<Index, Damage> {
+        if len != self.index_bytes || len > MAX_INDEX {
+            return Err(Damage::new(
+                path,
+                0,
+                format!("its length of {len} bytes is wrong, or above the limit of 4 GiB"),
+            ));
+        }
+        let mut input = BufReader::with_capacity(1 << 18, Hashed(bytes.take(len), blake3::Hasher::new()));
+        let index = Index::decode(&mut input).map_err(|bad| Damage::new(path, bad.offset, bad.problem))?;
+        if input.get_ref().1.finalize().to_hex().as_str() != self.index_blake3 {
+            return Err(Damage::new(path, 0, "it does not match the hash in the manifest"));
+        }
+        Ok(index)
     }
 
     pub fn encode(&self) -> Result<Vec<u8>> {
@@ -94,6 +115,17 @@ impl Manifest {
             return Err(Incompatible(message).into());
         }
         Ok(serde_json::from_slice(bytes).map_err(|error| damage(error.to_string()))?)
+    }
+}
+
+struct Hashed<R>(R, blake3::Hasher);
+
+impl<R: Read> Read for Hashed<R> {
+    fn read(&mut self, bytes: &mut [u8]) -> std::io::Result<usize> {
+        let count = self.0.read(bytes)?;
+        self.1.update(&bytes[..count]);
+        crate::watchdog::note_progress();
+        Ok(count)
     }
 }
 

@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow};
 use parking_lot::{Condvar, Mutex};
 
 use crate::disk::{DiskFile, Done, Transfer, TransferError};
+use crate::meter::Counter;
 use crate::sys::MIB;
 use crate::workers::Stop;
 
@@ -44,6 +45,7 @@ impl Outflow {
         Box::new(move |_buffer, outcome| {
             let mut state = outflow.state.lock();
             state.flying_bytes -= bytes;
+            Counter::Written.add(bytes);
             files.retain(|file| !state.unsynced_files.iter().rev().take(64).any(|listed| Arc::ptr_eq(listed, file)));
             state.unsynced_files.extend(files);
             if let Err(error) = outcome {
@@ -66,7 +68,7 @@ impl Outflow {
             drop(state);
             // The kernel reports a failed write-back once, so the final sync would succeed.
             for file in files {
-                if let Err(error) = file.file.sync_data() {
+                if let Err(error) = file.sync() {
                     self.fail(format!(
                         "cannot sync {}: {error}; check the storage and its free space",
                         file.path.display()

@@ -1,7 +1,6 @@
 //! The packs of a snapshot in the making: placing new chunks, and at the end shedding unused ones.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -94,8 +93,12 @@ impl Packs {
                 // tmpfs cannot cut a range out, so there a small pack keeps `keep_only` cheap.
                 let limit = if engine.is_inline() { FIRST_PACK } else { MAX_PACK };
                 let capacity = current.map_or(FIRST_PACK, |(_, full)| limit.min(2 * full.capacity));
-                let pack = create_pack(capacity, staging, engine)
-                    .with_context(|| format!("cannot create a pack in {}", staging.path.display()))?;
+                let pack = create_pack(capacity, staging, engine).with_context(|| {
+                    format!(
+                        "cannot create a pack in {}; check the storage and its free space",
+                        staging.directory.path.display()
+                    )
+                })?;
                 self.packs.push(pack);
                 self.lanes.insert(lane, self.packs.len() - 1);
                 self.packs.len() - 1
@@ -130,7 +133,7 @@ impl Packs {
     }
 
     /// Cuts the unused chunks out of our own packs, and syncs what remains. No write may be in flight.
-    pub fn seal(self, mut streams: BTreeMap<String, Stream>, early: usize) -> Result<Sealed> {
+    pub fn seal(self, staging: &Staging, mut streams: BTreeMap<String, Stream>, early: usize) -> Result<Sealed> {
         let mut sealed = Sealed { index: Index::default(), shared_bytes: 0, inherited_bytes: 0, early_bytes: 0 };
         let mut new_ids = vec![0; self.chunks.len()];
         let mut kept: Vec<Vec<Range<u64>>> = vec![Vec::new(); self.packs.len()];
@@ -159,14 +162,16 @@ impl Packs {
         try_each_in_parallel(
             self.packs.iter().zip(&kept),
             SYNC_THREADS,
-            |(OpenPack { file, inherited, .. }, kept)| {
+            |(OpenPack { name, file, inherited, .. }, kept)| {
                 let outcome = match kept.as_slice() {
-                    [] => fs::remove_file(&file.path),
+                    [] => staging.directory.remove(&name.file_name()),
                     // The parent may be a copy that nobody has synced.
-                    _ if inherited.is_some() => file.file.sync_all(),
-                    kept => file.keep_only(kept).and_then(|()| file.file.sync_all()),
+                    _ if inherited.is_some() => file.sync(),
+                    kept => file.keep_only(kept).and_then(|()| file.sync()),
                 };
-                outcome.with_context(|| format!("cannot finish {}", file.path.display()))
+                outcome.with_context(|| {
+                    format!("cannot finish {}; check the storage and its free space", file.path.display())
+                })
             },
         )?;
         Ok(sealed)
@@ -176,7 +181,8 @@ impl Packs {
 fn create_pack(capacity: u64, staging: &Staging, engine: &Engine) -> std::io::Result<OpenPack> {
     // Random names let snapshots share packs without ever clashing.
     let name = PackName(u128::from_ne_bytes(crate::sys::files::random()?));
-    let file = engine.adopt(staging.create(&name.file_name())?, staging.path.join(name.file_name()));
+    let file =
+        engine.adopt(staging.directory.create(&name.file_name())?, staging.directory.path.join(name.file_name()));
     file.grow(capacity)?;
     Ok(OpenPack { name, file, capacity, len: 0, inherited: None })
 }

@@ -1,6 +1,5 @@
 //! Inheriting packs from an earlier snapshot, by hard link. Its files are only ever read.
 
-use std::fs;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -26,7 +25,6 @@ pub struct Parent {
 
 impl Parent {
     pub fn open(path: &std::path::Path, verify: bool, restrictions: Restrictions) -> Result<Self> {
-        crate::sys::files::raise_open_file_limit();
         let snapshot = Arc::new(Snapshot::open(path)?);
         let damaged =
             verify.then(|| verify::damaged_packs(&Loader::start(snapshot.clone(), restrictions)?)).transpose()?;
@@ -41,16 +39,16 @@ impl Parent {
     /// a pack that is damaged or cannot be linked stay unknown, and are written from memory.
     pub(super) fn bequeath(&self, packs: &mut Packs, staging: &Staging, engine: &Engine) -> Result<()> {
         let index = &self.snapshot.index;
-        for (pack, chunks) in index.packs.iter().zip(index.chunks.chunk_by(|a, b| a.pack == b.pack)) {
-            let (file, original) = self.snapshot.open_pack(pack)?;
-            let link = staging.path.join(pack.name.file_name());
+        let packs_with_files = index.packs.iter().zip(self.snapshot.pack_files());
+        for ((pack, file), chunks) in packs_with_files.zip(index.chunks.chunk_by(|a, b| a.pack == b.pack)) {
+            let (name, directory) = (pack.name.file_name(), &staging.directory);
             let is_damaged = self.damaged.as_ref().is_some_and(|damaged| damaged.contains(&chunks[0].pack));
             // A link shares its owner and mode, and the child must be private to us.
             let facts = file.metadata()?;
             let is_private = std::os::unix::fs::MetadataExt::mode(&facts) & 0o077 == 0
                 && std::os::unix::fs::MetadataExt::uid(&facts) == nix::unistd::geteuid().as_raw();
-            if is_private && !is_damaged && fs::hard_link(original, &link).is_ok() {
-                packs.inherit(*pack, engine.adopt(file, link), chunks);
+            if is_private && !is_damaged && directory.link(&self.snapshot.path.join(&name), &name).is_ok() {
+                packs.inherit(*pack, engine.adopt(file.clone(), directory.path.join(name)), chunks);
             }
         }
         Ok(())

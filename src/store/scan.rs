@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, bounded};
@@ -14,6 +15,9 @@ use parking_lot::Mutex;
 use super::chunker::{MAX_CHUNK, ends_chunk, fingerprint};
 use super::stream::{ChunkId, Content, Extent, Stream};
 use super::writer::Writer;
+use crate::disk::Buffer;
+use crate::meter::Counter;
+use crate::meter::timeline::Span;
 use crate::ranges;
 use crate::sys::files::read_up_to;
 use crate::sys::{MIB, PAGE};
@@ -98,22 +102,38 @@ impl Writer {
     ///
     /// The file may be changing: it is copied first, so the bytes hashed are the bytes written.
     pub fn scan(&self, file: &File, ranges: &[Range<u64>], threads: usize, stop: &AtomicBool) -> Result<Layout> {
+        self.scan_into(|buffer, spans, worker| self.store(buffer, spans, worker), file, ranges, threads, stop)
+    }
+
+    /// `store` takes a buffer, the chunks in it and the worker's number.
+    pub(super) fn scan_into(
+        &self,
+        store: impl Fn(Buffer, &[Range<usize>], usize) -> Result<Vec<ChunkId>> + Sync,
+        file: &File,
+        ranges: &[Range<u64>],
+        threads: usize,
+        stop: &AtomicBool,
+    ) -> Result<Layout> {
         let remaining = ranges.iter().rev().filter(|range| !range.is_empty()).cloned().collect();
         let batches = Mutex::new(Batches { remaining, from_previous: None });
         let threads = threads.min(ranges::total(ranges).div_ceil(BATCH) as usize);
+        let _span = Span::begin("hashing", "read and hash");
         let work = |worker| {
             let mut runs = Vec::new();
             while !stop.load(Relaxed) {
                 self.check()?;
                 // Buffer first: a worker that holds a batch must never wait for one.
-                let mut buffer = self.pool.take();
+                let mut buffer = Counter::WaitingMicroseconds.time(|| self.pool.take());
                 let Some(batch) = batches.lock().next() else { break };
-                let Some(cut) = read_and_cut(file, batch, &mut buffer).context("cannot read the sandbox's memory")?
+                let (began, scanned) = (Instant::now(), ranges::total(&batch.ranges));
+                let Some(cut) = read_and_cut(file, batch, &mut buffer).context("cannot read what is to be stored")?
                 else {
                     break;
                 };
-                let ids = self.store(buffer, &cut.spans, worker)?;
-                cut.record(&ids, &mut runs);
+                cut.record(&store(buffer, &cut.spans, worker)?, &mut runs);
+                Counter::Scanned.add(scanned);
+                Counter::WorkingMicroseconds.add(began.elapsed().as_micros() as u64);
+                crate::watchdog::note_progress();
             }
             Ok(runs)
         };
@@ -181,7 +201,7 @@ fn read_and_cut(file: &File, batch: Batch, buffer: &mut [u8]) -> std::io::Result
 /// Packs the non-zero pages at the start of `buffer`, and lists their positions and fingerprints.
 /// It uses `pread`, because reading a hole through a mapping would allocate it.
 fn read_nonzero_pages(file: &File, ranges: &[Range<u64>], buffer: &mut [u8]) -> std::io::Result<Vec<(u64, u64)>> {
-    let mut pages = Vec::with_capacity(buffer.len() / PAGE);
+    let (mut pages, mut zeros) = (Vec::with_capacity(buffer.len() / PAGE), 0);
     for range in ranges {
         let (start, len) = (pages.len() * PAGE, ranges::len(range) as usize);
         if read_up_to(file, &mut buffer[start..start + len], range.start)? < len {
@@ -191,7 +211,9 @@ fn read_nonzero_pages(file: &File, ranges: &[Range<u64>], buffer: &mut [u8]) -> 
         for offset in (0..len).step_by(PAGE) {
             let page = start + offset..start + offset + PAGE;
             let fingerprint = fingerprint(&buffer[page.clone()]);
-            if fingerprint != 0 {
+            if fingerprint == 0 {
+                zeros += PAGE.min(len - offset) as u64;
+            } else {
                 if page.start != pages.len() * PAGE {
                     buffer.copy_within(page, pages.len() * PAGE);
                 }
@@ -199,5 +221,6 @@ fn read_nonzero_pages(file: &File, ranges: &[Range<u64>], buffer: &mut [u8]) -> 
             }
         }
     }
+    Counter::Zero.add(zeros);
     Ok(pages)
 }

@@ -3,30 +3,36 @@
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::libc::O_NONBLOCK;
 
 use super::index::{self, Index, Pack};
 use super::manifest::{self, Facts, Manifest, Sizes};
-use super::stream::Stream;
+use super::stream::{Content, Extent, Stream};
+use crate::disk::Pool;
 use crate::error::Damage;
-
-/// An index takes 61 bytes for a chunk of 256 KiB, so this allows for more than 16 TiB.
-const MAX_INDEX: u64 = 4 << 30;
+use crate::watchdog::Wait;
 
 /// A snapshot whose manifest and index are verified, and whose packs have the right sizes.
+/// Its files stay open, so that the directory may be removed while pages still load.
 pub struct Snapshot {
     pub path: PathBuf,
     manifest: Manifest,
     pub(super) index: Index,
+    pub(super) index_file: Arc<File>,
+    pack_files: Vec<Arc<File>>,
 }
 
 impl Snapshot {
     pub fn open(path: &Path) -> Result<Self> {
         let path = crate::sys::files::absolute_text_path(path)?;
+        crate::sys::files::raise_open_file_limit();
+        let _wait = Wait::for_storage(&path);
         let manifest_path = path.join(manifest::FILE_NAME);
         match manifest_path.symlink_metadata() {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(unreadable(&path, error)),
@@ -38,30 +44,40 @@ impl Snapshot {
             Err(_) => bail!("there is no directory {}; check the path", path.display()),
             Ok(_) => {}
         }
-        let manifest = Manifest::decode(&read(&manifest_path, |len| len <= manifest::MAX_LEN)?, &manifest_path)?;
-
+        let manifest = Manifest::decode(&read_manifest(&manifest_path)?, &manifest_path)?;
         let index_path = path.join(index::FILE_NAME);
-        let bytes = read(&index_path, |len| len == manifest.index_bytes && len <= MAX_INDEX)?;
-        if blake3::hash(&bytes).to_hex().as_str() != manifest.index_blake3 {
-            bail!(Damage::new(&index_path, 0, "it does not match the hash in the manifest"));
-        }
-        let index = Index::decode(&bytes).map_err(|bad| Damage::new(&index_path, bad.offset, bad.problem))?;
-        let snapshot = Self { path, manifest, index };
-        snapshot.index.packs.iter().try_for_each(|pack| snapshot.open_pack(pack).map(drop))?;
-        Ok(snapshot)
+        let (index_file, len) = open_regular(&index_path)?;
+        let index = manifest.read_index(&index_file, len, &index_path)?;
+        let pack_files = index.packs.iter().map(|pack| open_pack(&path, pack)).collect::<Result<_>>()?;
+        Ok(Self { path, manifest, index, index_file: index_file.into(), pack_files })
     }
 
-    pub(super) fn open_pack(&self, pack: &Pack) -> Result<(File, PathBuf)> {
-        let path = self.path.join(pack.name.file_name());
-        let (file, len) = open_regular(&path)?;
-        if len != pack.len {
-            bail!(Damage::new(&path, len.min(pack.len), format!("it has {len} bytes instead of {}", pack.len)));
-        }
-        Ok((file, path))
+    pub fn pack_files(&self) -> &[Arc<File>] {
+        &self.pack_files
     }
 
-    pub fn pack_files(&self) -> impl Iterator<Item = Result<File>> {
-        self.index.packs.iter().map(|pack| Ok(self.open_pack(pack)?.0))
+    pub(super) fn pack_path(&self, pack: u32) -> PathBuf {
+        self.path.join(self.index.packs[pack as usize].name.file_name())
+    }
+
+    /// A small part of a stream, verified, on this thread. It is cut short at the stream's end.
+    pub fn read(&self, name: &str, range: Range<u64>) -> Result<Vec<u8>> {
+        // Aligned, since a loader may have switched the files to O_DIRECT.
+        let (stream, mut buffer) = (self.stream(name)?, Pool::new(1, super::chunker::MAX_CHUNK)?.take());
+        let mut bytes = Vec::new();
+        for Extent { content, len } in stream.extents_in(range) {
+            let Content::Slice { chunk, offset } = content else {
+                bytes.resize(bytes.len() + len as usize, 0);
+                continue;
+            };
+            let chunk = &self.index.chunks[chunk as usize];
+            let (path, span) = (self.pack_path(chunk.pack), &mut buffer[..chunk.size()]);
+            let _wait = Wait::for_storage(&path);
+            let file = &self.pack_files[chunk.pack as usize];
+            file.read_exact_at(span, chunk.offset.into()).map_err(|error| unreadable(&path, error))?;
+            chunk.open(span, &path, |content| bytes.extend(&content[offset as usize..][..len as usize]))?;
+        }
+        Ok(bytes)
     }
 
     pub fn version(&self) -> u32 {
@@ -102,7 +118,17 @@ fn unreadable(path: &Path, error: io::Error) -> anyhow::Error {
     anyhow!("cannot read {}: {error}{remedy}", path.display())
 }
 
+fn open_pack(directory: &Path, pack: &Pack) -> Result<Arc<File>> {
+    let path = directory.join(pack.name.file_name());
+    let (file, len) = open_regular(&path)?;
+    if len != pack.len {
+        bail!(Damage::new(&path, len.min(pack.len), format!("it has {len} bytes instead of {}", pack.len)));
+    }
+    Ok(file.into())
+}
+
 fn open_regular(path: &Path) -> Result<(File, u64)> {
+    let _wait = Wait::for_storage(path);
     // Checked before opening, since opening a device can have effects and a FIFO would block.
     match path.symlink_metadata() {
         Ok(facts) if facts.is_file() => {}
@@ -118,10 +144,10 @@ fn open_regular(path: &Path) -> Result<(File, u64)> {
     Ok((file, len))
 }
 
-fn read(path: &Path, plausible: impl Fn(u64) -> bool) -> Result<Vec<u8>> {
+fn read_manifest(path: &Path) -> Result<Vec<u8>> {
     let (file, len) = open_regular(path)?;
-    if !plausible(len) {
-        bail!(Damage::new(path, 0, format!("its length of {len} bytes is wrong")));
+    if len > manifest::MAX_LEN {
+        bail!(Damage::new(path, 0, format!("its length of {len} bytes is above the limit of 1 MiB")));
     }
     let mut bytes = Vec::new();
     file.take(len).read_to_end(&mut bytes).with_context(|| format!("cannot read {}", path.display()))?;

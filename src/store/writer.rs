@@ -1,10 +1,10 @@
 //! Writes one snapshot. Any number of passes feed it chunks; only the streams decide what stays.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
@@ -21,7 +21,8 @@ use super::parent::Parent;
 use super::scan::BUFFER;
 use super::staging::Staging;
 use super::stream::{ChunkId, Stream};
-use crate::disk::{self, Buffer, Direction, Engine, IoMethod, Pool, Request, Restrictions, Transfer};
+use crate::disk::{self, Buffer, Direction, Directory, Engine, IoMethod, Pool, Request, Restrictions, Transfer};
+use crate::meter::Counter;
 use crate::sys;
 use crate::workers::{Background, try_each_in_parallel};
 
@@ -30,6 +31,8 @@ pub struct Options {
     pub restrictions: Restrictions,
     pub compression: Compression,
     pub parent: Option<Parent>,
+    /// What the buffers must fit in, if that may be tight. They take at least 64 MiB.
+    pub memory_limit: Option<u64>,
 }
 
 pub struct Writer {
@@ -66,18 +69,23 @@ pub struct Totals {
 
 impl Writer {
     /// Fails unless a snapshot can be written to `directory`.
-    pub fn create(directory: &Path, Options { restrictions, compression, parent }: Options) -> Result<Self> {
+    pub fn create(
+        directory: &Path,
+        Options { restrictions, compression, parent, memory_limit }: Options,
+    ) -> Result<Self> {
         sys::files::raise_open_file_limit();
         let staging = Staging::claim(directory)?;
-        let (engine, mut packs) = (Engine::for_directory(&staging.directory, restrictions)?, Packs::default());
+        let (engine, mut packs) = (Engine::for_directory(&staging.directory.handle, restrictions)?, Packs::default());
         parent.iter().try_for_each(|parent| parent.bequeath(&mut packs, &staging, &engine))?;
         let outflow = Arc::<Outflow>::default();
         let syncing = (!engine.is_inline()).then(|| outflow.clone());
         let syncer =
             syncing.map(|outflow| Background::spawn("sync", move |stop| outflow.keep_syncing(stop))).transpose()?;
+        // One buffer for each worker, and 80 MiB for the disk's queue.
+        let buffers =
+            (Self::threads() + 20).min(memory_limit.map_or(usize::MAX, |limit| 16.max(limit as usize / BUFFER)));
         Ok(Self {
-            // One buffer for each worker, and 80 MiB for the disk's queue.
-            pool: Pool::new(Self::threads() + 20, BUFFER)?,
+            pool: Pool::new(buffers, BUFFER)?,
             engine,
             staging,
             packs: Mutex::new(packs),
@@ -94,6 +102,33 @@ impl Writer {
     /// The most threads that a pass can use well: more would only contend for memory bandwidth.
     pub fn threads() -> usize {
         sys::cores().min(32)
+    }
+
+    pub fn directory(&self) -> &Directory {
+        &self.staging.directory
+    }
+
+    /// Whether storing the file would take more than `room`. It finds out by a pass that writes nothing.
+    pub fn needs_more_than(&self, room: u64, file: &File) -> Result<bool> {
+        let (seen, needed, exceeded) = (Mutex::new(HashSet::new()), AtomicU64::new(0), AtomicBool::new(false));
+        let may_compress = self.compression == Compression::Zstd
+            || (self.compression == Compression::Auto && !self.engine.is_inline());
+        let count = |mut buffer: Buffer, spans: &[Range<usize>], _| {
+            for span in spans {
+                let content = &mut buffer[span.clone()];
+                let mut chunk = Chunk::of(content);
+                if self.packs.lock().find(&chunk.hash).is_none() && seen.lock().insert(chunk.hash) {
+                    if may_compress {
+                        chunk.compress(Codec::suited_to(content), content);
+                    }
+                    needed.fetch_add(chunk.size() as u64, SeqCst);
+                }
+            }
+            exceeded.fetch_or(needed.load(SeqCst) > room, SeqCst);
+            Ok(Vec::new())
+        };
+        self.scan_into(count, file, &sys::files::data_ranges(file)?, Self::threads(), &exceeded)?;
+        Ok(exceeded.into_inner())
     }
 
     pub fn has_parent(&self) -> bool {
@@ -137,7 +172,12 @@ impl Writer {
             // Holding the lock keeps new writes back, so that the reads have the disk alone.
             let packs = self.packs.lock();
             self.outflow.drain();
-            packs.own_pack_with(PROBE_BYTES).is_some_and(|pack| restore_keeps_up(&self.engine, &pack))
+            let verdict =
+                packs.own_pack_with(PROBE_BYTES).map_or(Ok(false), |pack| restore_keeps_up(&self.engine, &pack));
+            // A failed sync is reported only once, so it must not be lost here.
+            verdict
+                .inspect_err(|error| self.fail(format!("cannot sync a pack: {error}; check the storage")))
+                .unwrap_or(false)
         })
     }
 
@@ -154,6 +194,7 @@ impl Writer {
         let (mut ids, mut transfers, mut packs) = (Vec::new(), Vec::new(), self.packs.lock());
         for &(chunk, start) in chunks {
             if let Some(id) = find(&packs, &chunk.hash) {
+                Counter::Reused.add(chunk.len.into());
                 ids.push(id);
                 continue;
             }
@@ -212,7 +253,7 @@ impl Writer {
     pub fn add_file(&self, name: &str, file: &File, stop: &AtomicBool) -> Result<()> {
         let (len, mut stream) = (file.metadata()?.len(), Stream::default());
         self.scan(file, &sys::files::data_ranges(file)?, Self::threads(), stop)?.append(0..len, &mut stream);
-        ensure!(!stop.load(std::sync::atomic::Ordering::SeqCst), "the pass over {name} was stopped");
+        ensure!(!stop.load(SeqCst), "the pass over {name} was stopped");
         self.add_stream(name, stream)
     }
 
@@ -263,7 +304,8 @@ impl Writer {
         self.check()?;
 
         let (mark, packs) = (*self.mark.lock(), std::mem::take(&mut *self.packs.lock()));
-        let Sealed { index, shared_bytes, inherited_bytes, early_bytes } = packs.seal(streams, mark.chunks)?;
+        let Sealed { index, shared_bytes, inherited_bytes, early_bytes } =
+            packs.seal(&self.staging, streams, mark.chunks)?;
         let lineage = Lineage {
             shared_bytes,
             unread_bytes: if self.parent_verified == Some(true) { 0 } else { inherited_bytes },

@@ -27,7 +27,7 @@ pub struct Received {
     pub sender: Option<i32>,
 }
 
-pub fn receive(socket: &UnixStream, bytes: &mut [u8]) -> io::Result<Received> {
+pub fn receive(socket: &impl AsRawFd, bytes: &mut [u8]) -> io::Result<Received> {
     let mut control = nix::cmsg_space!([RawFd; MAX_PASSED], libc::ucred);
     let mut slices = [IoSliceMut::new(bytes)];
     loop {

@@ -62,7 +62,7 @@ pub fn raise_open_file_limit() {
 
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
-    io::Read::read_exact(&mut File::open("/dev/urandom")?, &mut bytes).map(|()| bytes)
+    getrandom::fill(&mut bytes).map(|()| bytes).map_err(|error| io::Error::other(error.to_string()))
 }
 
 /// Paths go into JSON, so they must be text.

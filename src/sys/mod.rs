@@ -1,7 +1,10 @@
 //! Safe wrappers over the kernel interfaces that need `unsafe`, and small file helpers.
 
 #[allow(unsafe_code)]
+mod bus_errors;
+#[allow(unsafe_code)]
 pub mod cache;
+pub mod confine;
 #[allow(unsafe_code)]
 pub mod descriptors;
 pub mod files;

@@ -48,3 +48,20 @@ pub fn die_by_signal(signal: i32) {
         libc::raise(signal);
     }
 }
+
+/// When a process began, which tells it from a later one with the same pid. None once it has ended.
+pub fn start_time(pid: i32) -> Option<u64> {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let mut fields = text.rsplit_once(')')?.1.split_whitespace();
+    fields.next().filter(|state| *state != "Z")?;
+    fields.nth(18)?.parse().ok()
+}
+
+/// Kills a child of ours that has not been waited for, and its own children.
+pub fn kill_with_children(pid: u32) {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let children: String = threads.flat_map(|thread| std::fs::read_to_string(thread.path().join("children"))).collect();
+    for pid in children.split_whitespace().flat_map(str::parse).chain([pid as i32]) {
+        let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL);
+    }
+}

@@ -7,7 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::ptr;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -34,6 +34,8 @@ pub struct SharedMemory {
     reservation: *mut libc::c_void,
     start: *mut u8,
     len: usize,
+    /// Set once part of the mapping no longer leads to the file.
+    broken: AtomicBool,
 }
 
 // SAFETY: the mapping belongs to no thread, and is reached only by raw copies and atomics.
@@ -51,7 +53,7 @@ impl SharedMemory {
             return Err(io::Error::last_os_error());
         }
         let start = reservation.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
-        let memory = Self { reservation, start: start.cast(), len };
+        let memory = Self { reservation, start: start.cast(), len, broken: AtomicBool::new(false) };
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: aligning moved `start` by less than the spare huge page, so MAP_FIXED replaces
         // only our own reservation.
@@ -83,6 +85,14 @@ impl SharedMemory {
         let target = self.pointer(offset, bytes.len());
         // SAFETY: the target is in bounds and writable, and no slice can point into the mapping.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len()) };
+    }
+
+    /// `write` for a file that is not sealed against shrinking. After one failure, all fail.
+    pub fn try_write(&self, offset: usize, bytes: &[u8]) -> Result<(), Errno> {
+        let target = self.pointer(offset, bytes.len());
+        // SAFETY: the span is inside our mapping, of which no slice is ever lent out.
+        unsafe { super::bus_errors::guard(target, bytes.len(), &self.broken, || self.write(offset, bytes)) };
+        if self.broken.load(SeqCst) { Err(Errno::EFAULT) } else { Ok(()) }
     }
 
     pub fn word(&self, offset: usize) -> &AtomicU32 {
@@ -117,5 +127,22 @@ impl Drop for SharedMemory {
     fn drop(&mut self) {
         // SAFETY: this is the range that `map` reserved, and nothing borrows from it any more.
         unsafe { libc::munmap(self.reservation, self.len + HUGE_PAGE) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_into_a_truncated_file_is_an_error() {
+        let file = tempfile::tempfile_in("/dev/shm").unwrap();
+        file.set_len(8 * PAGE as u64).unwrap();
+        let memory = SharedMemory::map(&file, 8 * PAGE).unwrap();
+        memory.try_write(0, &[1; 8 * PAGE]).unwrap();
+        file.set_len(PAGE as u64).unwrap();
+        assert_eq!(memory.try_write(7, &[2; 5 * PAGE]), Err(Errno::EFAULT));
+        file.set_len(8 * PAGE as u64).unwrap();
+        assert_eq!(memory.try_write(2 * PAGE, &[3; PAGE]), Err(Errno::EFAULT), "it would not reach the file");
     }
 }

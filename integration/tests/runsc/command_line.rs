@@ -152,7 +152,9 @@ fn a_missing_or_old_runsc_is_named_with_the_remedy() {
     fails(&mut checkpoint(), 128, &["no container \"nobody\"", "--root"]);
     fails(checkpoint().arg("--leave-running=maybe"), 2, &["true or false"]);
     assert!(!snapshot.exists());
-    let last: serde_json::Value = serde_json::from_str(lines(&log).last().unwrap()).unwrap();
-    assert!(last["level"] == "error" && last["msg"].as_str().unwrap().contains("no container"), "{last}");
+    for (line, words) in lines(&log).iter().rev().zip(["true or false", "no container"]) {
+        let entry: serde_json::Value = serde_json::from_str(line).unwrap();
+        assert!(entry["level"] == "error" && entry["msg"].as_str().unwrap().contains(words), "{entry}");
+    }
     assert!(succeed(testbed.command(Tool::Runsnap, "checkpoint").arg("--help")).unwrap().contains("--leave-running"));
 }

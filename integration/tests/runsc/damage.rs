@@ -39,6 +39,7 @@ fn damage_found_after_a_detached_restore_ends_the_sandbox_and_is_logged() {
     let mut clone = testbed.launch_restore(Tool::Runsnap, &snapshot, &original.bundle, &["--detach"]).unwrap();
     assert_eq!(clone.ask("check").ok(), None);
     assert!(lines(&log).iter().any(|line| line.contains(pack.to_str().unwrap())));
+    eventually("the cause is on the container's standard error", || clone.errors().contains(pack.to_str().unwrap()));
 }
 
 #[test]

@@ -12,10 +12,10 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const TOGGLE: &str =
+pub const TOGGLE: &str =
     "--save-restore-exec-argv=/workload hook --log /log/calls --toggle /dev/.runsnap/cuda-checkpoint-group";
 
-fn gpu_spec(testbed: &Testbed, flags: &str, driver: &str) -> Spec {
+pub fn gpu_spec(testbed: &Testbed, flags: &str, driver: &str) -> Spec {
     let spec = Spec::workload(flags).annotate("dev.runsnap.gpu-hooks", "on").bind(
         fake_driver(testbed, driver),
         "/driver",
@@ -46,7 +46,7 @@ fn buffer_files(sandbox: &Sandbox) -> Vec<PathBuf> {
         .collect()
 }
 
-fn buffer_bytes(sandbox: &Sandbox) -> u64 {
+pub fn buffer_bytes(sandbox: &Sandbox) -> u64 {
     buffer_files(sandbox).iter().flat_map(|file| file.metadata()).map(|facts| facts.blocks() * 512).sum()
 }
 

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
 use runsnap_integration::{Sandbox, Spec, Testbed, Tool, build_directory, files_in};
 use serde_json::Value;
 
@@ -97,4 +98,51 @@ pub fn with_log(testbed: &Testbed, spec: Spec) -> (Spec, PathBuf) {
 
 pub fn lines(path: &Path) -> Vec<String> {
     fs::read_to_string(path).unwrap_or_default().lines().map(String::from).collect()
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid as i32), signal);
+}
+
+/// Whether a process's command line has that word.
+pub fn has_word(pid: u32, word: &str) -> bool {
+    fs::read(format!("/proc/{pid}/cmdline"))
+        .is_ok_and(|line| line.split(|byte| *byte == 0).any(|found| found == word.as_bytes()))
+}
+
+pub fn children(pid: u32) -> Vec<u32> {
+    let threads = files_in(Path::new(&format!("/proc/{pid}/task")));
+    let lists: String = threads.iter().flat_map(|thread| fs::read_to_string(thread.join("children"))).collect();
+    lists.split_whitespace().flat_map(str::parse).collect()
+}
+
+/// The processes that were started with this testbed's `--root`.
+pub fn processes(testbed: &Testbed) -> Vec<u32> {
+    let pids = files_in(Path::new("/proc")).into_iter().filter_map(|entry| entry.file_name()?.to_str()?.parse().ok());
+    pids.filter(|pid| has_word(*pid, &testbed.globals[0])).collect()
+}
+
+pub fn gofers(testbed: &Testbed) -> Vec<u32> {
+    processes(testbed).into_iter().filter(|pid| has_word(*pid, "runsc-checkpointgofer")).collect()
+}
+
+/// Fails the test instead of hanging it.
+#[track_caller]
+pub fn exit_code(child: &mut std::process::Child) -> Option<i32> {
+    eventually("the command ends", || child.try_wait().unwrap().is_some());
+    child.wait().unwrap().code()
+}
+
+/// Changes a manifest, and gives it the right checksum again.
+pub fn edit_manifest(snapshot: &Path, edit: impl FnOnce(&mut Value)) {
+    let path = snapshot.join("manifest.json");
+    let mut manifest: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    manifest.as_object_mut().unwrap().shift_remove("checksum");
+    edit(&mut manifest);
+    let rest = format!("\",{}", &manifest.to_string()[1..]);
+    fs::write(path, format!("{{\n  \"checksum\": \"{}{rest}", blake3::hash(rest.as_bytes()))).unwrap();
+}
+
+pub fn json(command: &mut Command) -> Value {
+    serde_json::from_str(&runsnap_integration::succeed(command.arg("--json")).unwrap()).unwrap()
 }

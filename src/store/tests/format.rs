@@ -86,9 +86,9 @@ proptest! {
     fn an_altered_index_is_refused_or_stays_consistent(changes in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4)) {
         let mut bytes = std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/src/store/tests/format-1/index.bin")).unwrap();
         changes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
-        if let Ok(index) = Index::decode(&bytes) {
+        if let Ok(index) = Index::decode(&mut &bytes[..]) {
             prop_assert!(index.chunks.iter().all(|chunk| chunk.span().end <= index.packs[chunk.pack as usize].len));
-            prop_assert_eq!(Index::decode(&index.encode()), Ok(index));
+            prop_assert_eq!(Index::decode(&mut &*index.encode()), Ok(index));
         }
     }
 }

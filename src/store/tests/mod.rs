@@ -1,6 +1,8 @@
 mod format;
 mod lineage;
+mod power_cut;
 mod round_trip;
+mod untrusted;
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;

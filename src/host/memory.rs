@@ -36,6 +36,11 @@ pub fn memory_headroom(root: &Path, pid: i32) -> Option<u64> {
     groups.lines().filter_map(in_hierarchy).chain(on_host).min()
 }
 
+/// With swap, a cgroup at its limit slows down instead of being killed.
+pub fn has_swap() -> bool {
+    field(Path::new("/proc/meminfo"), "SwapFree:").is_some_and(|free| free > 0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,0 +1,93 @@
+//! Where a gofer says that it has failed. It has no terminal, and may outlive its command.
+
+use std::fs::File;
+use std::io::Write;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::sync::{Arc, Once};
+
+use anyhow::Result;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Damage, Incompatible, printable};
+use crate::meter::Readings;
+use crate::meter::timeline::Interval;
+use crate::workers::Background;
+
+/// Facility `daemon`, severity `err`.
+const SYSLOG_PRIORITY: u32 = 3 * 8 + 3;
+
+/// From a gofer to its command, a line each.
+#[derive(Serialize, Deserialize)]
+pub enum Message {
+    Damage(Damage),
+    Incompatible(String),
+    Failure(String),
+    Readings(Readings),
+    Timeline(Vec<Interval>),
+}
+
+pub struct Alarm {
+    command: Option<Mutex<UnixStream>>,
+    /// The container's standard error, for when the command has returned.
+    container: Option<File>,
+    /// runsc's `--log`.
+    log: Option<File>,
+    syslog: Option<UnixDatagram>,
+    first: Once,
+}
+
+impl Alarm {
+    pub fn new(command: Option<UnixStream>, container: Option<File>, log: Option<File>) -> Arc<Self> {
+        let syslog = UnixDatagram::unbound()
+            .ok()
+            .filter(|socket| socket.connect("/dev/log").and(socket.set_nonblocking(true)).is_ok());
+        // A command that has been stopped must not hold up the sandbox.
+        command.iter().for_each(|command| drop(command.set_write_timeout(Some(std::time::Duration::from_secs(1)))));
+        Arc::new(Self { command: command.map(Mutex::new), container, log, syslog, first: Once::new() })
+    }
+
+    /// Says whether the command is still listening.
+    pub fn tell(&self, message: &Message) -> bool {
+        let line = serde_json::to_string(message).unwrap_or_default() + "\n";
+        self.command.as_ref().is_some_and(|command| command.lock().write_all(line.as_bytes()).is_ok())
+    }
+
+    /// Only the first failure is told: the others follow from it.
+    pub fn raise(&self, error: anyhow::Error) {
+        self.first.call_once(|| {
+            let text = format!("{error:#}");
+            self.log.iter().for_each(|log| crate::runsc::log_error(log, &format!("runsnap: {text}")));
+            let line = printable(&text).replace('\n', "\\n");
+            let message = match (error.downcast_ref::<Damage>(), error.is::<Incompatible>()) {
+                (Some(damage), _) => Message::Damage(damage.clone()),
+                (None, true) => Message::Incompatible(text),
+                (None, false) => Message::Failure(text),
+            };
+            if !self.tell(&message) {
+                let entry = format!("<{SYSLOG_PRIORITY}>runsnap[{}]: {line}", std::process::id());
+                self.syslog.iter().for_each(|syslog| drop(syslog.send(entry.as_bytes())));
+                let has_room = |file: &&File| {
+                    poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1)
+                };
+                self.container
+                    .iter()
+                    .filter(has_room)
+                    .for_each(|mut file| drop(file.write_all(format!("runsnap: {line}\n").as_bytes())));
+            }
+        });
+    }
+
+    /// After a stall it hangs up on the sentry, which would wait for ever, and ends the process.
+    pub fn watch(self: &Arc<Self>, sentry: &UnixStream) -> Result<Background<()>> {
+        let (alarm, sentry) = (self.clone(), Arc::new(sentry.try_clone()?));
+        crate::watchdog::start(move |error| {
+            alarm.raise(error);
+            let _ = sentry.shutdown(Shutdown::Both);
+            std::process::exit(1);
+        })
+    }
+}

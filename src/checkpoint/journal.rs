@@ -1,0 +1,136 @@
+//! What a checkpoint still owes its container, kept where the next runsnap finds it if this one dies.
+//!
+//! A journal is a locked directory under runsc's root, named for the sandbox's process. It also
+//! holds the checkpoint's scratch files.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::runsc::call::Tether;
+use crate::runsc::{Runsc, State};
+use crate::sys::process::start_time;
+
+/// One byte for what is owed, which is changed in place so that a full disk cannot prevent it,
+/// and then an `Entry`.
+const RECORD: &str = "record";
+const CALLS: &str = "calls";
+
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub enum Debt {
+    Nothing = b'-',
+    /// The container is paused, or about to be.
+    Resume = b'r',
+    /// The save hook has been started, so a resume is due even without a pause: it runs the other half.
+    HookResume = b'h',
+    /// `runsc resume` has been started. A second one after a failure would crash the sandbox.
+    Resuming = b'w',
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    pub container: String,
+    sandbox_start: Option<u64>,
+    pub snapshot: PathBuf,
+    /// What its hook and its CUDA phase may take.
+    pub patience: Duration,
+}
+
+pub struct Journal {
+    pub path: PathBuf,
+    pub tether: Arc<Tether>,
+    sandbox: i32,
+    _lock: File,
+}
+
+fn all_journals(runsc: &Runsc) -> PathBuf {
+    runsc.root().join("runsnap")
+}
+
+impl Journal {
+    pub fn lock(runsc: &Runsc, state: &State) -> Result<Self> {
+        let path = all_journals(runsc).join(state.pid.to_string());
+        let journal = Self::try_lock(&path, state.pid)
+            .with_context(|| format!("cannot use {}; make room there", path.display()))?;
+        journal.with_context(|| format!("a checkpoint of {:?} is under way; wait for it to end", state.id))
+    }
+
+    /// Whether any checkpoint under this root is under way or unfinished.
+    pub fn any_exists(runsc: &Runsc) -> bool {
+        fs::read_dir(all_journals(runsc)).is_ok_and(|mut journals| journals.next().is_some())
+    }
+
+    /// Those whose sandbox has ended.
+    pub fn orphans(runsc: &Runsc) -> impl Iterator<Item = Self> {
+        fs::read_dir(all_journals(runsc)).into_iter().flatten().flatten().filter_map(|entry| {
+            let sandbox = entry.file_name().to_str()?.parse().ok().filter(|pid| start_time(*pid).is_none())?;
+            Self::try_lock(&entry.path(), sandbox).ok()?
+        })
+    }
+
+    fn try_lock(path: &Path, sandbox: i32) -> io::Result<Option<Self>> {
+        loop {
+            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            let lock = match File::open(path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                lock => lock?,
+            };
+            if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+                return Ok(None);
+            }
+            // Its last holder removes it before letting go.
+            if lock.metadata()?.nlink() > 0 {
+                File::options().append(true).create(true).open(path.join(CALLS))?;
+                let tether = Arc::new(Tether::new(path.join(CALLS)));
+                return Ok(Some(Self { path: path.into(), tether, sandbox, _lock: lock }));
+            }
+        }
+    }
+
+    pub fn begin(&self, container: &str, snapshot: &Path, patience: Duration) -> Result<()> {
+        let snapshot = crate::sys::files::absolute_text_path(snapshot)?;
+        let entry = Entry { container: container.into(), sandbox_start: start_time(self.sandbox), snapshot, patience };
+        let bytes = [vec![Debt::Nothing as u8], serde_json::to_vec(&entry)?].concat();
+        fs::write(self.path.join(RECORD), bytes)
+            .with_context(|| format!("cannot write to {}; make room there", self.path.display()))
+    }
+
+    pub fn entry(&self) -> Option<Entry> {
+        serde_json::from_slice(fs::read(self.path.join(RECORD)).ok()?.get(1..)?).ok()
+    }
+
+    pub fn owe(&self, debt: Debt) -> io::Result<()> {
+        File::options().write(true).open(self.path.join(RECORD))?.write_all_at(&[debt as u8], 0)
+    }
+
+    /// Nothing is owed to a sandbox that has ended.
+    pub fn debt(&self) -> Debt {
+        let first = fs::read(self.path.join(RECORD)).ok().and_then(|bytes| bytes.first().copied());
+        let debt = [Debt::Resume, Debt::HookResume, Debt::Resuming].into_iter().find(|debt| first == Some(*debt as u8));
+        debt.filter(|_| self.sandbox_lives()).unwrap_or(Debt::Nothing)
+    }
+
+    pub fn sandbox_lives(&self) -> bool {
+        self.entry()
+            .is_some_and(|entry| entry.sandbox_start.is_some() && entry.sandbox_start == start_time(self.sandbox))
+    }
+
+    pub fn forget(&self) {
+        let _ = fs::remove_file(self.path.join(RECORD));
+    }
+}
+
+impl Drop for Journal {
+    fn drop(&mut self) {
+        if self.debt() == Debt::Nothing {
+            let _ = fs::remove_dir_all(&self.path);
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! `import` and `export`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::observe::with_progress;
+use super::output::{Format, SnapshotArguments, size};
+use crate::convert;
+use crate::disk::Restrictions;
+use crate::store::{Compression, Options, Parent};
+use crate::sys::files::absolute_text_path;
+
+#[derive(clap::Args)]
+#[command(mut_args(super::boolean))]
+pub struct Import {
+    /// A directory that `runsc checkpoint` or `runsc fscheckpoint` wrote
+    image: PathBuf,
+    /// Where to write the snapshot; created if need be
+    directory: PathBuf,
+    /// An earlier snapshot, whose chunks are linked instead of written again
+    #[arg(long, value_name = "DIR")]
+    parent: Option<PathBuf>,
+    /// auto, none or zstd
+    #[arg(long, value_name = "WHEN", value_parser = Compression::parse)]
+    compression: Option<Compression>,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(clap::Args)]
+pub struct Export {
+    #[command(flatten)]
+    snapshot: SnapshotArguments,
+    /// Where to write runsc's files; created if need be
+    image: PathBuf,
+}
+
+pub fn import(Import { image, directory, parent, compression, format }: &Import) -> Result<u8> {
+    let (restrictions, directory) = (Restrictions::from_settings()?, absolute_text_path(directory)?);
+    let parent = parent
+        .as_ref()
+        .map(|path| Parent::open(path, false, restrictions))
+        .transpose()
+        .context("cannot use the parent")?;
+    let options =
+        Options { restrictions, compression: Compression::or_setting(*compression)?, parent, memory_limit: None };
+    let sizes = with_progress(|| convert::import(image, &directory, options))?.sizes;
+    let text =
+        format!("Imported {} into {}, as {}.", size(sizes.image_bytes), directory.display(), size(sizes.stored_bytes));
+    let mut report = json!(sizes);
+    report["snapshot"] = json!(directory);
+    format.print(&report, &text)
+}
+
+pub fn export(Export { snapshot, image }: &Export) -> Result<u8> {
+    let (loader, image) = (snapshot.loader()?, absolute_text_path(image)?);
+    let files = with_progress(|| convert::export(&loader, &image))?;
+    let text = files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join("\n");
+    snapshot.format.print(&json!({"stock_image": image, "files": files}), &text)
+}

@@ -1,0 +1,35 @@
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::Invocation;
+use super::output::Format;
+use crate::doctor::{self, Finding, Level};
+use crate::workers::block_on;
+
+#[derive(clap::Args)]
+#[command(mut_args(super::boolean))]
+pub struct Arguments {
+    /// Also measure this place for snapshots
+    directory: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn run(invocation: &Invocation, Arguments { directory, format }: &Arguments) -> Result<u8> {
+    let findings = block_on(async { Ok(doctor::examine(invocation.runsc(), directory.as_deref()).await) })?;
+    let line = |Finding { check, level, finding, remedy }: &Finding| {
+        let level = match level {
+            Level::Ok => "ok",
+            Level::Warning => "warning",
+            Level::Problem => "PROBLEM",
+        };
+        let remedy = remedy.as_ref().map_or(String::new(), |remedy| format!("{:20}Remedy: {remedy}\n", ""));
+        format!("{level:<8}{check:<12}{finding}\n{remedy}")
+    };
+    let ok = findings.iter().all(|finding| finding.level != Level::Problem);
+    format.print(&json!({"ok": ok, "findings": findings}), &findings.iter().map(line).collect::<String>())?;
+    ensure!(ok, "this host has a problem; its remedy is above");
+    Ok(0)
+}

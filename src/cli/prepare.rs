@@ -1,0 +1,55 @@
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::Invocation;
+use super::output::Format;
+use crate::disk::Directory;
+use crate::runsc::gofer_options::{self, Options, Preparation};
+use crate::runsc::installation::{Hook, Installation};
+use crate::runsc::stock_image;
+use crate::store::{Compression, Snapshot};
+use crate::sys::files::absolute_text_path;
+
+#[derive(clap::Args)]
+#[command(mut_args(super::boolean))]
+pub struct Arguments {
+    /// For a snapshot to come, or one that plain runsc is to restore; created if need be
+    directory: PathBuf,
+    /// An earlier snapshot, whose chunks are linked instead of written again
+    #[arg(long, value_name = "DIR")]
+    parent: Option<PathBuf>,
+    /// auto, none or zstd
+    #[arg(long, value_name = "WHEN", value_parser = Compression::parse)]
+    compression: Option<Compression>,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn run(invocation: &Invocation, Arguments { directory, parent, compression, format }: Arguments) -> Result<u8> {
+    let path = absolute_text_path(&directory)?;
+    let shown = path.display();
+    ensure!(
+        !stock_image::exists(&path),
+        "{shown} holds an image of runsc's; choose another directory, or use `runsnap import`"
+    );
+    ensure!(
+        !gofer_options::is_for_stock_gofer(&path),
+        "{shown} has a gcs_opts.json for cloud storage; choose another directory"
+    );
+    let parent = parent
+        .map(|parent| Snapshot::open(&parent).map(|parent| parent.path.clone()))
+        .transpose()
+        .context("cannot use the parent")?;
+    let write = || {
+        let directory = Directory::ensure(&path)?;
+        Options::Store(Preparation { compression, parent }).write(&path)?;
+        anyhow::Ok(directory.sync()?)
+    };
+    write().with_context(|| format!("cannot write to {shown}; choose a directory that you can write to"))?;
+    let hook = invocation.runsc().and_then(|runsc| Installation::of(&runsc)).map(|installation| installation.hook());
+    let is_installed = matches!(hook, Ok(Hook::Current | Hook::Outdated));
+    let advice = if is_installed { "" } else { " Plain runsc also needs `runsnap setup`." };
+    format.print(&json!({"directory": path, "hook_installed": is_installed}), &format!("{shown} is prepared.{advice}"))
+}

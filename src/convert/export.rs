@@ -1,0 +1,101 @@
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::{ADDITIONS, EXCHANGE, PROGRAMS};
+use crate::disk::{Directory, DiskFile};
+use crate::error::Incompatible;
+use crate::facts::Facts;
+use crate::gofer::STATE_FILE;
+use crate::runsc::header::Header;
+use crate::runsc::spec::Spec;
+use crate::runsc::{gofer_options, programs, stock_image};
+use crate::store::{Loader, MANIFEST_FILE, Snapshot};
+
+/// Returns what it wrote. The file by which runsc knows an image comes last.
+pub fn export(loader: &Loader, target: &Path) -> Result<Vec<PathBuf>> {
+    let (snapshot, target) = (loader.snapshot(), crate::sys::files::absolute_text_path(target)?);
+    let (facts, shown) = (Facts::of(snapshot)?, target.display());
+    let has_buffers = facts.gpu_buffers.as_ref().is_some_and(|buffers| !buffers.slots.is_empty());
+    ensure!(
+        !has_buffers,
+        Incompatible(format!(
+            "{} holds GPU buffers that runsc's files cannot express; restore it, and take a snapshot with --gpu-buffer=sandbox",
+            snapshot.path.display()
+        ))
+    );
+    let directory =
+        Directory::ensure(&target).with_context(|| format!("cannot write to {shown}; choose another directory"))?;
+    let is_taken = stock_image::exists(&target)
+        || [MANIFEST_FILE, gofer_options::FILE_NAME].iter().any(|name| directory.has(name));
+    ensure!(
+        directory.try_lock() && !is_taken,
+        "{shown} is in use for another image; choose another directory or remove it"
+    );
+
+    let mut names: Vec<&str> =
+        facts.kind.files().iter().copied().filter(|name| snapshot.streams().contains_key(*name)).collect();
+    names.sort_by_key(|name| stock_image::MARKERS.contains(name));
+    let mut written = Vec::new();
+    let outcome = write(loader, &facts, &directory, &names, &mut written);
+    if outcome.is_err() {
+        written.iter().for_each(|path| drop(fs::remove_file(path).or_else(|_| fs::remove_dir_all(path))));
+        directory.unmake();
+    }
+    outcome.with_context(|| format!("cannot export to {shown}")).map(|()| written)
+}
+
+fn write(
+    loader: &Loader,
+    facts: &Facts,
+    directory: &Directory,
+    names: &[&str],
+    written: &mut Vec<PathBuf>,
+) -> Result<()> {
+    let streams = loader.snapshot().streams();
+    ensure!(facts.kind.is_whole(|name| streams.contains_key(name)), "the snapshot lacks some of runsc's files");
+    let needed: u64 = names.iter().map(|name| streams[*name].len() - streams[*name].zero_bytes()).sum();
+    ensure!(directory.free_bytes().is_none_or(|free| free >= needed), "it needs {} MiB; free some space", needed >> 20);
+    crate::meter::begin_phase("export", needed);
+    write_additions(loader.snapshot(), facts, &directory.path, written)?;
+    for name in names {
+        let draft = format!("{name}.draft");
+        let _ = directory.remove(&draft);
+        let file = directory.create(&draft)?;
+        written.push(directory.path.join(&draft));
+        loader.extract(name, file.try_clone()?)?;
+        DiskFile::with_contents(file, directory.path.join(&draft), &[])?.sync()?;
+        // What an interrupted export has left.
+        let _ = directory.remove(name);
+        directory.rename(&draft, name).and_then(|()| directory.sync())?;
+        written.pop();
+        written.push(directory.path.join(name));
+    }
+    Ok(directory.sync_ancestors()?)
+}
+
+/// runsc restores only into the mounts that it saved.
+fn write_additions(snapshot: &Snapshot, facts: &Facts, directory: &Path, written: &mut Vec<PathBuf>) -> Result<()> {
+    let header =
+        snapshot.streams().contains_key(STATE_FILE).then(|| Header::read(|len| snapshot.read(STATE_FILE, 0..len)));
+    let digest = header.transpose()?.flatten().and_then(|header| header.programs(facts.container_name.as_deref()));
+    let Some(digest) = digest else { return Ok(()) };
+    let [programs, exchange, additions] = [PROGRAMS, EXCHANGE, ADDITIONS].map(|name| directory.join(name));
+    written.extend([programs.clone(), exchange.clone(), additions.clone()]);
+    [&programs, &exchange]
+        .into_iter()
+        .try_for_each(|path| DirBuilder::new().recursive(true).mode(0o755).create(path))?;
+    if facts.gpu_hooks {
+        programs::extract(snapshot, &programs)
+    } else {
+        programs::install_by_digest(&programs, &digest, None)
+    }?;
+    let mut spec = Spec(json!({"process": {}}));
+    spec.add(&programs, &exchange, &digest)?;
+    fs::write(&additions, serde_json::to_string_pretty(&spec.0)? + "\n")?;
+    let files = programs::NAMES.map(|name| programs.join(name));
+    Ok(files.iter().chain([&programs, &additions]).try_for_each(|path| fs::File::open(path)?.sync_all())?)
+}

@@ -1,0 +1,86 @@
+//! What the disk engine gets from a directory, measured with a file that has no name.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use super::Finding;
+use crate::disk::{Direction, DiskFile, Engine, Pool, Request, Restrictions, Transfer};
+use crate::sys::MIB;
+
+const BLOCK: usize = 4 * MIB;
+const BLOCKS: usize = 64;
+const SLOW_GB_PER_SECOND: f64 = 0.5;
+
+pub fn examine(directory: Option<&Path>) -> Vec<Finding> {
+    let uring = if crate::disk::has_uring() {
+        Finding::ok("io_uring", "available")
+    } else {
+        Finding::warning(
+            "io_uring",
+            "refused, so threads do the I/O",
+            "set the sysctl kernel.io_uring_disabled to 0, and allow it in any seccomp filter",
+        )
+    };
+    let measured = directory.map(|directory| {
+        let hint = || format!("cannot write {} MiB to {}", BLOCKS * BLOCK / MIB, directory.display());
+        let remedy = "choose a directory that you can write to, with room for a snapshot";
+        measure(directory)
+            .with_context(hint)
+            .unwrap_or_else(|error| vec![Finding::problem("storage", format!("{error:#}"), remedy)])
+    });
+    [uring].into_iter().chain(measured.into_iter().flatten()).collect()
+}
+
+fn measure(directory: &Path) -> Result<Vec<Finding>> {
+    let directory = std::path::absolute(directory)?;
+    let directory = directory.ancestors().find(|path| path.exists()).unwrap_or(&directory);
+    let engine = Engine::for_directory(&File::open(directory)?, Restrictions::from_settings()?)?;
+    let file = engine.adopt(tempfile::tempfile_in(directory)?, directory.into());
+    file.grow((BLOCKS * BLOCK) as u64)?;
+    let write = speed(&engine, &file, Direction::Write)?;
+    let _ = crate::sys::cache::evict(&file.file);
+    let (read, method) = (speed(&engine, &file, Direction::Read)?, engine.method());
+
+    let direct = if method.direct || method.engine != "io_uring" && method.engine != "threads" {
+        Finding::ok("O_DIRECT", if method.direct { "in use" } else { "not needed on this file system" })
+    } else {
+        Finding::warning(
+            "O_DIRECT",
+            "not in use, so snapshots pass through the page cache",
+            "use ext4 or XFS, and leave RUNSNAP_IO unset",
+        )
+    };
+    let finding = format!("{} writes and syncs {write:.2} GB/s, and reads {read:.2} GB/s", directory.display());
+    let remedy = "expect snapshots to wait for it; use faster storage, or write less with --parent";
+    Ok(vec![
+        direct,
+        if write.min(read) < SLOW_GB_PER_SECOND {
+            Finding::warning("storage", finding, remedy)
+        } else {
+            Finding::ok("storage", finding)
+        },
+    ])
+}
+
+/// In GB/s.
+fn speed(engine: &Engine, file: &Arc<DiskFile>, direction: Direction) -> Result<f64> {
+    const DEPTH: usize = 16;
+    let (pool, (sender, outcomes)) = (Pool::new(DEPTH, BLOCK)?, crossbeam_channel::unbounded());
+    // Noise, since some storage compresses.
+    let mut noise = blake3::Hasher::new().finalize_xof();
+    (0..DEPTH).map(|_| pool.take()).collect::<Vec<_>>().into_iter().for_each(|mut buffer| noise.fill(&mut buffer));
+    let began = Instant::now();
+    for block in 0..BLOCKS {
+        let (transfer, sender) =
+            (Transfer { file: file.clone(), position: (block * BLOCK) as u64, span: 0..BLOCK }, sender.clone());
+        let done = Box::new(move |_, outcome| drop(sender.send(outcome)));
+        engine.submit(Request { direction, buffer: pool.take(), transfers: vec![transfer], done });
+    }
+    outcomes.iter().take(BLOCKS).collect::<Result<(), _>>()?;
+    file.sync()?;
+    Ok((BLOCKS * BLOCK) as f64 / 1e9 / began.elapsed().as_secs_f64())
+}

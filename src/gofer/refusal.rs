@@ -1,0 +1,83 @@
+//! Images that store and serve nothing.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use anyhow::{Result, bail};
+
+use super::{ClientFile, Completer, Image, ImageFile, Kind, Limits, PAGES_FILE, Submission};
+use crate::disk::Direction;
+use crate::sys::PAGE;
+
+/// A save that is made to fail once the sandbox is paused. runsc has no other way to run only the
+/// save hook, to end a paused container as a checkpoint would, or to wait for an earlier save.
+#[derive(Clone)]
+pub struct Refusal {
+    kind: Kind,
+    reached_pause: Arc<AtomicBool>,
+}
+
+impl Refusal {
+    pub fn new(kind: Kind) -> Self {
+        Self { kind, reached_pause: Arc::default() }
+    }
+
+    /// Whether all that comes before the pause succeeded.
+    pub fn reached_pause(&self) -> bool {
+        self.reached_pause.load(SeqCst)
+    }
+}
+
+impl Image for Refusal {
+    fn direction(&self) -> Direction {
+        Direction::Write
+    }
+
+    fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    fn open(&self, name: &'static str) -> Result<Arc<dyn ImageFile>> {
+        Ok(Arc::new(RefusedFile((name == PAGES_FILE).then(|| self.clone()))))
+    }
+
+    fn report(&self, _: anyhow::Error) {}
+}
+
+struct RefusedFile(Option<Refusal>);
+
+impl ImageFile for RefusedFile {
+    fn limits(&self) -> Limits {
+        // Small writes let the sentry learn of the failure before it has encoded much.
+        Limits { io_bytes: PAGE as u32, ranges: 1, parallel: 1 }
+    }
+
+    fn register(&self, _: ClientFile) -> Result<()> {
+        let Some(refusal) = &self.0 else { return Ok(()) };
+        refusal.reached_pause.store(true, SeqCst);
+        bail!("runsnap ends this save on purpose")
+    }
+
+    fn submit(&self, _: Submission, completer: Completer) {
+        drop(completer);
+    }
+}
+
+/// An image that cannot be served. The reason reaches runsc's caller as the answer to `Open`.
+pub struct Unavailable(pub Kind, pub Direction, pub String);
+
+impl Image for Unavailable {
+    fn direction(&self) -> Direction {
+        self.1
+    }
+
+    fn kind(&self) -> Kind {
+        self.0
+    }
+
+    fn open(&self, _: &'static str) -> Result<Arc<dyn ImageFile>> {
+        bail!("runsnap: {}", self.2)
+    }
+
+    fn report(&self, _: anyhow::Error) {}
+}

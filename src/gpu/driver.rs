@@ -1,0 +1,105 @@
+//! The host's NVIDIA driver, and whether it can take or give back a container's GPU state.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use super::topology::Gpu;
+
+/// The first with a checkpoint API that the drop-in can call.
+const OLDEST_MAJOR: u32 = 570;
+const QUERY_PATIENCE: Duration = Duration::from_secs(3);
+
+/// `root` is `/`, except in tests.
+pub fn version(root: &Path) -> Option<String> {
+    let text = std::fs::read_to_string(root.join("proc/driver/nvidia/version")).ok()?;
+    let is_version = |word: &&str| word.contains('.') && word.bytes().all(|c| c == b'.' || c.is_ascii_digit());
+    text.lines().next()?.split_whitespace().find(is_version).map(String::from)
+}
+
+/// Why the drop-in cannot work with this driver.
+pub fn obstacle_to_checkpoint(version: &str) -> Option<String> {
+    let major: u32 = version.split('.').next()?.parse().ok()?;
+    (major < OLDEST_MAJOR).then(|| {
+        format!(
+            "the NVIDIA driver {version} has no checkpoint API; upgrade to {OLDEST_MAJOR} or later, \
+             or pass NVIDIA's own tool in --cuda-checkpoint-path"
+        )
+    })
+}
+
+/// Free bytes by UUID. Empty if nvidia-smi is missing or slow.
+pub async fn free_memory() -> BTreeMap<String, u64> {
+    let mut query = tokio::process::Command::new("nvidia-smi");
+    query
+        .args(["--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"])
+        .stdin(Stdio::null())
+        .kill_on_drop(true);
+    let Ok(Ok(output)) = tokio::time::timeout(QUERY_PATIENCE, query.output()).await else { return BTreeMap::new() };
+    let parse = |line: &str| {
+        let (uuid, mib) = line.split_once(',')?;
+        Some((uuid.trim().to_owned(), u64::from(mib.trim().parse::<u32>().ok()?) << 20))
+    };
+    String::from_utf8_lossy(&output.stdout).lines().filter_map(parse).collect()
+}
+
+/// A container's GPUs with their driver. Empty where nothing is known.
+#[derive(Clone, Copy)]
+pub struct Setup<'a> {
+    pub driver: Option<&'a str>,
+    pub gpus: &'a [Gpu],
+}
+
+/// Why `bytes` of GPU state that were saved on one setup cannot go back onto another.
+pub fn obstacle_to_restore(saved: Setup, here: Setup, bytes: u64, free: &BTreeMap<String, u64>) -> Option<String> {
+    if let Some((saved, here)) = saved.driver.zip(here.driver).filter(|(saved, here)| saved != here) {
+        return Some(format!(
+            "it was saved with the NVIDIA driver {saved}, and this host has {here}; restore on a host with {saved}"
+        ));
+    }
+    if (1..saved.gpus.len()).contains(&here.gpus.len()) {
+        let (saved, here) = (saved.gpus.len(), here.gpus.len());
+        return Some(format!("it was saved with {saved} GPUs, and the spec has {here}; give the container {saved}"));
+    }
+    let mut models = saved.gpus.iter().zip(here.gpus).map(|(saved, here)| (&saved.model, &here.model));
+    if let Some((saved, here)) = models.find(|(saved, here)| saved != here && !saved.is_empty() && !here.is_empty()) {
+        return Some(format!(
+            "it was saved on the GPU model {saved:?}, and the spec has {here:?}; restore on the same model"
+        ));
+    }
+    let free: u64 =
+        here.gpus.iter().map(|gpu| free.get(&gpu.uuid)).sum::<Option<u64>>().filter(|_| !here.gpus.is_empty())?;
+    // The buffer also holds a little of the driver's own bookkeeping.
+    (free < bytes - bytes / 20).then(|| {
+        let (bytes, free) = (bytes >> 20, free >> 20);
+        format!("it needs {bytes} MiB of GPU memory, and {free} MiB is free; end what uses the GPU, or choose another")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_version_is_found_and_judged() {
+        let line = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  565.57.01  Release Build\nGCC 12.2\n";
+        let root = crate::gpu::topology::tests::tree(&[("proc/driver/nvidia/version", line)]);
+        assert_eq!(version(root.path()).unwrap(), "565.57.01");
+        assert!(obstacle_to_checkpoint("565.57.01").is_some() && obstacle_to_checkpoint("570.86").is_none());
+    }
+
+    #[test]
+    fn each_difference_is_named_and_the_unknown_is_none() {
+        let gpu = |model: &str| Gpu { model: model.into(), uuid: "u".into(), ..Gpu::default() };
+        let (two, free) = ([gpu("H100"), gpu("H100")], BTreeMap::from([("u".into(), 1 << 30)]));
+        let judge = |driver, gpus: &[Gpu], bytes| {
+            obstacle_to_restore(Setup { driver: Some("580.1"), gpus: &two }, Setup { driver, gpus }, bytes, &free)
+        };
+        assert!(judge(Some("580.2"), &two, 0).unwrap().contains("driver 580.1"));
+        assert!(judge(None, &two[..1], 0).unwrap().contains("2 GPUs"));
+        assert!(judge(None, &[gpu("H100"), gpu("A10")], 0).unwrap().contains("A10"));
+        assert!(judge(None, &two, 3 << 30).unwrap().contains("2048 MiB is free"));
+        assert_eq!([judge(Some("580.1"), &two, 2 << 30), judge(None, &[], 9 << 30)], [None, None]);
+    }
+}

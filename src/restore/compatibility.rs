@@ -1,0 +1,76 @@
+//! What is checked before any page is read. What cannot be found out is no reason to refuse.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+
+use crate::error::Incompatible;
+use crate::facts::Facts;
+use crate::gpu::driver::{self, Setup};
+use crate::gpu::{stream_name, topology};
+use crate::runsc::header::Header;
+use crate::runsc::spec::Spec;
+use crate::runsc::{Runsc, spec_difference};
+use crate::store::Snapshot;
+
+pub async fn check(
+    runsc: &Runsc,
+    snapshot: &Snapshot,
+    facts: &Facts,
+    header: Option<&Header>,
+    spec: Option<&Spec>,
+) -> Result<()> {
+    let changed = spec.filter(|spec| facts.spec_digest != Some(spec_difference::digest(spec)));
+    let in_spec = header.zip(changed).and_then(|(header, spec)| in_spec(runsc, header, spec));
+    let (in_runsc, in_gpus) = tokio::join!(in_runsc(runsc, facts, header), in_gpus(snapshot, facts, spec));
+    match in_runsc?.or(in_gpus).or(in_spec) {
+        Some(obstacle) => bail!(Incompatible(format!("cannot restore {}: {obstacle}", snapshot.path.display()))),
+        None => Ok(()),
+    }
+}
+
+async fn in_runsc(runsc: &Runsc, facts: &Facts, header: Option<&Header>) -> Result<Option<String>> {
+    if facts.host_digest.is_some() && facts.host_digest == runsc.host_digest() {
+        return Ok(None);
+    }
+    let (version, features) = tokio::join!(runsc.version(), runsc.ask(&["cpu-features"]));
+    let (version, saved) = (version?, |key| header.and_then(|header| header.get(key)));
+    if let Some(saved) = saved("runsc_version").filter(|saved| *saved != version) {
+        return Ok(Some(format!(
+            "it was saved by runsc {saved:?}, and this is {version:?}; name that release in RUNSNAP_RUNSC"
+        )));
+    }
+    let (Some(saved), Ok(features)) = (saved("cpu_features"), features) else { return Ok(None) };
+    let present: Vec<_> = features.trim().split(',').collect();
+    let missing: Vec<_> =
+        saved.split(',').filter(|feature| !feature.is_empty() && !present.contains(feature)).take(12).collect();
+    Ok((!missing.is_empty()).then(|| {
+        format!(
+            "this processor lacks the features {:?}; restore on a host that has them, \
+             or start the original with the annotation dev.gvisor.internal.cpufeatures",
+            missing.join(",")
+        )
+    }))
+}
+
+async fn in_gpus(snapshot: &Snapshot, facts: &Facts, spec: Option<&Spec>) -> Option<String> {
+    let spec =
+        spec.filter(|spec| !facts.gpus.is_empty() && spec.container_name() == facts.container_name.as_deref())?;
+    let slots = facts.gpu_buffers.iter().flat_map(|buffers| &buffers.slots);
+    let bytes = slots
+        .filter_map(|slot| snapshot.streams().get(&stream_name(*slot)))
+        .fold(0u64, |sum, stream| sum.saturating_add(stream.len()));
+    let free = if bytes > 0 { driver::free_memory().await } else { Default::default() };
+    let (version, gpus) = (driver::version(Path::new("/")), topology::of(spec));
+    let saved = Setup { driver: facts.driver_version.as_deref(), gpus: &facts.gpus };
+    driver::obstacle_to_restore(saved, Setup { driver: version.as_deref(), gpus: &gpus }, bytes, &free)
+}
+
+fn in_spec(runsc: &Runsc, header: &Header, spec: &Spec) -> Option<String> {
+    const FLAG: &str = "restore-spec-validation";
+    let from_flag = || runsc.globals.value(FLAG)?.to_str();
+    let is_enforced =
+        spec.annotation(&format!("dev.gvisor.flag.{FLAG}")).or_else(from_flag).is_none_or(|mode| mode == "enforce");
+    let difference = spec_difference::first(&header.spec(spec.container_name()).filter(|_| is_enforced)?, spec)?;
+    Some(format!("in the spec, {difference}; use the saved value, or pass --{FLAG}=ignore"))
+}

@@ -1,0 +1,134 @@
+//! The command's side of the gofers that a starting container reads its snapshots from.
+
+use std::io::IsTerminal;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Result, anyhow, ensure};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::task::JoinHandle;
+
+use super::server::Order;
+use crate::alarm::Message;
+use crate::error::Incompatible;
+use crate::facts::Facts;
+use crate::gofer::Kind;
+use crate::meter::{self, timeline};
+use crate::runsc::flags::Flags;
+use crate::runsc::job::{Desk, Job};
+use crate::runsc::spec::Spec;
+use crate::runsc::{Runsc, gofer_options, wrapper};
+use crate::store::{MANIFEST_FILE, Snapshot};
+use crate::sys::descriptors;
+
+const FILESYSTEM_FLAG: &str = "fs-restore-image-path";
+
+pub struct Gofers<'a> {
+    runsc: &'a Runsc,
+    job: Option<Job>,
+    /// Whether the container will have our standard error as its own.
+    shares_stderr: bool,
+    attendants: Vec<Attendant>,
+}
+
+struct Attendant {
+    connection: Arc<OnceLock<UnixStream>>,
+    task: JoinHandle<Result<()>>,
+}
+
+impl<'a> Gofers<'a> {
+    /// `spec` is that of a container that is still to be created.
+    pub fn new(runsc: &'a Runsc, spec: Option<&Spec>) -> Result<Self> {
+        let shares_stderr = spec.is_some_and(|spec| spec.0["process"]["terminal"] != true);
+        let mut gofers = Self { runsc, job: None, shares_stderr, attendants: Vec::new() };
+        if spec.is_some_and(Self::saves_itself) {
+            gofers.job()?;
+        }
+        Ok(gofers)
+    }
+
+    /// Whether the application can start checkpoints into a directory that is prepared for us.
+    pub fn saves_itself(spec: &Spec) -> bool {
+        spec.own_checkpoint_directories().any(gofer_options::is_prepared)
+    }
+
+    /// Whether the flags name a snapshot of file systems.
+    pub fn restores_files(flags: &Flags) -> bool {
+        flags.values(FILESYSTEM_FLAG).any(|path| Path::new(path).join(MANIFEST_FILE).exists())
+    }
+
+    fn job(&mut self) -> Result<&Job> {
+        let job = self.job.take().map_or_else(|| Job::create(self.runsc, &std::env::temp_dir()), Ok)?;
+        Ok(self.job.insert(job))
+    }
+
+    /// Returns the image directory to give runsc.
+    pub fn serve(&mut self, kind: Kind, mut order: Order) -> Result<PathBuf> {
+        let desk = self.job()?.open_desk(kind.verb())?;
+        order.is_observed = kind == Kind::Sandbox && (timeline::is_enabled() || std::io::stderr().is_terminal());
+        let (directory, connection) = (desk.directory.clone(), Arc::default());
+        let task = tokio::spawn(attend(desk, order, self.shares_stderr, Arc::clone(&connection)));
+        self.attendants.push(Attendant { connection, task });
+        Ok(directory)
+    }
+
+    /// Puts a gofer in the place of a snapshot of file systems.
+    pub fn serve_files(&mut self, flags: &Flags) -> Result<Flags> {
+        let Some(path) = flags.value(FILESYSTEM_FLAG).filter(|_| Self::restores_files(flags)) else {
+            return Ok(flags.clone());
+        };
+        ensure!(
+            flags.values(FILESYSTEM_FLAG).count() == 1,
+            "runsc cannot combine a snapshot with another --{FILESYSTEM_FLAG}; convert it with `runsnap export`"
+        );
+        let snapshot = Snapshot::open(path.as_ref())?;
+        Facts::of(&snapshot)?.require_kind(Kind::Filesystem, &snapshot.path)?;
+        Ok(flags.with(
+            FILESYSTEM_FLAG,
+            self.serve(Kind::Filesystem, Order { snapshot: snapshot.path.clone(), ..Order::default() })?,
+        ))
+    }
+
+    pub async fn run(&self, verb: &str, flags: &Flags, id: &str) -> Result<ExitStatus> {
+        let command = self.runsc.command(verb, flags, id);
+        wrapper::run(self.job.iter().fold(command, |command, job| job.equip(command))).await
+    }
+
+    /// Fails with the gofers' first failure so far, or with `wait`, until the last page is loaded.
+    /// Any later one they report themselves.
+    pub async fn dismiss(self, wait: bool) -> Result<()> {
+        for Attendant { connection, task } in self.attendants {
+            let Some(connection) = connection.get() else { continue };
+            if !wait {
+                let _ = connection.shutdown(Shutdown::Read);
+            }
+            task.await??;
+        }
+        Ok(())
+    }
+}
+
+async fn attend(desk: Desk, order: Order, shares_stderr: bool, shared: Arc<OnceLock<UnixStream>>) -> Result<()> {
+    let gofer = desk.next_gofer().await?.into_std()?;
+    let (stderr, line) = (std::io::stderr(), serde_json::to_string(&order)? + "\n");
+    // An order is far smaller than the socket's buffer.
+    descriptors::send(&gofer, line.as_bytes(), shares_stderr.then(|| stderr.as_fd()).as_slice())?;
+    let _ = shared.set(gofer.try_clone()?);
+    let (mut lines, mut outcome) = (BufReader::new(tokio::net::UnixStream::from_std(gofer)?).lines(), Ok(()));
+    while let Ok(Some(line)) = lines.next_line().await {
+        match serde_json::from_str(&line) {
+            Ok(Message::Damage(damage)) => outcome = Err(damage.into()),
+            Ok(Message::Incompatible(text)) => outcome = Err(Incompatible(text).into()),
+            Ok(Message::Failure(text)) => outcome = Err(anyhow!(text)),
+            Ok(Message::Readings(readings)) => meter::mirror(&readings),
+            Ok(Message::Timeline(intervals)) => intervals.into_iter().for_each(timeline::add),
+            // The gofer was killed in the middle of a line.
+            Err(_) => {}
+        }
+    }
+    outcome
+}

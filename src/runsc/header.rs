@@ -1,0 +1,42 @@
+//! The start of `checkpoint.img`, in which the sentry says what it saved.
+
+use std::collections::BTreeMap;
+
+use super::spec::{ADDED_ANNOTATION, Spec};
+
+const MAGIC: &[u8] = b"gVisorSF";
+const PREAMBLE: u64 = 16;
+/// runsc's own limit.
+const MAX_METADATA: u64 = 16 << 20;
+
+pub struct Header {
+    metadata: BTreeMap<String, String>,
+    /// Where the rest of the file starts.
+    pub len: u64,
+}
+
+impl Header {
+    /// `read` gives the first bytes of the file, or all of a shorter one. None if that is no header.
+    pub fn read<E>(read: impl Fn(u64) -> Result<Vec<u8>, E>) -> Result<Option<Self>, E> {
+        let announced = read(PREAMBLE)?.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk().copied());
+        let Some(len) = announced.map(u64::from_be_bytes).filter(|len| *len <= MAX_METADATA) else { return Ok(None) };
+        let bytes = read(PREAMBLE + len)?;
+        let metadata = bytes.get(PREAMBLE as usize..(PREAMBLE + len) as usize).map(serde_json::from_slice);
+        Ok(metadata.and_then(Result::ok).map(|metadata| Self { metadata, len: PREAMBLE + len }))
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.metadata.get(key).map(String::as_str)
+    }
+
+    /// The saved spec of the container that has this name in its pod.
+    pub fn spec(&self, container_name: Option<&str>) -> Option<Spec> {
+        let specs: BTreeMap<String, serde_json::Value> = serde_json::from_str(self.get("container_specs")?).ok()?;
+        specs.into_values().map(Spec).find(|spec| spec.container_name() == container_name)
+    }
+
+    /// The digest of the programs that the container was saved with.
+    pub fn programs(&self, container_name: Option<&str>) -> Option<String> {
+        self.spec(container_name)?.annotation(ADDED_ANNOTATION).map(String::from)
+    }
+}

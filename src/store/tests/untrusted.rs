@@ -1,0 +1,66 @@
+//! Snapshots made to do harm, with checksums that are right.
+
+use std::fs;
+
+use super::*;
+use crate::error::Damage;
+use crate::store::manifest::{Lineage, Manifest};
+
+fn problem(directory: &Path) -> String {
+    Snapshot::open(directory).map(drop).unwrap_err().downcast::<Damage>().unwrap().problem
+}
+
+fn with_index(parts: &[&[u8]]) -> tempfile::TempDir {
+    let (directory, index) = (scratch(), [b"RSNPINDX".as_slice(), &parts.concat()].concat());
+    let manifest = Manifest::new(&index, Lineage::default(), Facts::new());
+    fs::write(directory.path().join(MANIFEST_FILE), manifest.encode().unwrap()).unwrap();
+    fs::write(directory.path().join("index.bin"), index).unwrap();
+    directory
+}
+
+#[test]
+fn names_cannot_leave_the_directory_and_counts_are_bounded() {
+    let (none, one, many) = (0u32.to_le_bytes(), 1u32.to_le_bytes(), u32::MAX.to_le_bytes());
+    for (parts, words) in [
+        (&[&none[..], &one, b"\x04../x", &[0; 8]][..], "invalid name"),
+        (&[&none, &one, b"\x03a/b", &[0; 8]], "invalid name"),
+        (&[&none, &one, b"\x02\x1b[", &[0; 8]], "invalid name"),
+        (&[&many], "packs"),
+        (&[&none, &many], "streams"),
+        (&[&none, &one, b"\x01a", &[0xff; 8], &many, &none, &[0xff; 8]], "too long"),
+        (&[&none, &one, b"\x01a", &[0xff; 8], &many, &none, &[0; 8]], "empty"),
+    ] {
+        let found = problem(with_index(parts).path());
+        assert!(found.contains(words), "{found}");
+    }
+}
+
+#[test]
+fn huge_files_are_refused_without_being_read() {
+    let directory = with_index(&[]);
+    let path = |name| directory.path().join(name);
+    for (len, words) in [(4 << 30, "follow the last stream"), (1 << 40, "limit")] {
+        let manifest = Manifest { index_bytes: len, ..Manifest::new(b"", Lineage::default(), Facts::new()) };
+        fs::write(path(MANIFEST_FILE), manifest.encode().unwrap()).unwrap();
+        File::options().write(true).open(path("index.bin")).unwrap().set_len(len).unwrap();
+        assert!(problem(directory.path()).contains(words));
+    }
+    File::options().write(true).open(path(MANIFEST_FILE)).unwrap().set_len(1 << 40).unwrap();
+    assert!(problem(directory.path()).contains("limit"));
+}
+
+#[test]
+fn links_and_pipes_are_never_opened() {
+    let (directory, elsewhere) = (scratch(), scratch());
+    write(directory.path(), Options::default(), &[("a", &noise(1, PAGE))]).unwrap();
+    for file in files(directory.path()) {
+        let moved = elsewhere.path().join("moved");
+        fs::rename(&file, &moved).unwrap();
+        std::os::unix::fs::symlink(&moved, &file).unwrap();
+        assert!(problem(directory.path()).contains("not a regular file"));
+        fs::remove_file(&file).unwrap();
+        nix::unistd::mkfifo(&file, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        assert!(problem(directory.path()).contains("not a regular file"));
+        fs::rename(&moved, &file).unwrap();
+    }
+}
