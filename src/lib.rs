@@ -17,6 +17,7 @@ mod gpu;
 mod host;
 mod meter;
 mod ranges;
+mod remote;
 mod restore;
 mod runsc;
 mod settings;

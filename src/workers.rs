@@ -30,7 +30,13 @@ pub fn try_each_in_parallel<I: ExactSizeIterator + Send>(
 ) -> Result<()> {
     let threads = threads.min(items.len());
     let items = Mutex::new(items);
-    in_parallel(threads, |_| std::iter::from_fn(|| items.lock().next()).try_for_each(&work)).into_iter().collect()
+    // After a failure no more items are begun.
+    let take_all = |_| {
+        std::iter::from_fn(|| items.lock().next())
+            .try_for_each(&work)
+            .inspect_err(|_| items.lock().by_ref().for_each(drop))
+    };
+    in_parallel(threads, take_all).into_iter().collect()
 }
 
 /// The control plane needs one thread; the data path has its own.

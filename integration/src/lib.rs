@@ -1,12 +1,18 @@
 //! Running workloads in real sandboxes, for the tests, the demo and the benchmark.
 
 mod conversation;
+mod daemon;
+mod proxy;
+mod s3;
 mod spec;
 mod testbed;
 
 use std::path::{Path, PathBuf};
 
 pub use conversation::Conversation;
+pub use daemon::Daemon;
+pub use proxy::{Fault, Link, Proxy};
+pub use s3::{Mount, S3};
 pub use spec::Spec;
 pub use testbed::{Sandbox, Testbed, Tool, succeed};
 

@@ -24,6 +24,8 @@ pub struct Testbed {
     pub runsc: PathBuf,
     pub runsnap: PathBuf,
     pub globals: Vec<String>,
+    /// Where commands find an S3 server.
+    pub s3_port: Option<u16>,
 }
 
 /// Its output, if the command succeeds.
@@ -49,7 +51,19 @@ impl Testbed {
         fs::create_dir(directory.path().join("tmp"))?;
         let root = format!("--root={}", directory.path().join("root").display());
         let globals = vec![root, "--network=none".into(), "--ignore-cgroups".into()];
-        Ok(Self { directory, runsc, runsnap: crate::build_directory().join("runsnap"), globals })
+        Ok(Self { directory, runsc, runsnap: crate::build_directory().join("runsnap"), globals, s3_port: None })
+    }
+
+    /// Switches to a copy of runsc that may be changed, and returns its `gvisor-bin/`.
+    pub fn use_own_runsc(&mut self) -> Result<PathBuf> {
+        let (original, sidecars) = (self.runsc.canonicalize()?, self.path("gvisor-bin"));
+        self.runsc = self.path("runsc");
+        // By another process: a file that we have open for writing cannot be run by a thread that forks meanwhile.
+        succeed(
+            Command::new("cp").arg("-rL").args([&original, &original.with_file_name("gvisor-bin")]).arg(self.path("")),
+        )?;
+        fs::rename(self.path("").join(original.file_name().context("runsc has no name")?), &self.runsc)?;
+        Ok(sidecars)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -62,6 +76,9 @@ impl Testbed {
             .env("RUNSNAP_RUNSC", &self.runsc)
             .env("RUNSNAP_STATE_DIR", self.path("state"))
             .env("TMPDIR", self.path("tmp"));
+        if let Some(port) = self.s3_port {
+            crate::S3::grant(&mut command, port);
+        }
         command.args(&self.globals).arg(verb);
         command
     }
@@ -75,18 +92,14 @@ impl Testbed {
 
     /// Runs a verb that makes a container, without waiting for it.
     pub fn launch<S: AsRef<OsStr>>(&self, tool: Tool, verb: &str, bundle: &Path, flags: &[S]) -> Result<Sandbox<'_>> {
+        self.launch_command(self.command(tool, verb).args(flags), bundle)
+    }
+
+    pub fn launch_command(&self, command: &mut Command, bundle: &Path) -> Result<Sandbox<'_>> {
         let id = unique_name();
         // A file, since the sandbox keeps a pipe open for as long as it lives.
         let errors = File::options().create(true).append(true).open(self.path(&format!("{id}.stderr")))?;
-        let mut command = self.command(tool, verb);
-        command
-            .arg("--bundle")
-            .arg(bundle)
-            .args(flags)
-            .arg(&id)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(errors);
+        command.arg("--bundle").arg(bundle).arg(&id).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors);
         let mut launcher = command.spawn()?;
         Ok(Sandbox {
             testbed: self,

@@ -23,6 +23,7 @@ use crate::error::WorkloadStuck;
 use crate::facts::Facts;
 use crate::gofer::save::Save;
 use crate::gofer::{Kind, memory};
+use crate::host::{Role, Seat};
 use crate::meter::timeline::Span;
 use crate::meter::{self, Counter};
 use crate::runsc::Runsc;
@@ -126,7 +127,13 @@ impl<'a> Checkpoint<'a> {
         let restrictions = crate::disk::Restrictions::from_settings()?;
         let parent = request.parent.as_ref().map(|path| Parent::open(path, request.verify_parent, restrictions));
         let parent = parent.transpose().context("cannot use the parent")?;
-        let options = store::Options { restrictions, compression: request.compression, parent, memory_limit: None };
+        let options = store::Options {
+            restrictions,
+            compression: request.compression,
+            parent,
+            memory_limit: None,
+            seat: Seat::take(Role::Checkpoint),
+        };
         let writer = Arc::new(Writer::create(&request.directory, options)?);
         let memory = (request.kind == Kind::Sandbox).then(|| memory::open_main_memory(subject.state.pid)).flatten();
         // A hook may be there to free memory.
@@ -277,6 +284,7 @@ impl<'a> Checkpoint<'a> {
             .save(&flags, Save { kind, writer: self.writer.clone(), companion: self.overlap.clone() }, needs)
             .await;
         self.overlap.stop();
+        self.writer.end_open_packs();
         // Our own failure explains more than the errno that runsc saw. Only runsc's exit status
         // tells whether the files that it finalized are complete.
         if !outcome.as_ref().is_err_and(|error| error.is::<Killed>()) {

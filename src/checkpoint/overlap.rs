@@ -34,11 +34,13 @@ impl Overlap {
         // With nothing to wait for and no pause to shorten, a pre-copy only hashes everything twice.
         let has_time = subject.has_hook || subject.has_cuda_phase || (request.leave_running && !subject.is_paused());
         let (caught_up, catching_up) = crossbeam_channel::bounded(0);
-        let (memory, for_precopy) = (memory.as_ref().map(File::try_clone).transpose()?, memory.filter(|_| has_time));
+        let (memory, for_precopy) =
+            (memory.as_ref().map(File::try_clone).transpose()?, memory.filter(|_| has_time && writer.can_shed()));
         let precopy = for_precopy.map(|memory| precopy::start(writer.clone(), memory, caught_up)).transpose()?;
         let mut gpu = None;
         if let Some(bundle) = &subject.bundle {
             programs::store(&bundle.programs(), writer)?;
+            writer.end_open_packs();
             if bundle.exchange().is_mounted() {
                 let settings = Settings {
                     on_host: request.gpu_buffer_on_host,

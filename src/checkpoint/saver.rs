@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use crossbeam_channel::{Receiver, bounded};
 use parking_lot::Mutex;
 
 use crate::gofer::refusal::Refusal;
@@ -21,16 +22,26 @@ use crate::runsc::job::{Desk, Job};
 use crate::sys::confine::{Needs, confine};
 use crate::sys::{descriptors, process};
 
+const OPENING_PATIENCE: Duration = Duration::from_secs(5);
 const TRIES: usize = 3;
 
 /// The connection to the sentry, while there is one.
 #[derive(Clone, Default)]
-pub struct Line(Arc<Mutex<Option<Arc<UnixStream>>>>);
+pub struct Line(Arc<Mutex<Option<Connected>>>);
+
+struct Connected {
+    socket: Arc<UnixStream>,
+    /// Closes when the sentry has opened its files.
+    opening: Receiver<()>,
+}
 
 impl Line {
-    /// The sentry then gives up its save.
+    /// The sentry then gives up its save. While it opens its files, that would crash it.
     pub fn hang_up(&self) {
-        self.0.lock().take().into_iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+        if let Some(Connected { socket, opening }) = self.0.lock().take() {
+            let _ = opening.recv_timeout(OPENING_PATIENCE);
+            let _ = socket.shutdown(Shutdown::Both);
+        }
     }
 }
 
@@ -124,15 +135,16 @@ impl Saver {
     /// On a thread of its own, since confinement is for good.
     fn serve(
         &self,
-        socket: UnixStream,
+        (socket, standby): (UnixStream, UnixStream),
         image: impl Image + Send + 'static,
         needs: Needs,
     ) -> Result<tokio::sync::oneshot::Receiver<()>> {
         let (socket, (done, ended)) = (Arc::new(socket), tokio::sync::oneshot::channel());
-        *self.line.0.lock() = Some(socket.clone());
+        let (opened, opening) = bounded(0);
+        *self.line.0.lock() = Some(Connected { socket: socket.clone(), opening });
         let server = move || {
             confine(&needs);
-            gofer::serve(&socket, &image);
+            gofer::serve_and_tell(&socket, &image, || drop((opened, descriptors::send(&standby, &[0], &[]))));
             drop(image);
             done.send(())
         };
@@ -140,14 +152,15 @@ impl Saver {
         Ok(ended)
     }
 
-    async fn receive_socket(&self) -> Result<UnixStream> {
+    /// The sentry's socket, and that of the gofer which stands by.
+    async fn receive_socket(&self) -> Result<(UnixStream, UnixStream)> {
         loop {
             let gofer = self.desk.next_gofer().await?;
             let receive = || descriptors::receive(&gofer, &mut [0]);
             // One that died before it could send is reported by runsc.
             let received = gofer.async_io(tokio::io::Interest::READABLE, receive).await;
             if let Some(socket) = received.ok().and_then(|mut received| received.passed.pop()) {
-                return Ok(socket.into());
+                return Ok((socket.into(), gofer.into_std()?));
             }
         }
     }

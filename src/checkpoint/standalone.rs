@@ -20,8 +20,9 @@ use crate::disk::{Direction, Restrictions};
 use crate::facts::Facts;
 use crate::gofer::save::{Companion, Save};
 use crate::gofer::{
-    self, ClientFile, Completer, Image, ImageFile, Kind, Limits, PAGES_FILE, Submission, memory, precopy,
+    self, ClientFile, Completer, Image, ImageFile, Kind, Limits, PAGES_METADATA_FILE, Submission, memory, precopy,
 };
+use crate::host::{Role, Seat};
 use crate::runsc::completeness::{self, Sample};
 use crate::runsc::gofer_options::Preparation;
 use crate::store::{Compression, Options, Parent, Writer};
@@ -104,18 +105,25 @@ impl Standalone {
                 crate::host::memory_headroom(Path::new("/"), std::process::id() as i32).map(|room| room / 2);
             Writer::create(
                 &directory,
-                Options { restrictions, compression: Compression::or_setting(compression)?, parent, memory_limit },
+                Options {
+                    restrictions,
+                    compression: Compression::or_setting(compression)?,
+                    parent,
+                    memory_limit,
+                    seat: Seat::take(Role::Checkpoint),
+                },
             )
         })??;
         Ok(Save { kind: self.kind, writer: Arc::new(writer), companion: self.progress.clone() })
     }
 
-    /// Until this Open is answered, a refusal leaves the sandbox untouched.
+    /// At the second Open: the first may not tell the pid, and the third must not be refused.
     fn start_precopy(&self, writer: &Arc<Writer>) -> Result<()> {
         let Some(&pid) = self.progress.sandbox.get() else { return Ok(()) };
         let Some(memory) = self.progress.with_rights(move || memory::open_main_memory(pid))? else { return Ok(()) };
         check_space(writer, &memory)?;
-        *self.progress.precopy.lock() = Some(precopy::start(writer.clone(), memory, bounded(0).0)?);
+        *self.progress.precopy.lock() =
+            writer.can_shed().then(|| precopy::start(writer.clone(), memory, bounded(0).0)).transpose()?;
         Ok(())
     }
 }
@@ -136,7 +144,7 @@ impl Image for Standalone {
         drop(slot);
         // Listed first, so that a refusal here cannot leave the other files looking like a whole image.
         self.progress.files.lock().insert(name, None);
-        if name == PAGES_FILE && self.kind == Kind::Sandbox {
+        if name == PAGES_METADATA_FILE && self.kind == Kind::Sandbox {
             self.start_precopy(&save.writer).context("runsnap")?;
         }
         Ok(Arc::new(Checked {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::observe::{Timeline, is_watched, with_progress};
 use super::output::{self, Format, size};
@@ -69,6 +69,8 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
     let runsc = invocation.runsc()?;
     let Arguments { id, image_path: directory, leave_running, parent, verify_parent, keep_gpu_buffer, format, .. } =
         arguments;
+    // containerd asks for what gVisor always does, with a flag that runsc rejects.
+    let flags = flags.without(&["file-locks"]);
     let (compression, flags) = match arguments.compression {
         None => (None, flags),
         Some(CompressionChoice::Auto) => (Some(Compression::Auto), flags),
@@ -103,6 +105,7 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
     }
     let _watchdog = invocation.watch()?;
     let report = arguments.timeline.record(|| with_progress(|| block_on(checkpoint::run(&runsc, &request))))?;
+    mark_for_podman(&request)?;
     if format.json {
         return output::print_json(&report);
     }
@@ -110,6 +113,20 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
         output::complain(&summary(&report));
     }
     Ok(0)
+}
+
+/// podman restores only from a directory that has CRIU's `inventory.img`, which it never reads.
+fn mark_for_podman(Request { directory, flags, .. }: &Request) -> Result<()> {
+    if directory.ends_with("userdata/checkpoint") && flags.value("work-path").is_some() {
+        let mark = || {
+            std::fs::File::create(directory.join("inventory.img"))
+                .and_then(|_| std::fs::File::open(directory)?.sync_all())
+        };
+        mark().with_context(|| {
+            format!("the snapshot is whole, but podman needs an empty inventory.img in {}", directory.display())
+        })?;
+    }
+    Ok(())
 }
 
 fn reason_for_stock_image(Request { flags, directory, .. }: &Request) -> Option<&'static str> {

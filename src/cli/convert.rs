@@ -9,6 +9,7 @@ use super::observe::with_progress;
 use super::output::{Format, SnapshotArguments, size};
 use crate::convert;
 use crate::disk::Restrictions;
+use crate::host::{Role, Seat};
 use crate::store::{Compression, Options, Parent};
 use crate::sys::files::absolute_text_path;
 
@@ -44,8 +45,13 @@ pub fn import(Import { image, directory, parent, compression, format }: &Import)
         .map(|path| Parent::open(path, false, restrictions))
         .transpose()
         .context("cannot use the parent")?;
-    let options =
-        Options { restrictions, compression: Compression::or_setting(*compression)?, parent, memory_limit: None };
+    let options = Options {
+        restrictions,
+        compression: Compression::or_setting(*compression)?,
+        parent,
+        memory_limit: None,
+        seat: Seat::take(Role::Checkpoint),
+    };
     let sizes = with_progress(|| convert::import(image, &directory, options))?.sizes;
     let text =
         format!("Imported {} into {}, as {}.", size(sizes.image_bytes), directory.display(), size(sizes.stored_bytes));

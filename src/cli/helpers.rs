@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -59,9 +59,7 @@ fn act_as_gofer(words: &[OsString]) -> Result<()> {
         };
         crate::settings::load()?;
         match (options, direction) {
-            (Options::Ask, Direction::Write) => {
-                Ok(descriptors::send(&call_desk(&directory)?, &[0], &[socket.as_fd()])?)
-            }
+            (Options::Ask, Direction::Write) => gofer::standby::hand_over(&socket, &call_desk(&directory)?),
             (Options::Ask, Direction::Read) => {
                 let command = call_desk(&directory)?;
                 let (order, stderr) = take_order(&command)?;

@@ -15,6 +15,7 @@ mod replay;
 mod restore;
 mod resume;
 mod setup;
+mod transfer;
 pub(crate) mod verbs;
 mod verify;
 
@@ -77,7 +78,8 @@ fn fail(error: &anyhow::Error, globals: &Flags) -> u8 {
             return 0;
         }
     }
-    let usage = error.is::<clap::Error>().then(|| error.to_string().lines().take_while(|line| !line.is_empty()).collect());
+    let usage =
+        error.is::<clap::Error>().then(|| error.to_string().lines().take_while(|line| !line.is_empty()).collect());
     let message = format!("runsnap: {}", usage.unwrap_or_else(|| format!("{error:#}")));
     if let Some(Ok(log)) = globals.value("log").map(|path| OpenOptions::new().append(true).create(true).open(path)) {
         runsc::log_error(log, &message);
@@ -117,6 +119,8 @@ fn run_own(invocation: &Invocation, verb: Verb) -> Result<u8> {
         Verb::Replay(arguments) => replay::run(&arguments),
         Verb::Import(arguments) => convert::import(&arguments),
         Verb::Export(arguments) => convert::export(&arguments),
+        Verb::Push(arguments) => transfer::push(&arguments),
+        Verb::Pull(arguments) => transfer::pull(&arguments),
         Verb::Setup(arguments) => setup::run(invocation, &arguments),
         Verb::Prepare(arguments) => prepare::run(invocation, arguments),
         Verb::Doctor(arguments) => doctor::run(invocation, &arguments),

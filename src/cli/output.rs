@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::disk::Restrictions;
 use crate::error::{printable, printable_json};
+use crate::remote::{self, Access};
 use crate::store::{Loader, Snapshot};
 
 #[derive(clap::Args)]
@@ -21,7 +22,7 @@ pub struct Format {
 #[derive(clap::Args)]
 #[command(mut_args(super::boolean))]
 pub struct SnapshotArguments {
-    /// The snapshot's directory
+    /// The snapshot's directory or URL
     pub directory: PathBuf,
     #[command(flatten)]
     pub format: Format,
@@ -33,7 +34,7 @@ impl SnapshotArguments {
     }
 
     pub fn open(&self) -> Result<Snapshot> {
-        Snapshot::open(&self.directory)
+        remote::open(&self.directory, &Access::from_environment()?, None)
     }
 }
 

@@ -6,6 +6,7 @@ use super::observe::{Timeline, is_watched, with_progress};
 use super::output::{self, Format, size};
 use super::{Invocation, boolean};
 use crate::meter::Counter;
+use crate::remote::{CacheSettings, parse_size};
 use crate::restore::{self, Request};
 use crate::runsc::flags::Flags;
 use crate::runsc::wrapper;
@@ -16,9 +17,15 @@ use crate::workers::block_on;
 pub struct Arguments {
     /// The id for the restored container
     id: String,
-    /// A snapshot, or an image that runsc wrote
+    /// A snapshot's directory or URL, or an image that runsc wrote
     #[arg(long, value_name = "DIR")]
     image_path: PathBuf,
+    /// Keep what is downloaded here, for the next restore
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// That cache's limit [default: 50GB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    cache_size: Option<u64>,
     #[command(flatten)]
     timeline: Timeline,
     #[command(flatten)]
@@ -27,12 +34,18 @@ pub struct Arguments {
 
 pub fn run(
     invocation: &Invocation,
-    Arguments { id, image_path: directory, timeline, format }: Arguments,
+    Arguments { id, image_path: directory, cache_dir, cache_size, timeline, format }: Arguments,
     flags: Flags,
 ) -> Result<u8> {
     let (runsc, attached, _watchdog) = (invocation.runsc()?, !flags.is_set("detach"), invocation.watch()?);
     let is_loaded = flags.value("background").is_some() && !flags.is_set("background");
-    let request = Request { id, directory, wait: format.json || timeline.path.is_some(), flags };
+    let request = Request {
+        id,
+        directory,
+        cache: CacheSettings::choose(cache_dir, cache_size)?,
+        wait: format.json || timeline.path.is_some(),
+        flags,
+    };
     let restore = || block_on(restore::run(&runsc, &request));
     // The terminal of an attached restore is the container's.
     let (status, report) = timeline.record(|| if attached { restore() } else { with_progress(restore) })?;

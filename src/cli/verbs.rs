@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{checkpoint, convert, doctor, hooks, manual, output, prepare, replay, restore, setup};
+use super::{checkpoint, convert, doctor, hooks, manual, output, prepare, replay, restore, setup, transfer};
 use crate::runsc::{self, flags::Flags};
 
 const ABOUT_ALL: &str = "\
@@ -45,8 +45,9 @@ Every flag of `runsc restore` is accepted too, and keeps its meaning. Among them
       --detach            Return once the container runs, instead of when it exits
       --background=false  Load and verify every page before the container runs
 
-Example:
-  runsnap restore --image-path ./snapshot --bundle /srv/bundle --detach clone";
+Examples:
+  runsnap restore --image-path ./snapshot --bundle /srv/bundle --detach clone
+  runsnap restore --image-path s3://bucket/models/one --cache-dir /var/cache/runsnap clone";
 
 fn example(line: &str) -> String {
     format!("Example:\n  runsnap {line}")
@@ -93,6 +94,12 @@ pub enum Verb {
     /// Write a snapshot out as runsc's own image files
     #[command(after_help = example("export ./snapshot ./image"))]
     Export(convert::Export),
+    /// Upload a snapshot to object storage
+    #[command(after_help = example("push ./snapshot s3://bucket/models/one"))]
+    Push(transfer::Push),
+    /// Download a snapshot from object storage
+    #[command(after_help = example("pull s3://bucket/models/one ./snapshot"))]
+    Pull(transfer::Pull),
     /// Install runsnap as runsc's checkpoint gofer, keeping the stock one
     #[command(after_help = example("setup --undo"))]
     Setup(setup::Arguments),

@@ -7,9 +7,17 @@ use super::observe::with_progress;
 use super::output::{self, SnapshotArguments, speed};
 use crate::error::Damage;
 use crate::store;
+use crate::sys::files::is_url;
 
 pub fn run(arguments: &SnapshotArguments) -> Result<u8> {
-    let (began, snapshot) = (Instant::now(), std::path::absolute(&arguments.directory)?);
+    let (began, snapshot) = (
+        Instant::now(),
+        if is_url(&arguments.directory) {
+            arguments.directory.clone()
+        } else {
+            std::path::absolute(&arguments.directory)?
+        },
+    );
     let (mut damage, stored_bytes, io) = match arguments.loader() {
         Ok(loader) => (
             with_progress(|| store::verify(&loader))?,

@@ -11,20 +11,23 @@ use crate::watchdog::Wait;
 /// Each thread is one slot of the device's queue.
 const THREADS: usize = 16;
 
-pub struct Threads(Sender<Request>);
+/// One queue for all the threads, or one each.
+pub struct Threads(Vec<Sender<Request>>);
 
 impl Threads {
-    pub fn start() -> io::Result<Self> {
-        let (sender, requests) = unbounded();
-        for _ in 0..THREADS {
+    /// With `ordered`, the requests that start in one file are performed in turn.
+    pub fn start(ordered: bool) -> io::Result<Self> {
+        let queues: Vec<_> = (0..if ordered { THREADS } else { 1 }).map(|_| unbounded()).collect();
+        for (_, requests) in queues.iter().cycle().take(THREADS) {
             let requests = requests.clone();
             std::thread::Builder::new().name("disk".into()).spawn(move || requests.iter().for_each(perform))?;
         }
-        Ok(Self(sender))
+        Ok(Self(queues.into_iter().map(|(sender, _)| sender).collect()))
     }
 
     pub fn submit(&self, request: Request) {
-        if let Err(unsent) = self.0.send(request) {
+        let queue = request.transfers.first().map_or(0, |first| first.file.number % self.0.len());
+        if let Err(unsent) = self.0[queue].send(request) {
             perform(unsent.0);
         }
     }

@@ -12,27 +12,49 @@ use parking_lot::{Condvar, Mutex};
 pub struct Pool(Arc<Shelf>);
 
 struct Shelf {
-    /// A stack: the warmest buffer goes out first, and a small job never touches the rest.
-    free: Mutex<Vec<MmapMut>>,
+    stock: Mutex<Stock>,
     returned: Condvar,
+}
+
+struct Stock {
+    /// A stack: the warmest buffer goes out first, and a small job never touches the rest.
+    free: Vec<MmapMut>,
+    count: usize,
+    /// How many of them stay on the shelf, as other processes' share.
+    withheld: usize,
+}
+
+fn allocate(size: usize) -> io::Result<MmapMut> {
+    let memory = MmapMut::map_anon(size)?;
+    // Huge pages make pinning for O_DIRECT cheap; small ones work too.
+    let _ = memory.advise(Advice::HugePage);
+    Ok(memory)
 }
 
 impl Pool {
     pub fn new(count: usize, size: usize) -> io::Result<Self> {
-        let allocate = |_| {
-            let memory = MmapMut::map_anon(size)?;
-            // Huge pages make pinning for O_DIRECT cheap; small ones work too.
-            let _ = memory.advise(Advice::HugePage);
-            Ok(memory)
-        };
-        let free = Mutex::new((0..count).map(allocate).collect::<io::Result<_>>()?);
-        Ok(Self(Arc::new(Shelf { free, returned: Condvar::new() })))
+        let free = (0..count).map(|_| allocate(size)).collect::<io::Result<_>>()?;
+        Ok(Self(Arc::new(Shelf { stock: Mutex::new(Stock { free, count, withheld: 0 }), returned: Condvar::new() })))
+    }
+
+    /// Lends out only our share, and gives the memory of the rest back. That also shares the cores and
+    /// the disk's queue, since all work needs a buffer.
+    pub fn share_with(&self, others: usize, at_least: usize) {
+        let mut stock = self.0.stock.lock();
+        let withheld = stock.count.saturating_sub(at_least.max(stock.count / (others + 1)));
+        let before = std::mem::replace(&mut stock.withheld, withheld);
+        for memory in stock.free.iter_mut().take(withheld).skip(before) {
+            allocate(memory.len()).into_iter().for_each(|untouched| *memory = untouched);
+        }
+        if withheld < before {
+            self.0.returned.notify_all();
+        }
     }
 
     pub fn take(&self) -> Buffer {
-        let mut free = self.0.free.lock();
-        self.0.returned.wait_while(&mut free, |free| free.is_empty());
-        Buffer { memory: free.pop(), shelf: self.0.clone() }
+        let mut stock = self.0.stock.lock();
+        self.0.returned.wait_while(&mut stock, |stock| stock.free.len() <= stock.withheld);
+        Buffer { memory: stock.free.pop(), shelf: self.0.clone() }
     }
 }
 
@@ -66,7 +88,12 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.shelf.free.lock().extend(self.memory.take());
+        let mut stock = self.shelf.stock.lock();
+        let memory = self.memory.take();
+        let is_withheld = stock.free.len() < stock.withheld;
+        stock
+            .free
+            .extend(memory.map(|memory| if is_withheld { allocate(memory.len()).unwrap_or(memory) } else { memory }));
         self.shelf.returned.notify_one();
     }
 }

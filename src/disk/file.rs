@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
@@ -14,12 +14,14 @@ use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
 use super::history::{Event, note};
 use crate::meter::timeline::Span;
 use crate::sys::MIB;
-use crate::sys::files::is_on_tmpfs;
+use crate::sys::files::{is_on_tmpfs, is_served};
 use crate::watchdog::Wait;
 
 pub struct DiskFile {
     pub file: Arc<File>,
     pub path: PathBuf,
+    /// Counts the files that this process has adopted.
+    pub(super) number: usize,
     /// Shared by an engine's files, and cleared at the first refusal.
     direct: Arc<AtomicBool>,
 }
@@ -29,7 +31,8 @@ impl DiskFile {
         if direct.load(Relaxed) && fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).is_err() {
             direct.store(false, Relaxed);
         }
-        Self { file, path, direct }
+        static ADOPTED: AtomicUsize = AtomicUsize::new(0);
+        Self { file, path, number: ADOPTED.fetch_add(1, Relaxed), direct }
     }
 
     /// A small file, written whole through the page cache and not yet synced.
@@ -47,6 +50,10 @@ impl DiskFile {
         let _span = Span::begin("sync", "sync");
         note(&self.path, || Event::SyncBegan);
         self.file.sync_data()?;
+        if is_served(&self.file) {
+            // Some upload only when a descriptor is closed, and report a failure only there.
+            nix::unistd::close(self.file.try_clone()?)?;
+        }
         note(&self.path, || Event::SyncEnded);
         Ok(())
     }

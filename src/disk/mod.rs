@@ -87,6 +87,8 @@ impl Transfer {
 pub struct Restrictions {
     pub threads: bool,
     pub buffered: bool,
+    /// Treats FUSE and network file systems as local disks.
+    pub direct: bool,
 }
 
 impl Restrictions {
@@ -100,8 +102,9 @@ impl Restrictions {
             match word.trim() {
                 "threads" => restrictions.threads = true,
                 "buffered" => restrictions.buffered = true,
+                "direct" => restrictions.direct = true,
                 "" => {}
-                _ => return Err("use threads, buffered, or both with a comma"),
+                _ => return Err("use threads, buffered or direct, or several with commas"),
             }
         }
         Ok(restrictions)
@@ -128,6 +131,8 @@ pub fn has_uring() -> bool {
 enum Backend {
     Uring(uring::Ring),
     Threads(blocking::Threads),
+    /// FUSE and network file systems are fastest, or only work, with each file taken front to back.
+    Ordered(blocking::Threads),
     /// On tmpfs a transfer is a memory copy, best made by the core that has the bytes in cache.
     Inline,
 }
@@ -141,14 +146,17 @@ impl Engine {
     /// The fastest engine that works for the files of `directory`.
     pub fn for_directory(directory: &File, restrictions: Restrictions) -> io::Result<Self> {
         let in_memory = crate::sys::files::is_on_tmpfs(directory);
+        let is_served = !restrictions.direct && crate::sys::files::is_served(directory);
         let backend = if in_memory {
             Backend::Inline
+        } else if is_served {
+            Backend::Ordered(blocking::Threads::start(true)?)
         } else if let Some(Ok(ring)) = (!restrictions.threads).then(uring::Ring::start) {
             Backend::Uring(ring)
         } else {
-            Backend::Threads(blocking::Threads::start()?)
+            Backend::Threads(blocking::Threads::start(false)?)
         };
-        Ok(Self { backend, direct: Arc::new(AtomicBool::new(!in_memory && !restrictions.buffered)) })
+        Ok(Self { backend, direct: Arc::new(AtomicBool::new(!in_memory && !is_served && !restrictions.buffered)) })
     }
 
     pub fn adopt(&self, file: impl Into<Arc<File>>, path: PathBuf) -> Arc<DiskFile> {
@@ -158,6 +166,11 @@ impl Engine {
     /// Whether `submit` does the work on the calling thread.
     pub fn is_inline(&self) -> bool {
         matches!(self.backend, Backend::Inline)
+    }
+
+    /// Whether each request should stay in one file, and continue the last one there.
+    pub fn is_ordered(&self) -> bool {
+        matches!(self.backend, Backend::Ordered(_))
     }
 
     pub fn submit(&self, mut request: Request) {
@@ -175,17 +188,22 @@ impl Engine {
         });
         match &self.backend {
             Backend::Uring(ring) => ring.submit(request),
-            Backend::Threads(threads) => threads.submit(request),
+            Backend::Threads(threads) | Backend::Ordered(threads) => threads.submit(request),
             Backend::Inline => blocking::perform(request),
         }
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.direct.load(Relaxed)
     }
 
     pub fn method(&self) -> IoMethod {
         let engine = match self.backend {
             Backend::Uring(_) => "io_uring",
             Backend::Threads(_) => "threads",
+            Backend::Ordered(_) => "sequential",
             Backend::Inline => "memory",
         };
-        IoMethod { engine: engine.into(), direct: self.direct.load(Relaxed) }
+        IoMethod { engine: engine.into(), direct: self.is_direct() }
     }
 }

@@ -8,7 +8,8 @@ use crate::sys::PAGE;
 fn engines(directory: &Path) -> [Engine; 4] {
     let choices = [(false, false), (false, true), (true, false), (true, true)];
     choices.map(|(threads, buffered)| {
-        Engine::for_directory(&File::open(directory).unwrap(), Restrictions { threads, buffered }).unwrap()
+        Engine::for_directory(&File::open(directory).unwrap(), Restrictions { threads, buffered, direct: false })
+            .unwrap()
     })
 }
 

@@ -39,6 +39,18 @@ fn measure(directory: &Path) -> Result<Vec<Finding>> {
     let directory = std::path::absolute(directory)?;
     let directory = directory.ancestors().find(|path| path.exists()).unwrap_or(&directory);
     let engine = Engine::for_directory(&File::open(directory)?, Restrictions::from_settings()?)?;
+    if engine.is_ordered() {
+        // A file without a name cannot be made there, and one with a name would be a change.
+        let finding = format!(
+            "{} is on FUSE or a network, so packs are written front to back, without O_DIRECT",
+            directory.display()
+        );
+        return Ok(vec![Finding::warning(
+            "storage",
+            finding,
+            "measure it with `runsnap replay`; for a bucket, `push` is faster",
+        )]);
+    }
     let file = engine.adopt(tempfile::tempfile_in(directory)?, directory.into());
     file.grow((BLOCKS * BLOCK) as u64)?;
     let write = speed(&engine, &file, Direction::Write)?;

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
@@ -26,7 +27,13 @@ pub struct Destination {
     advised: Vec<Range<u64>>,
     /// Whether what has not been written yet is known to be zero.
     untouched: bool,
+    is_abandoned: AtomicBool,
 }
+
+/// The end of a read whose file the sentry has closed. It is no failure of ours.
+#[derive(Debug, thiserror::Error)]
+#[error("the sandbox no longer wants these pages")]
+pub struct Abandoned;
 
 impl Destination {
     /// `write_once` promises that no byte of the file is read into twice.
@@ -41,7 +48,17 @@ impl Destination {
             }
             memory = Some(mapped);
         }
-        Ok(Self { untouched: write_once && committed_bytes(&file)? == 0, file, memory, advised })
+        Ok(Self {
+            untouched: write_once && committed_bytes(&file)? == 0,
+            file,
+            memory,
+            advised,
+            is_abandoned: AtomicBool::new(false),
+        })
+    }
+
+    pub fn abandon(&self) {
+        self.is_abandoned.store(true, Relaxed);
     }
 }
 
@@ -127,6 +144,10 @@ fn make_huge(memory: &SharedMemory, own_offset: usize) -> bool {
 }
 
 impl Target for Scatter {
+    fn check_wanted(&self) -> Result<()> {
+        if self.destination.is_abandoned.load(Relaxed) { Err(Abandoned.into()) } else { Ok(()) }
+    }
+
     fn write(&self, position: u64, bytes: &[u8]) -> Result<()> {
         self.each_piece(position..position + bytes.len() as u64, |offset, span| self.put(offset, &bytes[span]))
     }

@@ -6,19 +6,21 @@ use anyhow::Result;
 use parking_lot::Mutex;
 
 use super::datagram::Limits;
-use super::destination::{Destination, Scatter};
+use super::destination::{Abandoned, Destination, Scatter};
 use super::exchange::Completer;
+use super::urgency::Urgency;
 use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, PAGES_METADATA_FILE, Submission};
 use crate::disk::Direction;
 use crate::ranges;
-use crate::store::Loader;
+use crate::store::{Loader, Priority};
 use crate::sys::MIB;
 
 const STATE_LIMITS: Limits = Limits { io_bytes: 2 * MIB as u32, ranges: 1, parallel: 4 };
 
-/// Reads are large, so that few chunks straddle two and are loaded twice. They are few, because
-/// the wire has no priorities: a page that somebody waits for queues behind all that is in flight.
-pub(super) const PAGES_LIMITS: Limits = Limits { io_bytes: 16 * MIB as u32, ranges: 1024, parallel: 8 };
+/// Reads are large, so that few chunks straddle two and are loaded twice. A page that somebody
+/// waits for cannot be asked for until one of them has ended, so over a network they are smaller.
+const PAGES_LIMITS: Limits = Limits { io_bytes: 16 * MIB as u32, ranges: 1024, parallel: 8 };
+const REMOTE_LIMITS: Limits = Limits { io_bytes: 8 * MIB as u32, ranges: 1024, parallel: 16 };
 
 /// The refusal that tells the sentry that the image is compressed. It is no failure.
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +56,7 @@ impl Image for Load<'_> {
     }
 
     fn report(&self, error: anyhow::Error) {
-        if !error.is::<SingleFile>() {
+        if !error.is::<SingleFile>() && !error.is::<Abandoned>() {
             (self.on_error)(error);
         }
     }
@@ -64,12 +66,13 @@ pub(super) struct Source {
     loader: Arc<Loader>,
     name: String,
     destinations: Mutex<Vec<Arc<Destination>>>,
+    urgency: Mutex<Urgency>,
 }
 
 impl Source {
     pub fn open(loader: Arc<Loader>, name: &str) -> Result<Self> {
         loader.snapshot().stream(name)?;
-        Ok(Self { loader, name: name.into(), destinations: Mutex::default() })
+        Ok(Self { loader, name: name.into(), destinations: Mutex::default(), urgency: Mutex::default() })
     }
 
     /// `done` gets the bytes loaded, which are fewer than asked for at the end of the stream.
@@ -80,7 +83,8 @@ impl Source {
         let destination = self.destinations.lock()[submission.client_file].clone();
         let target = Scatter::new(destination, &submission.ranges, wanted == u64::from(self.limits().io_bytes));
         let len = ranges::len(&range);
-        self.loader.load(stream, range, Arc::new(target), move |outcome| done(outcome.map(|()| len)));
+        let priority = if self.holds_memory() { self.urgency.lock().of(&range) } else { Priority::Awaited };
+        self.loader.load(stream, range, priority, Arc::new(target), move |outcome| done(outcome.map(|()| len)));
     }
 
     fn holds_memory(&self) -> bool {
@@ -91,12 +95,20 @@ impl Source {
 
 impl ImageFile for Source {
     fn limits(&self) -> Limits {
-        if self.holds_memory() { PAGES_LIMITS } else { STATE_LIMITS }
+        match (self.holds_memory(), self.loader.snapshot().is_elsewhere()) {
+            (false, _) => STATE_LIMITS,
+            (true, false) => PAGES_LIMITS,
+            (true, true) => REMOTE_LIMITS,
+        }
     }
 
     fn register(&self, file: ClientFile) -> Result<()> {
         self.destinations.lock().push(Arc::new(Destination::new(file, self.holds_memory())?));
         Ok(())
+    }
+
+    fn abandon(&self) {
+        self.destinations.lock().iter().for_each(|destination| destination.abandon());
     }
 
     fn submit(&self, submission: Submission, completer: Completer) {

@@ -12,8 +12,10 @@ pub mod precopy;
 pub mod refusal;
 pub mod save;
 mod server;
+pub mod standby;
 #[cfg(test)]
 mod tests;
+mod urgency;
 pub(crate) mod urpc;
 pub mod whole_stream;
 
@@ -26,7 +28,7 @@ use anyhow::Result;
 use crate::disk::Direction;
 pub use datagram::Limits;
 pub use exchange::Completer;
-pub use server::serve;
+pub use server::{serve, serve_and_tell};
 
 pub const STATE_FILE: &str = "checkpoint.img";
 pub const PAGES_METADATA_FILE: &str = "pages_meta.img";
@@ -75,6 +77,7 @@ pub trait Image: Sync {
 
     fn kind(&self) -> Kind;
 
+    /// In a save, this must not fail for `pages.img`: the sentry would crash.
     fn open(&self, name: &'static str) -> Result<Arc<dyn ImageFile>>;
 
     /// Called once, with the process at the other end.
@@ -93,6 +96,9 @@ pub trait ImageFile: Send + Sync {
 
     /// The submission has been checked against the limits and the registered sizes.
     fn submit(&self, submission: Submission, completer: Completer);
+
+    /// The sentry has closed the file or hung up, so what is in flight may be cut short.
+    fn abandon(&self) {}
 
     /// The last exchange of a written file. Afterwards its sources may change.
     fn finalize(&self) -> Result<()> {

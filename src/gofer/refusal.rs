@@ -38,13 +38,16 @@ impl Image for Refusal {
     }
 
     fn open(&self, name: &'static str) -> Result<Arc<dyn ImageFile>> {
-        Ok(Arc::new(RefusedFile((name == PAGES_FILE).then(|| self.clone()))))
+        Ok(Arc::new(RefusedFile { refusal: self.clone(), holds_pages: name == PAGES_FILE }))
     }
 
     fn report(&self, _: anyhow::Error) {}
 }
 
-struct RefusedFile(Option<Refusal>);
+struct RefusedFile {
+    refusal: Refusal,
+    holds_pages: bool,
+}
 
 impl ImageFile for RefusedFile {
     fn limits(&self) -> Limits {
@@ -53,13 +56,18 @@ impl ImageFile for RefusedFile {
     }
 
     fn register(&self, _: ClientFile) -> Result<()> {
-        let Some(refusal) = &self.0 else { return Ok(()) };
-        refusal.reached_pause.store(true, SeqCst);
+        if !self.holds_pages {
+            return Ok(());
+        }
+        self.refusal.reached_pause.store(true, SeqCst);
         bail!("runsnap ends this save on purpose")
     }
 
-    fn submit(&self, _: Submission, completer: Completer) {
-        drop(completer);
+    fn submit(&self, submission: Submission, completer: Completer) {
+        // The header comes before the pages, and a long spec makes it several writes.
+        if !self.refusal.reached_pause() {
+            completer.complete(Ok(crate::ranges::total(&submission.ranges)));
+        }
     }
 }
 

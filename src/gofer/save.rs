@@ -55,12 +55,11 @@ impl Image for Save {
 
     fn open(&self, name: &'static str) -> Result<Arc<dyn ImageFile>> {
         let writer = self.writer.clone();
-        writer.check()?;
         Ok(match name {
             PAGES_FILE => {
                 Arc::new(Pages { kind: self.kind, writer, companion: self.companion.clone(), state: Mutex::default() })
             }
-            _ => Arc::new(State { name, writer, contents: Mutex::default() }),
+            _ => writer.check().map(|()| Arc::new(State { name, writer, contents: Mutex::default() }))?,
         })
     }
 

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::flipcall::Window;
 use super::urpc::{Call, Connection};
-use super::{ClientFile, Image, ImageFile, exchange};
+use super::{ClientFile, Image, ImageFile, Limits, PAGES_FILE, exchange};
 use crate::disk::Direction;
 
 /// The main memory file, and one more for each file-backed overlay or tmpfs.
@@ -60,6 +60,7 @@ struct OpenFile<'scope> {
 impl Drop for OpenFile<'_> {
     fn drop(&mut self) {
         self.window.shut_down();
+        self.file.abandon();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
@@ -73,19 +74,38 @@ struct Server<'scope, 'env> {
     files: Vec<(&'static str, Option<OpenFile<'scope>>)>,
 }
 
+pub(super) fn open_result(handle: usize, limits: Limits, window: &Window) -> Value {
+    json!({
+        "handle": handle,
+        "max_io_bytes": limits.io_bytes,
+        "max_ranges": limits.ranges,
+        "max_parallel": limits.parallel,
+        "packet_window_offset": 0,
+        "packet_window_length": window.len(),
+    })
+}
+
 /// Serves until the client hangs up. Failures go to `Image::report`.
 pub fn serve(socket: &UnixStream, image: &dyn Image) {
+    serve_and_tell(socket, image, || ());
+}
+
+/// Calls `opened` once the sentry has the last of its files, or else at the end.
+pub fn serve_and_tell(socket: &UnixStream, image: &dyn Image, opened: impl FnOnce()) {
+    let mut opened = Some(opened);
+    let mut tell = || opened.take().into_iter().for_each(|opened| opened());
     std::thread::scope(|scope| {
-        if let Err(error) = (Server { image, scope, files: Vec::new() }).answer_calls(socket) {
+        if let Err(error) = (Server { image, scope, files: Vec::new() }).answer_calls(socket, &mut tell) {
             image.report(error);
         }
         // The sentry waits for ever unless it sees the hang-up.
         let _ = socket.shutdown(std::net::Shutdown::Both);
+        tell();
     });
 }
 
 impl Server<'_, '_> {
-    fn answer_calls(&mut self, socket: &UnixStream) -> Result<()> {
+    fn answer_calls(&mut self, socket: &UnixStream, opened: &mut dyn FnMut()) -> Result<()> {
         let mut connection = Connection::new(socket);
         let (mut refusals, mut client) = (0, None);
         while let Some(call) = connection.receive()? {
@@ -101,6 +121,9 @@ impl Server<'_, '_> {
                     connection.fail(&text)
                 }
             };
+            if self.files.last().is_some_and(|(name, _)| *name == PAGES_FILE) {
+                opened();
+            }
             if sent.is_err() || refusals >= MAX_REFUSALS {
                 break;
             }
@@ -136,14 +159,7 @@ impl Server<'_, '_> {
         let file = self.image.open(name)?;
         let limits = file.limits();
         let (window, window_file) = Window::create(limits.datagram_capacity())?;
-        let result = json!({
-            "handle": self.files.len(),
-            "max_io_bytes": limits.io_bytes,
-            "max_ranges": limits.ranges,
-            "max_parallel": limits.parallel,
-            "packet_window_offset": 0,
-            "packet_window_length": window.len(),
-        });
+        let result = open_result(self.files.len(), limits, &window);
         let mut open = OpenFile { file, window: Arc::new(window), file_sizes: Arc::default(), thread: None };
         let (image, file, window, sizes) =
             (self.image, open.file.clone(), open.window.clone(), open.file_sizes.clone());

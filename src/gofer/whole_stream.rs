@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use crossbeam_channel::{Receiver, bounded};
 
-use super::load::{PAGES_LIMITS, Source};
+use super::load::Source;
 use super::{ClientFile, ImageFile, Submission};
 use crate::store::Loader;
 
@@ -20,8 +20,8 @@ pub fn load_into(
     huge: bool,
     mut on_progress: impl FnMut(u64) -> Result<()>,
 ) -> Result<()> {
-    let (size, limits) = (loader.snapshot().stream(name)?.len(), PAGES_LIMITS);
     let source = Source::open(loader.clone(), name)?;
+    let (size, limits) = (loader.snapshot().stream(name)?.len(), source.limits());
     source.register(ClientFile {
         file: memory,
         size,
@@ -38,7 +38,6 @@ pub fn load_into(
             source.read(&read, move |outcome| drop(sender.send(outcome)));
         }
         let Some((end, outcome)) = flying.pop_front() else { return Ok(()) };
-        outcome.recv()??;
-        on_progress(end)?;
+        outcome.recv()?.and_then(|_| on_progress(end)).inspect_err(|_| source.abandon())?;
     }
 }

@@ -1,5 +1,7 @@
-//! What this host has, read from procfs and sysfs.
+//! What this host has, and who else is using it.
 
 mod memory;
+mod seats;
 
 pub use memory::{has_swap, memory_headroom};
+pub use seats::{Role, Seat};

@@ -15,7 +15,9 @@ use serde::Serialize;
 use crate::facts::Facts;
 use crate::gofer::{Kind, STATE_FILE};
 use crate::gpu::record;
+use crate::host::{Role, Seat};
 use crate::meter;
+use crate::remote::{self, Access, CacheSettings};
 use crate::runsc::bundle::{self, Bundle};
 use crate::runsc::flags::Flags;
 use crate::runsc::header::Header;
@@ -27,7 +29,9 @@ use server::Order;
 
 pub struct Request {
     pub id: String,
+    /// Or a URL.
     pub directory: PathBuf,
+    pub cache: Option<CacheSettings>,
     /// Whether a detached restore waits for the GPU and the last page, so as to report on them.
     pub wait: bool,
     /// runsc's own flags.
@@ -58,7 +62,11 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<(ExitStatus, Report
     let Request { id, directory, flags, .. } = request;
     let is_stock = !directory.join(MANIFEST_FILE).exists()
         && (stock_image::exists(directory) || gofer_options::is_for_stock_gofer(directory));
-    let snapshot = if is_stock { None } else { Some(Snapshot::open(directory)?) };
+    let access = if crate::sys::files::is_url(directory) { Some(Access::from_environment()?) } else { None };
+    let runsc = &runsc.hiding(access.iter().flat_map(Access::variable_names));
+    let _seat = (flags.is_set("detach") && access.is_none()).then(|| Seat::take(Role::Start));
+    let open = || remote::open(directory, &access.clone().unwrap_or_default(), request.cache.as_ref());
+    let snapshot = (!is_stock).then(open).transpose()?;
     let existing = runsc.existing(id).await;
     let bundle = existing.as_ref().map_or_else(|| bundle::user_bundle(flags), |state| Ok(state.bundle.clone()))?;
     let target = Target { existing, spec: Spec::read(&bundle), bundle };
@@ -67,7 +75,7 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<(ExitStatus, Report
         None => additions::by_digest(runsc, &target, stock_image::header(directory).as_ref(), directory)?,
     };
 
-    let outcome = start(runsc, request, &target, snapshot.as_ref(), additions.as_ref()).await;
+    let outcome = start(runsc, request, &target, snapshot.as_ref(), additions.as_ref(), access).await;
     let gpu: Vec<_> = additions.iter().flat_map(|bundle| record::read(&bundle.exchange())).collect();
     record::add_to_timeline(&gpu);
     if let Some(bundle) = additions.filter(|_| !outcome.as_ref().is_ok_and(ExitStatus::success)) {
@@ -95,6 +103,7 @@ async fn start(
     target: &Target,
     snapshot: Option<&Snapshot>,
     additions: Option<&Bundle>,
+    access: Option<Access>,
 ) -> Result<ExitStatus> {
     let mut gofers = Gofers::new(runsc, target.spec.as_ref().ok().filter(|_| target.existing.is_none()))?;
     let gpu_bundle = additions.map(|bundle| bundle.path.clone());
@@ -103,8 +112,16 @@ async fn start(
         flags = flags.with("bundle", bundle);
     }
     if let Some(snapshot) = snapshot {
-        let desk =
-            gofers.serve(Kind::Sandbox, Order { snapshot: snapshot.path.clone(), gpu_bundle, ..Order::default() })?;
+        let desk = gofers.serve(
+            Kind::Sandbox,
+            Order {
+                snapshot: snapshot.path.clone(),
+                gpu_bundle,
+                access,
+                cache: request.cache.clone(),
+                is_observed: false,
+            },
+        )?;
         // Older releases default otherwise.
         flags = flags.with("image-path", desk).with_default("background", "true");
     }

@@ -18,7 +18,9 @@ use crate::gofer::refusal::Unavailable;
 use crate::gofer::{self, Kind};
 use crate::gpu::exchange::Exchange;
 use crate::gpu::{Buffers, loading};
+use crate::host::{Role, Seat};
 use crate::meter::{self, timeline};
+use crate::remote::{self, Access, CacheSettings};
 use crate::store::{Loader, Snapshot};
 use crate::sys::confine::{Needs, confine};
 use crate::sys::process;
@@ -30,6 +32,9 @@ const READINGS_INTERVAL: Duration = Duration::from_millis(10);
 pub struct Order {
     pub snapshot: PathBuf,
     pub gpu_bundle: Option<PathBuf>,
+    /// For a URL.
+    pub access: Option<Access>,
+    pub cache: Option<CacheSettings>,
     /// Whether the command wants readings and a timeline.
     pub is_observed: bool,
 }
@@ -49,8 +54,18 @@ pub fn run(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) {
 
 /// Confines the process before it starts any thread that lasts.
 fn open(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) -> Result<(Arc<Loader>, Option<Buffers>)> {
-    let snapshot = alarm.watch(socket).and_then(|_watchdog| Snapshot::open(&order.snapshot))?;
-    confine(&Needs { directories: order.gpu_bundle.iter().cloned().collect(), network: false });
+    let directories = order.gpu_bundle.iter().cloned();
+    let (snapshot, seat) = if let Some(access) = &order.access {
+        let cache = order.cache.iter().map(|cache| cache.directory.clone());
+        confine(&Needs { directories: directories.chain(cache).collect(), network: true });
+        // It takes no seat: it waits for the network, and checkpoints need not.
+        (remote::open(&order.snapshot, access, order.cache.as_ref())?, None)
+    } else {
+        let snapshot = alarm.watch(socket).and_then(|_watchdog| Snapshot::open(&order.snapshot))?;
+        let seat = (kind == Kind::Sandbox).then(|| Seat::take(Role::Restore));
+        confine(&Needs { directories: directories.collect(), network: false });
+        (snapshot, seat)
+    };
     let facts = Facts::of(&snapshot)?;
     facts.require_kind(kind, &snapshot.path)?;
     if order.gpu_bundle.is_none() && facts.gpu_buffers.iter().any(|buffers| !buffers.slots.is_empty()) {
@@ -62,6 +77,7 @@ fn open(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) -> R
     let sizes = snapshot.sizes();
     meter::begin_phase("load", sizes.image_bytes - sizes.zero_bytes);
     let loader = Loader::start(Arc::new(snapshot), Restrictions::from_settings()?)?;
+    seat.into_iter().for_each(|seat| loader.sit_at(seat));
     Ok((Arc::new(loader), facts.gpu_buffers.filter(|buffers| !buffers.slots.is_empty())))
 }
 

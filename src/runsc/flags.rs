@@ -15,10 +15,11 @@ const GLOBAL_BOOLEANS: &str = "\
     systrap-disable-fast-path systrap-disable-syscall-patching tpuproxy tx-checksum-offload version \
     buffer-pooling cgroupfs fsgofer-host-uds fuse lisafs mount-cgroup-v2 save-restore-netstack vfs2";
 
-/// The same for the verbs that we stand in front of.
+/// The same for the verbs that we stand in front of, and then those that engines pass for CRIU.
 const VERB_BOOLEANS: &str = "\
     background cuda-checkpoint-sequential detach direct exclude-committed-zero-pages fs-restore-direct h help \
-    leave-running no-root-container no-subreaper";
+    leave-running no-root-container no-subreaper \
+    ext-unix-sk file-locks shell-job tcp-established";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Flag {

@@ -39,6 +39,7 @@ pub struct Runsc {
     path: PathBuf,
     pub globals: Flags,
     tether: Option<Arc<Tether>>,
+    hidden_variables: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -69,7 +70,7 @@ impl Runsc {
             })
         };
         match candidates.into_iter().find(is_usable) {
-            Some(path) => Ok(Self { path, globals, tether: None }),
+            Some(path) => Ok(Self { path, globals, tether: None, hidden_variables: Vec::new() }),
             None if chosen.is_some() => {
                 bail!(
                     "{} is {name:?}, which does not name a runsc program; correct or unset it",
@@ -93,6 +94,19 @@ impl Runsc {
         Self { tether: Some(tether), ..self.clone() }
     }
 
+    /// Keeps these variables from runsc, and so from its logs, its hooks and the sandbox.
+    pub fn hiding(&self, names: impl Iterator<Item = String>) -> Self {
+        Self { hidden_variables: names.collect(), ..self.clone() }
+    }
+
+    fn bare_command(&self) -> Command {
+        let mut command = Command::new(&self.path);
+        for name in &self.hidden_variables {
+            command.env_remove(name);
+        }
+        command
+    }
+
     /// Where runsc keeps the state of its containers.
     pub fn root(&self) -> PathBuf {
         let runtime = std::env::var_os("XDG_RUNTIME_DIR").filter(|path| !path.is_empty());
@@ -101,7 +115,7 @@ impl Runsc {
     }
 
     pub fn command(&self, verb: &str, flags: &Flags, id: &str) -> Command {
-        let mut command = Command::new(&self.path);
+        let mut command = self.bare_command();
         command.args(self.globals.words()).arg(verb).args(flags.words()).args(["--", id]);
         command
     }
@@ -120,7 +134,7 @@ impl Runsc {
 
     /// The output of a command that concerns no container.
     pub async fn ask(&self, words: &[&str]) -> Result<String> {
-        let mut command = Command::new(&self.path);
+        let mut command = self.bare_command();
         command.args(words);
         Ok(String::from_utf8_lossy(&self.run(command).await?).into())
     }

@@ -5,27 +5,32 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
 use std::thread::Builder;
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+use crossbeam_channel::{Receiver, Sender, bounded, select_biased, unbounded};
 use parking_lot::Mutex;
 
-use super::chunk::Chunk;
-use super::snapshot::Snapshot;
-use super::stream::{ChunkId, Content, Extent, Stream};
-use crate::disk::{
-    self, Buffer, Direction, DiskFile, Engine, IoMethod, Pool, Request, Restrictions, Transfer, TransferError,
-};
+use super::elsewhere::{Elsewhere, Part, Window};
+use super::pack_files::Files;
+use super::plan::{self, Plan, Shape};
+use super::snapshot::{Home, Snapshot};
+use super::stream::Stream;
+use crate::disk::{Buffer, IoMethod, Pool, Restrictions, TransferError};
 use crate::error::Damage;
+use crate::host::{Role, Seat, memory_headroom};
 use crate::meter::Counter;
-use crate::sys::cache::{Readership, cached_share};
 use crate::sys::{self, MIB};
 
 const BUFFER: usize = 2 * MIB;
 /// 64 MiB in all. During a restore this counts against the sandbox's memory limit.
 const BUFFERS: usize = 32;
+const MIN_BUFFERS: usize = 8;
+/// Over a network a request costs more, so it is larger: 128 MiB in all, where there is room.
+const REMOTE_BUFFER: usize = 4 * MIB;
 
 /// Where loaded bytes go. Positions count from the start of the loaded range. Calls come from
 /// several threads, in any order, and never overlap.
@@ -33,6 +38,11 @@ pub trait Target: Send + Sync {
     fn write(&self, position: u64, bytes: &[u8]) -> Result<()>;
 
     fn write_zeros(&self, range: Range<u64>) -> Result<()>;
+
+    /// Once this fails, what has not been read yet is not.
+    fn check_wanted(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// An empty file that takes a whole stream.
@@ -67,70 +77,85 @@ impl Drop for Load {
     }
 }
 
-/// One buffer's worth of a load.
-#[derive(Default)]
-struct Plan {
-    /// Each chunk with its offset in the buffer.
-    chunks: Vec<(ChunkId, usize)>,
-    buffer_used: usize,
-    /// Spans of chunks, each with its position in the target.
-    copies: Vec<(ChunkId, Range<usize>, u64)>,
-    copied: usize,
-    zeros: Vec<Range<u64>>,
-}
-
 struct Job {
     plan: Plan,
     load: Arc<Load>,
 }
 
 enum Step {
+    /// The worker reads too: from memory, or from elsewhere.
     Read(Job),
     Deliver(Job, Buffer, Result<(), TransferError>),
 }
 
+/// Loads of one priority are served in order.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Priority {
+    Awaited,
+    Background,
+}
+
+enum Source {
+    Files(Files),
+    Elsewhere(Arc<dyn Elsewhere>, Window),
+}
+
 struct Shared {
     snapshot: Arc<Snapshot>,
-    engine: Engine,
-    packs: Vec<Arc<DiskFile>>,
-    /// Whether a read is only a memory copy, best made by the core that then hashes the bytes.
-    in_memory: bool,
+    source: Source,
     pool: Pool,
-    readership: Readership,
+    seat: OnceLock<Seat>,
 }
 
 pub struct Loader {
     shared: Arc<Shared>,
-    jobs: Sender<Job>,
+    shape: Shape,
+    /// By priority.
+    queues: [Sender<Job>; 2],
 }
 
 impl Loader {
     pub fn start(snapshot: Arc<Snapshot>, restrictions: Restrictions) -> Result<Self> {
-        let engine = Engine::for_directory(&snapshot.index_file, restrictions)?;
-        let adopt = |(number, file): (u32, &Arc<File>)| engine.adopt(file.clone(), snapshot.pack_path(number));
-        let packs: Vec<_> = (0..).zip(snapshot.pack_files()).map(adopt).collect();
-        let in_memory = engine.is_inline() || is_mostly_cached(&packs);
-        let readership = Readership::join(snapshot.index_file.try_clone()?);
+        let (source, shape, buffers, workers) = match &snapshot.home {
+            Home::Directory { index_file, .. } => {
+                let files = Files::open(&snapshot, index_file, restrictions)?;
+                let shape = Shape { buffer: BUFFER, one_pack: files.engine.is_ordered() };
+                // More workers than cores, since making a huge page sleeps in the kernel.
+                (Source::Files(files), shape, BUFFERS, (2 * Self::threads()).clamp(6, BUFFERS / 2))
+            }
+            Home::Elsewhere(source) => {
+                let room = memory_headroom(Path::new("/"), std::process::id() as i32).unwrap_or(u64::MAX);
+                let sizes = snapshot.sizes();
+                let is_tight =
+                    room.saturating_sub(sizes.image_bytes - sizes.zero_bytes) < (4 * BUFFERS * REMOTE_BUFFER) as u64;
+                let buffers = if is_tight { BUFFERS * BUFFER / REMOTE_BUFFER } else { BUFFERS };
+                (
+                    Source::Elsewhere(source.clone(), Window::new()),
+                    Shape { buffer: REMOTE_BUFFER, one_pack: false },
+                    buffers,
+                    buffers,
+                )
+            }
+        };
         let shared =
-            Arc::new(Shared { snapshot, engine, packs, in_memory, pool: Pool::new(BUFFERS, BUFFER)?, readership });
-        if in_memory {
-            shared.go_buffered();
-        }
-
-        let (jobs, queue) = unbounded();
-        let (steps, ready) = unbounded();
-        // More than cores, since making a huge page sleeps in the kernel.
-        for _ in 0..(2 * Self::threads()).clamp(6, BUFFERS / 2) {
+            Arc::new(Shared { snapshot, source, pool: Pool::new(buffers, shape.buffer)?, seat: OnceLock::new() });
+        let ((awaited, first), (background, second), (steps, ready)) = (unbounded(), unbounded(), unbounded());
+        for _ in 0..workers {
             let (shared, ready) = (shared.clone(), ready.clone());
-            Builder::new().name("verify".into()).spawn(move || shared.work(&ready))?;
+            Builder::new().name("verify".into()).spawn(move || ready.iter().for_each(|step| shared.work(step)))?;
         }
         let dispatcher = shared.clone();
-        Builder::new().name("dispatch".into()).spawn(move || dispatcher.dispatch(&queue, &steps))?;
-        Ok(Self { shared, jobs })
+        Builder::new().name("dispatch".into()).spawn(move || dispatcher.dispatch([&first, &second], &steps))?;
+        Ok(Self { shared, shape, queues: [awaited, background] })
     }
 
     pub(super) fn threads() -> usize {
         sys::cores().min(BUFFERS / 2)
+    }
+
+    /// From now on it shares the host with the other restores.
+    pub fn sit_at(&self, seat: Seat) {
+        self.shared.seat.get_or_init(|| seat);
     }
 
     pub fn snapshot(&self) -> &Snapshot {
@@ -138,22 +163,25 @@ impl Loader {
     }
 
     pub fn io_method(&self) -> IoMethod {
-        let method = self.shared.engine.method();
-        if self.shared.in_memory { IoMethod { engine: "memory".into(), ..method } } else { method }
+        match &self.shared.source {
+            Source::Files(files) if files.in_memory => IoMethod { engine: "memory".into(), direct: false },
+            Source::Files(files) => files.engine.method(),
+            Source::Elsewhere(..) => IoMethod { engine: "network".into(), direct: false },
+        }
     }
 
-    /// Starts loading a range inside `stream`. Loads are served in order. `done` runs once, when
-    /// the target will not be touched again.
+    /// Starts loading a range inside `stream`. `done` runs once, when the target will not be touched again.
     pub fn load(
         &self,
         stream: &Stream,
         range: Range<u64>,
+        priority: Priority,
         target: Arc<dyn Target>,
         done: impl FnOnce(Result<()>) + Send + 'static,
     ) {
         let load = Arc::new(Load { target: Some(target), outcome: Mutex::new((None, Some(Box::new(done)))) });
-        for plan in plan(stream.extents_in(range), &self.shared.snapshot.index.chunks) {
-            if self.jobs.send(Job { plan, load: load.clone() }).is_err() {
+        for plan in plan::cut(stream.extents_in(range), &self.shared.snapshot.index.chunks, self.shape) {
+            if self.queues[priority as usize].send(Job { plan, load: load.clone() }).is_err() {
                 load.outcome.lock().0 = Some(anyhow!("the loader has stopped"));
             }
         }
@@ -161,7 +189,7 @@ impl Loader {
 
     pub fn load_and_wait(&self, stream: &Stream, range: Range<u64>, target: Arc<dyn Target>) -> Result<()> {
         let (sender, outcome) = bounded(1);
-        self.load(stream, range, target, move |outcome| drop(sender.send(outcome)));
+        self.load(stream, range, Priority::Background, target, move |outcome| drop(sender.send(outcome)));
         outcome.recv()?
     }
 
@@ -174,85 +202,83 @@ impl Loader {
     }
 }
 
-fn plan(extents: impl Iterator<Item = Extent>, chunks: &[Chunk]) -> Vec<Plan> {
-    let (mut plans, mut plan, mut position) = (Vec::new(), Plan::default(), 0);
-    for Extent { content, len } in extents {
-        match content {
-            Content::Zeros => plan.zeros.push(position..position + len),
-            Content::Slice { chunk, offset } => {
-                let size = chunks[chunk as usize].size();
-                let is_new = |plan: &Plan| plan.chunks.iter().all(|(id, _)| *id != chunk);
-                // Repeats and compressed chunks take little room, but are work to share out.
-                if plan.copied >= 2 * BUFFER || (is_new(&plan) && plan.buffer_used + size > BUFFER) {
-                    plans.push(std::mem::take(&mut plan));
-                }
-                if is_new(&plan) {
-                    plan.chunks.push((chunk, plan.buffer_used));
-                    plan.buffer_used += size;
-                }
-                plan.copies.push((chunk, offset as usize..offset as usize + len as usize, position));
-                plan.copied += len as usize;
-            }
-        }
-        position += len;
-    }
-    plans.push(plan);
-    plans
-}
-
-/// O_DIRECT would read from the disk what is already in memory.
-fn is_mostly_cached(packs: &[Arc<DiskFile>]) -> bool {
-    let sample: Vec<_> = packs.iter().step_by(packs.len().div_ceil(32).max(1)).collect();
-    let len = |pack: &&Arc<DiskFile>| pack.file.metadata().map_or(0.0, |facts| facts.len() as f64);
-    sample.iter().map(|pack| len(pack) * (cached_share(&pack.file) - 0.5)).sum::<f64>() > 0.0
-}
-
 impl Shared {
-    fn go_buffered(&self) {
-        self.packs.iter().for_each(|pack| drop(pack.go_buffered()));
-    }
-
-    fn dispatch(&self, queue: &Receiver<Job>, steps: &Sender<Step>) {
-        for job in queue {
-            // Through the page cache, clones that start together read the disk once between them.
-            if self.engine.method().direct && self.readership.has_others() {
-                self.go_buffered();
-            }
-            if self.in_memory {
-                let _ = steps.send(Step::Read(job));
-            } else {
-                let (buffer, transfers, steps) = (self.pool.take(), self.transfers(&job.plan), steps.clone());
-                let done = Box::new(move |buffer, outcome| drop(steps.send(Step::Deliver(job, buffer, outcome))));
-                self.engine.submit(Request { direction: Direction::Read, buffer, transfers, done });
-            }
-        }
-    }
-
-    fn work(&self, ready: &Receiver<Step>) {
-        for step in ready {
-            let (read, buffer, job) = match step {
-                Step::Read(job) => {
-                    // Taken only now, it is the one that this core has just used.
-                    let mut buffer = self.pool.take();
-                    (disk::transfer_now(Direction::Read, &mut buffer, &self.transfers(&job.plan)), buffer, job)
+    /// Waits for room before it picks a job, so that an awaited one can overtake until the last moment.
+    fn dispatch(&self, queues: [&Receiver<Job>; 2], steps: &Sender<Step>) {
+        loop {
+            self.seat.get().into_iter().for_each(|seat| self.pool.share_with(seat.others(Role::Restore), MIN_BUFFERS));
+            let buffer = match &self.source {
+                Source::Files(files) => (!files.in_memory).then(|| self.pool.take()),
+                Source::Elsewhere(_, window) => {
+                    window.await_room();
+                    None
                 }
-                Step::Deliver(job, buffer, read) => (read, buffer, job),
             };
-            let deliver = |()| Counter::WorkingMicroseconds.time(|| self.deliver(&job, &buffer));
-            if let Err(error) = read.map_err(read_failure).and_then(deliver) {
+            let next = select_biased! { recv(queues[0]) -> job => job, recv(queues[1]) -> job => job };
+            let Ok(job) = next.or_else(|_| queues[1].recv()) else { return };
+            if let Some(Err(error)) = job.load.target.as_ref().map(|target| target.check_wanted()) {
                 job.load.outcome.lock().0.get_or_insert(error);
             }
+            match (&self.source, buffer) {
+                // After a failure, the rest of a load is of no use.
+                _ if job.load.outcome.lock().0.is_some() => {}
+                (Source::Files(files), Some(buffer)) => {
+                    let (reads, steps) = (job.plan.reads(&self.snapshot.index.chunks), steps.clone());
+                    files.submit(
+                        buffer,
+                        reads,
+                        Box::new(move |buffer, outcome| drop(steps.send(Step::Deliver(job, buffer, outcome)))),
+                    );
+                }
+                (source, _) => {
+                    if let Source::Elsewhere(_, window) = source {
+                        window.enter(job.plan.buffer_used);
+                    }
+                    let _ = steps.send(Step::Read(job));
+                }
+            }
         }
     }
 
-    fn transfers(&self, plan: &Plan) -> Vec<Transfer> {
-        let mut transfers = Vec::new();
-        for &(id, at) in &plan.chunks {
-            let chunk = &self.snapshot.index.chunks[id as usize];
-            let file = self.packs[chunk.pack as usize].clone();
-            Transfer { file, position: chunk.offset.into(), span: at..at + chunk.size() }.append_to(&mut transfers);
+    fn work(&self, step: Step) {
+        let (outcome, job) = match step {
+            Step::Deliver(job, buffer, read) => {
+                (read.map_err(read_failure).and_then(|()| self.deliver(&job, &buffer)), job)
+            }
+            // Taken only now, the buffer is the one that this core has just used.
+            Step::Read(job) => (self.read_and_deliver(&job, self.pool.take()), job),
+        };
+        if let Err(error) = outcome {
+            job.load.outcome.lock().0.get_or_insert(error);
         }
-        transfers
+    }
+
+    fn read_and_deliver(&self, job: &Job, mut buffer: Buffer) -> Result<()> {
+        let reads = job.plan.reads(&self.snapshot.index.chunks);
+        let (source, window) = match &self.source {
+            Source::Files(files) => {
+                files.read_now(&mut buffer, reads).map_err(read_failure)?;
+                return self.deliver(job, &buffer);
+            }
+            Source::Elsewhere(source, window) => (source, window),
+        };
+        let fetch = |mut rest: &mut [u8], afresh| {
+            let part = |read: &plan::Read| {
+                Some(Part {
+                    pack: self.snapshot.index.packs[read.pack],
+                    offset: read.offset,
+                    bytes: rest.split_off_mut(..read.span.len())?,
+                })
+            };
+            source.read(&mut reads.iter().filter_map(part).collect::<Vec<_>>(), afresh)
+        };
+        let (began, fetched) = (Instant::now(), fetch(&mut buffer, false));
+        window.leave(job.plan.buffer_used, began);
+        match fetched.map(|()| self.deliver(job, &buffer))? {
+            // It may be the cache's or the network's. Delivering the intact chunks twice does no harm.
+            Err(error) if error.is::<Damage>() => fetch(&mut buffer, true).and_then(|()| self.deliver(job, &buffer)),
+            outcome => outcome,
+        }
     }
 
     fn deliver(&self, Job { plan, load }: &Job, buffer: &[u8]) -> Result<()> {
@@ -263,7 +289,8 @@ impl Shared {
             let place = |content: &[u8]| {
                 copies.try_for_each(|(_, span, position)| target.write(*position, &content[span.clone()]))
             };
-            chunk.open(&buffer[at..at + chunk.size()], &self.packs[chunk.pack as usize].path, place)??;
+            let named = |damage| Damage { file: self.snapshot.pack_path(chunk.pack), ..damage };
+            chunk.open(&buffer[at..at + chunk.size()], Path::new(""), place).map_err(named)??;
         }
         Counter::Loaded.add(plan.copied as u64);
         plan.zeros.iter().try_for_each(|range| target.write_zeros(range.clone()))

@@ -12,7 +12,7 @@ use crate::error::{Damage, Incompatible};
 pub const FILE_NAME: &str = "manifest.json";
 pub const MAX_LEN: u64 = 1 << 20;
 /// An index takes 61 bytes for a chunk of 256 KiB, so this allows for more than 16 TiB.
-const MAX_INDEX: u64 = 4 << 30;
+pub const MAX_INDEX: u64 = 4 << 30;
 const VERSION: u32 = 1;
 /// Every version starts so. The checksum follows, and covers the rest of the file.
 const PREFIX: &str = "{\n  \"checksum\": \"";

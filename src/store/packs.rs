@@ -24,6 +24,7 @@ struct OpenPack {
     file: Arc<DiskFile>,
     capacity: u64,
     len: u64,
+    is_full: bool,
     /// The chunks that an inherited pack came with. Such a pack is kept whole or not at all.
     inherited: Option<Range<usize>>,
 }
@@ -81,14 +82,33 @@ impl Packs {
         for chunk in chunks {
             self.add(Chunk { pack, ..*chunk });
         }
-        self.packs.push(OpenPack { name, file, capacity: len, len, inherited: Some(first..self.chunks.len()) });
+        self.packs.push(OpenPack {
+            name,
+            file,
+            capacity: len,
+            len,
+            is_full: true,
+            inherited: Some(first..self.chunks.len()),
+        });
+    }
+
+    /// Makes sure that the lane's next `bytes` go into one pack.
+    pub fn keep_together(&mut self, lane: usize, bytes: u64) {
+        if let Some(pack) = self.lanes.get(&lane).map(|&number| &mut self.packs[number]) {
+            pack.is_full |= pack.len + bytes > pack.capacity;
+        }
+    }
+
+    /// Later chunks go into new packs.
+    pub fn end_lanes(&mut self) {
+        self.lanes.clear();
     }
 
     /// Gives a chunk a place in a pack of our own. The caller must write it there or fail the snapshot.
     pub fn place(&mut self, chunk: Chunk, lane: usize, staging: &Staging, engine: &Engine) -> Result<ChunkId> {
         let current = self.lanes.get(&lane).map(|&number| (number, &self.packs[number]));
         let number = match current {
-            Some((number, pack)) if pack.len + chunk.size() as u64 <= pack.capacity => number,
+            Some((number, pack)) if !pack.is_full && pack.len + chunk.size() as u64 <= pack.capacity => number,
             _ => {
                 // tmpfs cannot cut a range out, so there a small pack keeps `keep_only` cheap.
                 let limit = if engine.is_inline() { FIRST_PACK } else { MAX_PACK };
@@ -137,6 +157,10 @@ impl Packs {
         let mut sealed = Sealed { index: Index::default(), shared_bytes: 0, inherited_bytes: 0, early_bytes: 0 };
         let mut new_ids = vec![0; self.chunks.len()];
         let mut kept: Vec<Vec<Range<u64>>> = vec![Vec::new(); self.packs.len()];
+        let mut all_by_pack = vec![Vec::new(); self.packs.len()];
+        for (id, chunk) in self.chunks.iter().enumerate().filter(|_| staging.is_append_only) {
+            all_by_pack[chunk.pack as usize].push(id);
+        }
         for ((pack, mut ids), kept) in self.packs.iter().zip(self.used_by(&mut streams)).zip(&mut kept) {
             if ids.is_empty() {
                 continue;
@@ -145,6 +169,9 @@ impl Packs {
                 sealed.inherited_bytes += self.size_of(std::mem::replace(&mut ids, all.collect()));
             } else {
                 sealed.early_bytes += self.size_of(ids.iter().copied().filter(|&id| id < early));
+                if staging.is_append_only {
+                    ids = std::mem::take(&mut all_by_pack[self.chunks[ids[0]].pack as usize]);
+                }
             }
             let (index, mut len) = (&mut sealed.index, 0);
             for id in ids {
@@ -166,7 +193,7 @@ impl Packs {
                 let outcome = match kept.as_slice() {
                     [] => staging.directory.remove(&name.file_name()),
                     // The parent may be a copy that nobody has synced.
-                    _ if inherited.is_some() => file.sync(),
+                    _ if inherited.is_some() || staging.is_append_only => file.sync(),
                     kept => file.keep_only(kept).and_then(|()| file.sync()),
                 };
                 outcome.with_context(|| {
@@ -183,6 +210,8 @@ fn create_pack(capacity: u64, staging: &Staging, engine: &Engine) -> std::io::Re
     let name = PackName(u128::from_ne_bytes(crate::sys::files::random()?));
     let file =
         engine.adopt(staging.directory.create(&name.file_name())?, staging.directory.path.join(name.file_name()));
-    file.grow(capacity)?;
-    Ok(OpenPack { name, file, capacity, len: 0, inherited: None })
+    if !engine.is_ordered() {
+        file.grow(capacity)?;
+    }
+    Ok(OpenPack { name, file, capacity, len: 0, is_full: false, inherited: None })
 }

@@ -1,5 +1,6 @@
 //! Inheriting packs from an earlier snapshot, by hard link. Its files are only ever read.
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -43,16 +44,20 @@ impl Parent {
         for ((pack, file), chunks) in packs_with_files.zip(index.chunks.chunk_by(|a, b| a.pack == b.pack)) {
             let (name, directory) = (pack.name.file_name(), &staging.directory);
             let is_damaged = self.damaged.as_ref().is_some_and(|damaged| damaged.contains(&chunks[0].pack));
-            // A link shares its owner and mode, and the child must be private to us.
-            let facts = file.metadata()?;
-            let is_private = std::os::unix::fs::MetadataExt::mode(&facts) & 0o077 == 0
-                && std::os::unix::fs::MetadataExt::uid(&facts) == nix::unistd::geteuid().as_raw();
-            if is_private && !is_damaged && directory.link(&self.snapshot.path.join(&name), &name).is_ok() {
+            if is_private(&file.metadata()?)
+                && !is_damaged
+                && directory.link(&self.snapshot.path.join(&name), &name).is_ok()
+            {
                 packs.inherit(*pack, engine.adopt(file.clone(), directory.path.join(name)), chunks);
             }
         }
         Ok(())
     }
+}
+
+/// A link shares its owner and mode, and a snapshot must be private to us.
+pub fn is_private(facts: &std::fs::Metadata) -> bool {
+    facts.mode() & 0o077 == 0 && facts.uid() == nix::unistd::geteuid().as_raw()
 }
 
 #[derive(Clone, Copy)]

@@ -11,8 +11,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail};
 use nix::libc::O_NONBLOCK;
 
+use super::chunk::Chunk;
+use super::elsewhere::{Elsewhere, Part};
 use super::index::{self, Index, Pack};
 use super::manifest::{self, Facts, Manifest, Sizes};
+use super::pack_check::PackCheck;
 use super::stream::{Content, Extent, Stream};
 use crate::disk::Pool;
 use crate::error::Damage;
@@ -21,11 +24,16 @@ use crate::watchdog::Wait;
 /// A snapshot whose manifest and index are verified, and whose packs have the right sizes.
 /// Its files stay open, so that the directory may be removed while pages still load.
 pub struct Snapshot {
+    /// Or a URL.
     pub path: PathBuf,
     manifest: Manifest,
     pub(super) index: Index,
-    pub(super) index_file: Arc<File>,
-    pack_files: Vec<Arc<File>>,
+    pub(super) home: Home,
+}
+
+pub(super) enum Home {
+    Directory { index_file: File, pack_files: Vec<Arc<File>> },
+    Elsewhere(Arc<dyn Elsewhere>),
 }
 
 impl Snapshot {
@@ -49,11 +57,45 @@ impl Snapshot {
         let (index_file, len) = open_regular(&index_path)?;
         let index = manifest.read_index(&index_file, len, &index_path)?;
         let pack_files = index.packs.iter().map(|pack| open_pack(&path, pack)).collect::<Result<_>>()?;
-        Ok(Self { path, manifest, index, index_file: index_file.into(), pack_files })
+        Ok(Self { path, manifest, index, home: Home::Directory { index_file, pack_files } })
     }
 
+    /// `reach` is given the packs, and returns the way to them.
+    pub fn elsewhere(
+        url: PathBuf,
+        manifest: Manifest,
+        index: &[u8],
+        reach: impl FnOnce(&[Pack]) -> Result<Arc<dyn Elsewhere>>,
+    ) -> Result<Self> {
+        let index = manifest.read_index(index, index.len() as u64, &url.join(index::FILE_NAME))?;
+        Ok(Self { path: url, manifest, home: Home::Elsewhere(reach(&index.packs)?), index })
+    }
+
+    pub fn is_elsewhere(&self) -> bool {
+        matches!(self.home, Home::Elsewhere(_))
+    }
+
+    /// Empty if it is elsewhere.
     pub fn pack_files(&self) -> &[Arc<File>] {
-        &self.pack_files
+        if let Home::Directory { pack_files, .. } = &self.home { pack_files } else { &[] }
+    }
+
+    pub fn pack_checks(&self) -> impl Iterator<Item = PackCheck<'_>> {
+        let by_pack = (0..).zip(&self.index.packs).zip(self.index.chunks.chunk_by(|a, b| a.pack == b.pack));
+        by_pack.map(|((number, pack), chunks)| PackCheck::new(*pack, self.pack_path(number), chunks))
+    }
+
+    /// The files of the index and the manifest, which are read again, and must not have changed.
+    pub fn descriptions(&self) -> Result<[Vec<u8>; 2]> {
+        let [index_path, manifest_path] = [index::FILE_NAME, manifest::FILE_NAME].map(|name| self.path.join(name));
+        let (manifest, mut index) = (read_manifest(&manifest_path)?, Vec::new());
+        open_regular(&index_path)?.0.take(self.manifest.index_bytes).read_to_end(&mut index)?;
+        let hashes = [Manifest::decode(&manifest, &manifest_path)?.index_blake3, blake3::hash(&index).to_string()];
+        anyhow::ensure!(
+            hashes.iter().all(|hash| *hash == self.manifest.index_blake3),
+            Damage::new(&index_path, 0, "it has changed")
+        );
+        Ok([index, manifest])
     }
 
     pub(super) fn pack_path(&self, pack: u32) -> PathBuf {
@@ -72,12 +114,24 @@ impl Snapshot {
             };
             let chunk = &self.index.chunks[chunk as usize];
             let (path, span) = (self.pack_path(chunk.pack), &mut buffer[..chunk.size()]);
-            let _wait = Wait::for_storage(&path);
-            let file = &self.pack_files[chunk.pack as usize];
-            file.read_exact_at(span, chunk.offset.into()).map_err(|error| unreadable(&path, error))?;
-            chunk.open(span, &path, |content| bytes.extend(&content[offset as usize..][..len as usize]))?;
+            let mut attempt = |afresh| {
+                self.read_span(chunk, span, afresh)?;
+                anyhow::Ok(chunk.open(span, &path, |content| bytes.extend(&content[offset as usize..][..len as usize])))
+            };
+            attempt(false)?.or_else(|_| anyhow::Ok(attempt(true)??))?;
         }
         Ok(bytes)
+    }
+
+    fn read_span(&self, chunk: &Chunk, bytes: &mut [u8], afresh: bool) -> Result<()> {
+        let (pack, offset, path) = (chunk.pack as usize, chunk.offset.into(), self.pack_path(chunk.pack));
+        match &self.home {
+            Home::Elsewhere(source) => source.read(&mut [Part { pack: self.index.packs[pack], offset, bytes }], afresh),
+            Home::Directory { pack_files, .. } => {
+                let _wait = Wait::for_storage(&path);
+                pack_files[pack].read_exact_at(bytes, offset).map_err(|error| unreadable(&path, error))
+            }
+        }
     }
 
     pub fn version(&self) -> u32 {

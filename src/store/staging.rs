@@ -1,19 +1,24 @@
 //! A directory on its way to being a snapshot: locked, and emptied again unless it is published.
 
+use std::collections::HashSet;
 use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyhow::{Context, Result, ensure};
+use nix::libc::{ENOSYS, EOPNOTSUPP, EPERM};
 
 use super::index::{self, PackName};
 use super::manifest;
 use crate::disk::{Directory, DiskFile};
+use crate::sys::files::is_served;
 
 const DRAFT_MANIFEST: &str = "manifest.json.draft";
 
 pub struct Staging {
     pub directory: Directory,
+    /// As on mounted object storage: a file is written once, front to back, and ends when it is closed.
+    pub is_append_only: bool,
     /// While set, the snapshot files in the directory are ours to remove.
     disposable: AtomicBool,
 }
@@ -27,6 +32,11 @@ pub fn remove_unfinished(path: &Path) {
 
 impl Staging {
     pub fn claim(path: &Path) -> Result<Self> {
+        Self::claim_keeping(path, None)
+    }
+
+    /// With `kept`, those packs stay, now and after a failure, for a transfer to go on from.
+    pub fn claim_keeping(path: &Path, kept: Option<&HashSet<String>>) -> Result<Self> {
         let path = crate::sys::files::absolute_text_path(path)?;
         let shown = path.display();
         let unwritable = || format!("cannot write to {shown}; choose a directory that you can write to");
@@ -39,9 +49,10 @@ impl Staging {
             !directory.has(manifest::FILE_NAME),
             "{shown} already holds a snapshot; choose another directory or remove it"
         );
-        let staging = Self { directory, disposable: AtomicBool::new(true) };
-        staging.remove_unpublished_files().with_context(unwritable)?;
-        staging.directory.create(DRAFT_MANIFEST).with_context(unwritable)?;
+        let mut staging = Self { directory, is_append_only: false, disposable: AtomicBool::new(kept.is_none()) };
+        staging.remove_unpublished_files(kept).with_context(unwritable)?;
+        let probe = staging.directory.create(DRAFT_MANIFEST).with_context(unwritable)?;
+        staging.is_append_only = is_served(&probe) && probe.set_len(1).is_err();
         Ok(staging)
     }
 
@@ -55,9 +66,18 @@ impl Staging {
         let publish = || -> io::Result<()> {
             directory.remove(DRAFT_MANIFEST)?;
             let files = [self.write(index::FILE_NAME, index)?, self.write(DRAFT_MANIFEST, manifest)?];
-            files.iter().try_for_each(DiskFile::sync)?;
+            files.into_iter().try_for_each(|file| file.sync())?;
             directory.sync()?;
-            directory.rename(DRAFT_MANIFEST, manifest::FILE_NAME)?;
+            match directory.rename(DRAFT_MANIFEST, manifest::FILE_NAME) {
+                // Mounted object storage may not rename, but there a file appears whole or not at all.
+                Err(error) if matches!(error.raw_os_error(), Some(ENOSYS | EOPNOTSUPP | EPERM)) => {
+                    let file = directory.create(manifest::FILE_NAME)?;
+                    let written = DiskFile::with_contents(file, directory.path.join(manifest::FILE_NAME), manifest);
+                    written.and_then(|file| file.sync()).inspect_err(|_| self.withdraw())?;
+                    let _ = directory.remove(DRAFT_MANIFEST);
+                }
+                renamed => renamed?,
+            }
             directory.sync().and_then(|()| directory.sync_ancestors()).inspect_err(|_| self.withdraw())
         };
         publish().with_context(|| {
@@ -75,17 +95,22 @@ impl Staging {
     }
 
     /// Removes what an unfinished checkpoint wrote, and nothing else.
-    fn remove_unpublished_files(&self) -> io::Result<()> {
+    fn remove_unpublished_files(&self, kept: Option<&HashSet<String>>) -> io::Result<()> {
         let ours = |name: &&String| {
             PackName::is_file_name(name) || [index::FILE_NAME, DRAFT_MANIFEST].contains(&name.as_str())
         };
-        self.directory.names()?.iter().filter(ours).try_for_each(|name| self.directory.remove(name))
+        self.directory
+            .names()?
+            .iter()
+            .filter(ours)
+            .filter(|name| kept.is_none_or(|kept| !kept.contains(*name)))
+            .try_for_each(|name| self.directory.remove(name))
     }
 
     pub fn discard(&self) {
         if self.disposable.swap(false, SeqCst) && !self.directory.has(manifest::FILE_NAME) {
             // What cannot be removed now is removed by the next checkpoint into this directory.
-            let _ = self.remove_unpublished_files();
+            let _ = self.remove_unpublished_files(None);
             self.directory.unmake();
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use crossbeam_channel::unbounded;
 
-use super::loader::{Loader, Target};
+use super::loader::{Loader, Priority, Target};
 use super::stream::{ChunkId, Content, Extent, Stream};
 use crate::error::Damage;
 
@@ -67,7 +67,9 @@ fn find_damage(loader: &Loader, mut groups: impl Iterator<Item = Range<usize>>) 
                 stream.push(Extent { content: Content::Slice { chunk: id as ChunkId, offset: 0 }, len });
             }
             let sender = sender.clone();
-            loader.load(&stream, 0..stream.len(), Arc::new(Nowhere), move |outcome| drop(sender.send((ids, outcome))));
+            loader.load(&stream, 0..stream.len(), Priority::Background, Arc::new(Nowhere), move |outcome| {
+                drop(sender.send((ids, outcome)))
+            });
             flying += 1;
         }
         if flying == 0 {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::chunk::Chunk;
 use super::codec::Codec;
 use super::compression::{Compression, PROBE_BYTES, restore_keeps_up};
+use super::courtesy::Courtesy;
 use super::index::is_stream_name;
 use super::manifest::{Facts, Lineage, Manifest, Sizes};
 use super::outflow::Outflow;
@@ -22,9 +23,13 @@ use super::scan::BUFFER;
 use super::staging::Staging;
 use super::stream::{ChunkId, Stream};
 use crate::disk::{self, Buffer, Direction, Directory, Engine, IoMethod, Pool, Request, Restrictions, Transfer};
+use crate::host::Seat;
 use crate::meter::Counter;
 use crate::sys;
 use crate::workers::{Background, try_each_in_parallel};
+
+/// Files that are written at once over a network.
+const ORDERED_LANES: usize = 4;
 
 #[derive(Default)]
 pub struct Options {
@@ -33,10 +38,13 @@ pub struct Options {
     pub parent: Option<Parent>,
     /// What the buffers must fit in, if that may be tight. They take at least 64 MiB.
     pub memory_limit: Option<u64>,
+    pub seat: Seat,
 }
 
 pub struct Writer {
     pub(super) pool: Pool,
+    pub(super) courtesy: Courtesy,
+    batches: AtomicUsize,
     engine: Engine,
     staging: Staging,
     packs: Mutex<Packs>,
@@ -71,14 +79,18 @@ impl Writer {
     /// Fails unless a snapshot can be written to `directory`.
     pub fn create(
         directory: &Path,
-        Options { restrictions, compression, parent, memory_limit }: Options,
+        Options { restrictions, compression, parent, memory_limit, seat }: Options,
     ) -> Result<Self> {
         sys::files::raise_open_file_limit();
         let staging = Staging::claim(directory)?;
         let (engine, mut packs) = (Engine::for_directory(&staging.directory.handle, restrictions)?, Packs::default());
         parent.iter().try_for_each(|parent| parent.bequeath(&mut packs, &staging, &engine))?;
         let outflow = Arc::<Outflow>::default();
-        let syncing = (!engine.is_inline()).then(|| outflow.clone());
+        // On mounted object storage a sync can upload the whole file again, or end it.
+        let syncing = (!engine.is_inline() && !engine.is_ordered()).then(|| outflow.clone());
+        if syncing.is_none() {
+            outflow.hurry();
+        }
         let syncer =
             syncing.map(|outflow| Background::spawn("sync", move |stop| outflow.keep_syncing(stop))).transpose()?;
         // One buffer for each worker, and 80 MiB for the disk's queue.
@@ -86,6 +98,8 @@ impl Writer {
             (Self::threads() + 20).min(memory_limit.map_or(usize::MAX, |limit| 16.max(limit as usize / BUFFER)));
         Ok(Self {
             pool: Pool::new(buffers, BUFFER)?,
+            courtesy: Courtesy::new(seat),
+            batches: AtomicUsize::new(0),
             engine,
             staging,
             packs: Mutex::new(packs),
@@ -169,6 +183,9 @@ impl Writer {
 
     fn probe_storage(&self) -> bool {
         *self.restore_keeps_up.get_or_init(|| {
+            if self.engine.is_ordered() {
+                return true;
+            }
             // Holding the lock keeps new writes back, so that the reads have the disk alone.
             let packs = self.packs.lock();
             self.outflow.drain();
@@ -190,8 +207,15 @@ impl Writer {
         find: fn(&Packs, &[u8; 32]) -> Option<ChunkId>,
     ) -> Result<Vec<ChunkId>> {
         // Buffered writes to one file exclude each other, so there each worker has its own.
-        let lane = if self.engine.is_inline() { worker } else { 0 };
+        let lane = match (self.engine.is_inline(), self.engine.is_ordered()) {
+            (true, _) => worker,
+            (_, true) => self.batches.fetch_add(1, SeqCst) % ORDERED_LANES,
+            _ => 0,
+        };
         let (mut ids, mut transfers, mut packs) = (Vec::new(), Vec::new(), self.packs.lock());
+        if self.engine.is_ordered() {
+            packs.keep_together(lane, chunks.iter().map(|(chunk, _)| chunk.size() as u64).sum());
+        }
         for &(chunk, start) in chunks {
             if let Some(id) = find(&packs, &chunk.hash) {
                 Counter::Reused.add(chunk.len.into());
@@ -209,7 +233,8 @@ impl Writer {
         }
         if !transfers.is_empty() {
             let done = self.outflow.begin(&transfers);
-            drop(packs);
+            // Under the lock, requests are queued in the order of their offsets.
+            let _order = self.engine.is_ordered().then_some(packs);
             self.engine.submit(Request { direction: Direction::Write, buffer, transfers, done });
         }
         Ok(ids)
@@ -231,6 +256,21 @@ impl Writer {
     /// Leaves all syncing to `publish`, so that a write cache can shorten a pause.
     pub fn hurry(&self) {
         self.outflow.hurry();
+        self.courtesy.stop_yielding();
+    }
+
+    /// Whether chunks that end up unused can be taken out again.
+    pub fn can_shed(&self) -> bool {
+        !self.staging.is_append_only
+    }
+
+    /// A child process closes its copies of our descriptors, which ends an append-only file. So this
+    /// comes between a pass and the start of any program.
+    pub fn end_open_packs(&self) {
+        if self.staging.is_append_only {
+            self.outflow.drain();
+            self.packs.lock().end_lanes();
+        }
     }
 
     /// Notes what is on disk by now, for `Totals::early_bytes`.

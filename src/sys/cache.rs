@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::io;
 
-use nix::fcntl::{FcntlArg, PosixFadviseAdvice, fcntl, posix_fadvise};
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::libc;
 
-use super::PAGE;
+use super::{PAGE, locks};
 
 const SAMPLES: usize = 16;
 
@@ -30,19 +30,15 @@ pub fn cached_share(file: &File) -> f64 {
 /// A read lock that only says "I am reading this". It ends with its process, however that ends.
 pub struct Readership(File);
 
-fn whole_file(kind: i32) -> libc::flock {
-    libc::flock { l_type: kind as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 }
-}
+const FIRST_BYTE: std::ops::Range<u64> = 0..1;
 
 impl Readership {
     pub fn join(file: File) -> Self {
-        // Without locks on this file system, every reader believes that it is alone.
-        let _ = fcntl(&file, FcntlArg::F_OFD_SETLK(&whole_file(libc::F_RDLCK)));
+        locks::try_share(&file, &FIRST_BYTE);
         Self(file)
     }
 
     pub fn has_others(&self) -> bool {
-        let mut conflict = whole_file(libc::F_WRLCK);
-        fcntl(&self.0, FcntlArg::F_OFD_GETLK(&mut conflict)).is_ok() && conflict.l_type != libc::F_UNLCK as i16
+        locks::other_holder(&self.0, &FIRST_BYTE).is_some()
     }
 }

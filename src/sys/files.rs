@@ -15,6 +15,13 @@ pub fn is_on_tmpfs(file: &File) -> bool {
     fstatfs(file).is_ok_and(|facts| facts.filesystem_type() == TMPFS_MAGIC)
 }
 
+/// Whether another process or machine serves it: FUSE, NFS, SMB, 9P, Ceph or Lustre.
+pub fn is_served(file: &File) -> bool {
+    const MAGICS: [u32; 8] =
+        [0x6573_5546, 0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x0102_1997, 0x00c3_6400, 0x0bd0_0bd0];
+    fstatfs(file).is_ok_and(|facts| MAGICS.contains(&(facts.filesystem_type().0 as u32)))
+}
+
 /// The bytes of a sparse file that are backed by storage.
 pub fn committed_bytes(file: &File) -> io::Result<u64> {
     Ok(file.metadata()?.blocks() * 512)
@@ -65,8 +72,19 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     getrandom::fill(&mut bytes).map(|()| bytes).map_err(|error| io::Error::other(error.to_string()))
 }
 
+pub fn is_url(path: &Path) -> bool {
+    let scheme = path.to_str().and_then(|text| text.split_once("://"));
+    scheme.is_some_and(|(scheme, _)| !scheme.is_empty() && scheme.bytes().all(|c| c.is_ascii_alphanumeric()))
+        && !path.exists()
+}
+
 /// Paths go into JSON, so they must be text.
 pub fn absolute_text_path(path: &Path) -> anyhow::Result<PathBuf> {
+    anyhow::ensure!(
+        !is_url(path),
+        "{} is a URL, where a directory is needed; use `runsnap push` or `pull`",
+        path.display()
+    );
     let path = std::path::absolute(path)?;
     anyhow::ensure!(path.to_str().is_some(), "{} is not valid UTF-8; choose another name", path.display());
     Ok(path)

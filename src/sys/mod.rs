@@ -8,6 +8,7 @@ pub mod confine;
 #[allow(unsafe_code)]
 pub mod descriptors;
 pub mod files;
+pub mod locks;
 #[allow(unsafe_code)]
 pub mod process;
 #[allow(unsafe_code)]

@@ -2,15 +2,23 @@
 
 mod campaign;
 mod command_line;
+mod conversion;
 mod damage;
 mod drop_in;
+mod engines;
 mod failures;
+mod filesystems;
 mod gpu_buffer;
 mod incremental;
+mod interface;
 mod loop_disk;
 mod memory;
+mod packages;
+mod plain_runsc;
 mod portability;
 mod real_gpu;
 mod recovery;
 mod refusals;
+mod remote;
+mod sharing;
 mod support;

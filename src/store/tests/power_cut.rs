@@ -80,7 +80,7 @@ fn replay(history: &[(String, Event)], parent: &Path, target: &Path, dice: &mut 
 #[test]
 fn a_power_cut_leaves_no_snapshot_or_a_whole_one_and_spares_the_parent() {
     for (seed, restrictions) in
-        [Restrictions::default(), Restrictions { threads: true, buffered: true }].into_iter().enumerate()
+        [Restrictions::default(), Restrictions { threads: true, buffered: true, direct: false }].into_iter().enumerate()
     {
         let (root, mut dice) = (scratch(), Dice(blake3::Hasher::new().update(&[seed as u8]).finalize_xof()));
         let [parent, child] = ["parent", "child"].map(|name| root.path().join(name));

@@ -56,7 +56,7 @@ proptest! {
         let (memory, stale) = (build(memory), build(stale));
         let directory = if on_tmpfs { tempfile::tempdir_in("/dev/shm").unwrap() } else { scratch() };
         let compression = if zstd { Compression::Zstd } else { Compression::None };
-        let options = Options { restrictions: Restrictions { threads, buffered }, compression, ..Options::default() };
+        let options = Options { restrictions: Restrictions { threads, buffered, direct: false }, compression, ..Options::default() };
         let (writer, go_on) = (Writer::create(directory.path(), options).unwrap(), AtomicBool::new(false));
         let earlier = [&stale[..stale.len() / PAGE * PAGE], &memory[..memory.len() / 2]].concat();
         writer.scan(&file_with(&earlier), &whole(&earlier), 3, &go_on).unwrap();

@@ -47,6 +47,8 @@ struct Side<'a> {
     /// Its answer, which every restore must give again.
     expected: String,
     reports: Vec<Value>,
+    /// Where this round's timelines go, but for the end of their names.
+    timelines: Option<String>,
 }
 
 pub fn measure(
@@ -60,7 +62,7 @@ pub fn measure(
     let start = |tool| -> Result<(f64, Side)> {
         let (time, mut sandbox) = seconds(|| testbed.start(tool, spec))?;
         let (has_gpu, expected) = (spec.0["linux"]["devices"].is_array(), sandbox.confirm("check")?);
-        Ok((time, Side { testbed, tool, has_gpu, sandbox, expected, reports: Vec::new() }))
+        Ok((time, Side { testbed, tool, has_gpu, sandbox, expected, reports: Vec::new(), timelines: None }))
     };
     let started = std::thread::scope(|scope| -> Result<_> {
         let stock = scope.spawn(|| start(Tool::Runsc));
@@ -80,6 +82,10 @@ pub fn measure(
     for (number, storage) in storages.iter().enumerate() {
         for (round, tool) in options.turns().filter(|(round, _)| *round > 0 || number == 0) {
             let side = &mut sides[usize::from(tool == Tool::Runsc)];
+            let name_in = |directory: &PathBuf| {
+                directory.join(format!("{name}-{number}-{tool:?}").to_lowercase()).display().to_string()
+            };
+            side.timelines = options.timelines.iter().filter(|_| round == options.rounds).map(name_in).next();
             // Watching costs processor time, so it is done in the round that does not count.
             let samples = match (round, tool) {
                 (0, Tool::Runsnap) => vec![(
@@ -124,10 +130,19 @@ impl Side<'_> {
 
     fn cycle(&mut self, storage: &Storage, image: &Path, flags: &[&str]) -> Result<Samples> {
         let (testbed, mut samples) = (self.testbed, Vec::new());
+        let timelines = self.timelines.take();
+        let flag_for = |verb| timelines.as_ref().map(|start| format!("--timeline={start}-{verb}.json"));
         let (checkpoint, until_suspended) = seconds(|| match self.tool {
-            Tool::Runsc => stock_checkpoint(&self.sandbox, image, storage, self.has_gpu, flags),
+            Tool::Runsc => {
+                let times = stock_checkpoint(&self.sandbox, image, storage, self.has_gpu, flags)?;
+                timelines
+                    .iter()
+                    .try_for_each(|start| std::fs::write(format!("{start}-checkpoint.json"), times.timeline()))?;
+                Ok(times.first_page)
+            }
             Tool::Runsnap => {
-                let report = self.sandbox.snapshot(image, flags)?;
+                let report =
+                    self.sandbox.snapshot(image, &[flags, flag_for("checkpoint").as_deref().as_slice()].concat())?;
                 samples.push(("written (% of the memory)", written_percent(&report)));
                 self.reports.push(report.clone());
                 Ok(["prepare", "suspend"].iter().filter_map(|phase| report["phases"][phase].as_f64()).sum())
@@ -139,20 +154,21 @@ impl Side<'_> {
             warm_free_memory(bytes_in(image))?;
         }
 
-        let flags = if self.tool == Tool::Runsc { vec![stock_restore_flag(storage)] } else { Vec::new() };
+        let flag =
+            if self.tool == Tool::Runsc { Some(stock_restore_flag(storage).into()) } else { flag_for("restore") };
         let began = Instant::now();
-        let mut restored = testbed.restore(self.tool, image, &self.sandbox.bundle, &flags)?;
-        let running = began.elapsed().as_secs_f64();
-        restored.confirm("result")?;
+        let flags: Vec<_> = flag.as_deref().into_iter().chain(["--detach"]).collect();
+        let mut restored = testbed.launch_restore(self.tool, image, &self.sandbox.bundle, &flags)?;
+        restored.confirm("result").map_err(|error| error.context(restored.errors()))?;
         let restore = began.elapsed().as_secs_f64();
-        self.sandbox = restored;
+        self.sandbox = restored.launched()?;
         succeed(testbed.command(Tool::Runsc, "wait").args(["--restore", &self.sandbox.id]))?;
         ensure!(self.sandbox.confirm("check")? == self.expected, "the workload's answer has changed");
         let own_work = [self.own_work()?, self.own_work()?, self.own_work()?];
 
         samples.push(("checkpoint (s)", checkpoint));
         samples.extend(self.has_gpu.then_some(("  until CUDA is suspended (s)", until_suspended)));
-        samples.extend([("restore to first result (s)", restore), ("  until the command returns (s)", running)]);
+        samples.push(("restore to first result (s)", restore));
         samples.push(("image (GB)", bytes_in(image) as f64 / 1e9));
         samples.extend(median(&own_work).map(|time| ("its own work, after a restore (ms)", time)));
         Ok(samples.into_iter().map(|(measure, sample)| (measure.into(), sample)).collect())
@@ -163,14 +179,33 @@ pub fn stock_restore_flag(storage: &Storage) -> &'static str {
     if storage.is_tmpfs { "--direct-io=off" } else { "--direct-io=on" }
 }
 
-/// Returns the seconds until its first page was written.
+/// What can be seen of a stock checkpoint from outside, in seconds from its start.
+pub struct StockTimes {
+    first_page: f64,
+    returned: f64,
+    synced: f64,
+}
+
+impl StockTimes {
+    fn timeline(&self) -> String {
+        let slice = |(track, name, start, end): (&str, &str, f64, f64)| serde_json::json!({"ph": "X", "pid": 1, "tid": 1, "cat": track, "name": name, "ts": start * 1e6, "dur": (end - start) * 1e6});
+        let Self { first_page, returned, synced } = *self;
+        let slices = [
+            ("CUDA", "checkpoint", 0.0, first_page),
+            ("storage", "write", first_page, returned),
+            ("sync", "sync", returned, synced),
+        ];
+        serde_json::json!({"traceEvents": slices.map(slice)}).to_string()
+    }
+}
+
 pub fn stock_checkpoint(
     sandbox: &Sandbox,
     image: &Path,
     storage: &Storage,
     has_gpu: bool,
     flags: &[&str],
-) -> Result<f64> {
+) -> Result<StockTimes> {
     let mut flags = [flags, &["--compression=none", "--exclude-committed-zero-pages"]].concat();
     flags.extend((!storage.is_tmpfs).then_some("--direct"));
     flags.extend(has_gpu.then_some(["--cuda-checkpoint-path", NVIDIA_TOOL]).into_iter().flatten());
@@ -184,11 +219,12 @@ pub fn stock_checkpoint(
     }
     let first_page = began.elapsed().as_secs_f64();
     ensure!(child.wait()?.success(), "runsc checkpoint failed");
-    storage::make_durable(image).map(|()| first_page)
+    let returned = began.elapsed().as_secs_f64();
+    storage::make_durable(image).map(|()| StockTimes { first_page, returned, synced: began.elapsed().as_secs_f64() })
 }
 
 /// The most that all processes of `program` had resident together during `work`, in MiB.
-fn peak_memory<T>(program: &Path, work: impl FnOnce() -> Result<T>) -> Result<f64> {
+pub fn peak_memory<T>(program: &Path, work: impl FnOnce() -> Result<T>) -> Result<f64> {
     let resident_pages = |process: &PathBuf| -> Option<f64> {
         (process.join("exe").read_link().ok()? == program).then_some(())?;
         std::fs::read_to_string(process.join("statm")).ok()?.split(' ').nth(1)?.parse().ok()

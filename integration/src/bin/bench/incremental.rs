@@ -33,7 +33,7 @@ pub fn pause(testbed: &Testbed, options: &Options, storage: &Storage, table: &mu
     Ok(())
 }
 
-fn cold_restore(testbed: &Testbed, image: &Path, original: &Sandbox) -> Result<f64> {
+pub fn cold_restore(testbed: &Testbed, image: &Path, original: &Sandbox) -> Result<f64> {
     storage::make_cold(image)?;
     warm_free_memory(bytes_in(image))?;
     let restore = || {

@@ -1,8 +1,11 @@
 //! Measures runsnap beside stock runsc. docs/performance.md explains the method.
 
+mod crowd;
 mod cycle;
 mod driver;
 mod incremental;
+mod overheads;
+mod remote;
 mod shapes;
 mod storage;
 mod table;
@@ -33,6 +36,20 @@ enum Scenario {
     Compression,
     /// Eight restores at once
     Clones,
+    /// A sandbox of 64 MiB
+    Small,
+    /// dense at a tenth of its size and in full
+    Scale,
+    /// dense through plain runsc's hook, and a verb that is only passed on
+    Wrapping,
+    /// Sixteen checkpoints at once, and a restore during four
+    Crowd,
+    /// push and pull beside rclone, with a local S3 server
+    Transfer,
+    /// Restores from a URL over a slow link
+    Url,
+    /// A quarter of dense on an rclone mount
+    Fuse,
     /// 8 GiB of random GPU memory and 4 GiB of host memory
     GpuDense,
     /// A 3-billion-parameter Llama in PyTorch
@@ -55,6 +72,9 @@ pub struct Options {
     /// MiB of host memory in dense and gpu-dense; the other sizes follow from it
     #[arg(long, default_value_t = 4096)]
     size: u64,
+    /// MiB of GPU memory in gpu-dense; by default twice --size
+    #[arg(long)]
+    gpu_size: Option<u64>,
     /// In dense, gpu-dense and llm, also take a child after a restore and a 1% change
     #[arg(long)]
     children: bool,
@@ -67,6 +87,9 @@ pub struct Options {
     /// A Python with torch and transformers, under /usr or /opt
     #[arg(long, default_value = "/usr/bin/python3")]
     python: String,
+    /// Keep the timelines of the last round of dense, gpu-dense and llm here
+    #[arg(long, value_name = "DIR")]
+    timelines: Option<PathBuf>,
     /// Write the JSON here instead of after the table
     #[arg(long)]
     json: Option<PathBuf>,
@@ -114,9 +137,19 @@ fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &
         Scenario::Lineage => return on_each(incremental::lineage),
         Scenario::Compression => return on_each(incremental::compression),
         Scenario::Clones => return on_each(incremental::clones),
+        Scenario::Scale => return on_each(overheads::scale),
+        Scenario::Wrapping => return on_each(overheads::wrapping),
+        Scenario::Crowd => return on_each(crowd::checkpoints).and_then(|()| on_each(crowd::restore_among_checkpoints)),
+        Scenario::Transfer => return on_each(remote::transfer),
+        Scenario::Url => return on_each(remote::restore_from_url),
+        Scenario::Fuse => return remote::fuse(&testbed, options, table),
+        Scenario::Small => ("small", Spec::workload("--dense 64")),
         Scenario::Driver => return driver::measure(&testbed, options, table),
         Scenario::Dense => ("dense", Spec::workload(&format!("--dense {size}"))),
-        Scenario::GpuDense => ("gpu-dense", on_gpu(Spec::workload(&format!("--dense {size} --gpu {}", 2 * size)))?),
+        Scenario::GpuDense => (
+            "gpu-dense",
+            on_gpu(Spec::workload(&format!("--dense {size} --gpu {}", options.gpu_size.unwrap_or(2 * size))))?,
+        ),
         Scenario::Llm => ("llm", on_gpu(llm(&testbed.path("llm.py"), &options.python)?)?),
     };
     cycle::measure(&testbed, options, name, &spec, storages, table)

@@ -73,10 +73,10 @@ impl Table {
 impl fmt::Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let mut line = |[workload, storage, measure, stock, ours, ratio]: [&str; 6]| {
-            writeln!(out, "{workload:<10} {storage:<14} {measure:<46} {stock:>9} {ours:>9} {ratio:>7}")
+            writeln!(out, "{workload:<10} {storage:<14} {measure:<58} {stock:>9} {ours:>9} {ratio:>7}")
         };
         line(["workload", "storage", "measure (median)", "stock", "runsnap", "ratio"])?;
-        let show = |number: Option<f64>, suffix| number.map_or(String::new(), |number| format!("{number:.2}{suffix}"));
+        let show = |number: Option<f64>, suffix| number.map_or(String::new(), |number| format!("{number:.3}{suffix}"));
         self.rows.iter().try_for_each(|row| {
             let (stock, ours) = (show(median(&row.stock), ""), show(median(&row.runsnap), ""));
             line([&row.workload, &row.storage, &row.measure, &stock, &ours, &show(row.ratio(), "x")])

@@ -2,10 +2,11 @@
 //! `ready`, and then answers one line for each command on standard input:
 //!
 //! - `result`, `check`: `ok` and a checksum if all its memory is intact, otherwise `corrupt`
-//! - `peek`: the same for the last page alone
+//! - `peek`, `tenth`: the same for the last page alone, and for a tenth of the random memory
 //! - `mutate N`: rewrites N percent of each region
 //! - `count`: how often its ticker has run
 //! - `stall`: the ticker's longest gap since the last `stall`, in seconds
+//! - `save checkpoint`, `save fscheckpoint`: starts one itself, and says how it has ended
 //! - `exit N`
 
 mod churn;
@@ -136,6 +137,7 @@ impl Workload {
         Ok(match line.split_once(' ').unwrap_or((line, "")) {
             ("result" | "check", _) => verdict(self.check()?),
             ("peek", _) => verdict(self.regions.last().and_then(Region::check_last_page)),
+            ("tenth", _) => verdict(self.regions.last().and_then(Region::check_tenth)),
             ("mutate", percent) => {
                 let percent = percent.parse()?;
                 self.regions.iter_mut().for_each(|region| region.rewrite(percent));
@@ -146,6 +148,12 @@ impl Workload {
                 // Lets the ticker see the end of a gap that has only just ended.
                 std::thread::sleep(Duration::from_millis(20));
                 (LONGEST_GAP_MICROSECONDS.swap(0, Relaxed) as f64 / 1e6).to_string()
+            }
+            ("save", kind) => {
+                let mut trigger =
+                    std::fs::File::options().read(true).write(true).open(format!("/proc/gvisor/{kind}"))?;
+                std::io::Write::write_all(&mut trigger, b"1")?;
+                std::io::read_to_string(trigger)?.trim().into()
             }
             ("exit", status) => std::process::exit(status.parse()?),
             _ => bail!("unknown command {line:?}"),

@@ -31,12 +31,13 @@ pub struct Region {
     memory: MmapMut,
     sum: u64,
     last_page_sum: u64,
+    tenth_sum: u64,
 }
 
 impl Region {
     /// Every page is touched; those that are not `random` hold zeros.
     pub fn new(len: usize, random: impl Fn(usize) -> bool) -> Result<Self> {
-        let mut region = Self { memory: MmapMut::map_anon(len)?, sum: 0, last_page_sum: 0 };
+        let mut region = Self { memory: MmapMut::map_anon(len)?, sum: 0, last_page_sum: 0, tenth_sum: 0 };
         for (number, page) in region.memory.chunks_mut(PAGE).enumerate() {
             if random(number) { fill(page, fresh_seed()) } else { std::hint::black_box(page).fill(0) }
         }
@@ -53,6 +54,16 @@ impl Region {
 
     fn remember(&mut self) {
         (self.sum, self.last_page_sum) = (checksum(&self.memory), checksum(self.last_page()));
+        self.tenth_sum = checksum(self.tenth());
+    }
+
+    /// From the middle, which a restore that goes in order reaches late from either end.
+    fn tenth(&self) -> &[u8] {
+        &self.memory[self.memory.len() / 2..][..self.memory.len() / 10]
+    }
+
+    pub fn check_tenth(&self) -> Option<u64> {
+        Some(checksum(self.tenth())).filter(|sum| *sum == self.tenth_sum)
     }
 
     fn last_page(&self) -> &[u8] {

@@ -174,6 +174,32 @@ pub fn sigterm(trial: &mut Trial) -> &'static str {
 
 pub fn sigkill_and_resume(trial: &mut Trial) -> &'static str {
     let attempt = interrupted(trial, Signal::SIGKILL);
+    resume_and_judge(trial, attempt)
+}
+
+/// For a millisecond or two, the sentry crashes if a call of its fails.
+pub fn signal_while_opening(trial: &mut Trial) -> &'static str {
+    let mut attempt = Attempt::plain(trial);
+    let (gofer, id) = (attempt.catch(true), attempt.command.id());
+    let is_served = || {
+        files_in(Path::new(&format!("/proc/{id}/task"))).iter().any(|thread| lines(&thread.join("comm")) == ["gofer"])
+    };
+    while !is_served() && attempt.is_running() {}
+    std::thread::sleep(std::time::Duration::from_micros(trial.dice.u64(..2000)));
+    let victims = [
+        (Some(id), Signal::SIGKILL),
+        (Some(id), Signal::SIGKILL),
+        (Some(id), Signal::SIGTERM),
+        (gofer, Signal::SIGKILL),
+    ];
+    if let Some((Some(pid), kind)) = trial.dice.choice(victims).filter(|_| attempt.is_running()) {
+        signal(pid, kind);
+    }
+    exit_code(&mut attempt.command);
+    resume_and_judge(trial, attempt)
+}
+
+fn resume_and_judge(trial: &mut Trial, attempt: Attempt) -> &'static str {
     // With nothing to put right, this is runsc's complaint that the container is not paused.
     let outcome = trial.subject.sandbox.verb(Tool::Runsnap, "resume");
     assert!(outcome.as_ref().err().is_none_or(|error| error.to_string().contains("cannot resume")), "{outcome:?}");

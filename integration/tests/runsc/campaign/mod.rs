@@ -19,7 +19,7 @@ use crate::support::*;
 /// Returns how the fault came out.
 type Fault = fn(&mut Trial) -> &'static str;
 
-const FAULTS: [(&str, Fault); 20] = [
+const FAULTS: [(&str, Fault); 21] = [
     ("full disk", at_checkpoint::full_disk),
     ("I/O error and power cut", at_checkpoint::power_cut),
     ("frozen storage", at_checkpoint::frozen_storage),
@@ -30,6 +30,7 @@ const FAULTS: [(&str, Fault); 20] = [
     ("SIGTERM", at_checkpoint::sigterm),
     ("SIGKILL, then resume", at_checkpoint::sigkill_and_resume),
     ("SIGKILL, then checkpoint", at_checkpoint::sigkill_and_checkpoint),
+    ("signal as the files open", at_checkpoint::signal_while_opening),
     ("file cut", at_restore::cut),
     ("file emptied", at_restore::emptied),
     ("bit flipped", at_restore::flipped),
@@ -112,8 +113,10 @@ fn no_fault_loses_the_workload_serves_a_bad_byte_or_hangs() {
         Subject::start(&testbed, "gpu", &gpu_spec(&testbed, "--dense 16 --fake-gpu 48", KNOWN_DRIVER), vec![TOGGLE]),
     ];
     let mut counts = BTreeMap::<_, BTreeMap<_, u32>>::new();
-    for number in 0..setting("RUNSNAP_FAULTS", 40) {
-        let (mut dice, (name, fault)) = (Rng::with_seed(seed << 32 | number), FAULTS[number as usize % FAULTS.len()]);
+    let only = std::env::var("RUNSNAP_FAULT_KIND").unwrap_or_default();
+    let faults: Vec<_> = FAULTS.into_iter().filter(|(name, _)| name.contains(&only)).collect();
+    for number in 0..setting("RUNSNAP_FAULTS", 42) {
+        let (mut dice, (name, fault)) = (Rng::with_seed(seed << 32 | number), faults[number as usize % faults.len()]);
         let subject = &mut subjects[usize::from(dice.bool())];
         println!("fault {number} of seed {seed}: {name}, on {}", subject.reference.display());
         let mut trial = Trial { testbed: &testbed, subject, dice };

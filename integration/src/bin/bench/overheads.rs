@@ -1,0 +1,61 @@
+//! How the costs grow with the size, and what standing in front of runsc costs.
+
+use anyhow::Result;
+use runsnap_integration::{Spec, Testbed, Tool, succeed};
+
+use crate::Options;
+use crate::cycle::{peak_memory, seconds};
+use crate::incremental::cold_restore;
+use crate::storage::{self, Storage};
+use crate::table::Table;
+
+/// The whole size takes the stock column and a tenth the other, so the ratio is the growth.
+pub fn scale(testbed: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
+    let image = storage.path("image");
+    for (round, side) in options.turns() {
+        let size = if side == Tool::Runsc { options.size } else { options.size / 10 };
+        let sandbox = testbed.start(Tool::Runsnap, &Spec::workload(&format!("--dense {size}")))?;
+        let cycle = || Ok([seconds(|| sandbox.snapshot(&image, &[]))?.0, cold_restore(testbed, &image, &sandbox)?]);
+        let mut add = |measure, sample| {
+            table.add(["dense", &storage.name, &format!("whole against a tenth: {measure}")], side, sample)
+        };
+        if round == 0 {
+            add("peak memory (MiB)", peak_memory(&testbed.runsnap, cycle)?);
+        } else {
+            ["checkpoint (s)", "restore (s)"].into_iter().zip(cycle()?).for_each(|(measure, time)| add(measure, time));
+        }
+        storage::remove(&image)?;
+    }
+    Ok(())
+}
+
+pub fn wrapping(_: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
+    let (mut testbed, image) = (Testbed::new()?, storage.path("image"));
+    testbed.use_own_runsc()?;
+    succeed(&mut testbed.command(Tool::Runsnap, "setup"))?;
+    for (round, tool) in options.turns() {
+        let sandbox = testbed.start(Tool::Runsc, &Spec::workload(&format!("--dense {}", options.size)))?;
+        succeed(testbed.command(Tool::Runsnap, "prepare").arg(&image))?;
+        let (checkpoint, _) = seconds(|| succeed(&mut sandbox.checkpoint_command(tool, &image, &[])))?;
+        storage::make_cold(&image)?;
+        crate::cycle::warm_free_memory(options.size << 20)?;
+        let (restore, _clone) = seconds(|| {
+            testbed
+                .restore(tool, &image, &sandbox.bundle, &[])
+                .and_then(|mut clone| clone.confirm("result").map(|_| clone))
+        })?;
+        for (measure, time) in [("checkpoint", checkpoint), ("restore", restore)].into_iter().filter(|_| round > 0) {
+            table.add(["dense", &storage.name, &format!("plain hook against runsnap: {measure} (s)")], tool, time);
+        }
+        storage::remove(&image)?;
+    }
+    let sandbox = testbed.start(Tool::Runsc, &Spec::workload(""))?;
+    for (_, tool) in (0..10).flat_map(|_| options.turns()) {
+        table.add(
+            ["", "", "`state`, which is only passed on (ms)"],
+            tool,
+            1e3 * seconds(|| sandbox.verb(tool, "state"))?.0,
+        );
+    }
+    Ok(())
+}

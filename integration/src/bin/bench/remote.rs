@@ -1,0 +1,158 @@
+//! Object storage, with a real S3 server on this machine.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use runsnap_integration::{Link, Proxy, S3, Sandbox, Spec, Testbed, Tool, bytes_in, succeed};
+
+use crate::Options;
+use crate::cycle::{seconds, warm_free_memory};
+use crate::storage::{self, Storage};
+use crate::table::Table;
+
+const DELAY: Duration = Duration::from_millis(20);
+const LINKS: [f64; 2] = [50e6, 125e6];
+
+fn testbed_at(port: u16) -> Result<Testbed> {
+    let mut testbed = Testbed::new()?;
+    testbed.s3_port = Some(port);
+    Ok(testbed)
+}
+
+fn start<'a>(testbed: &'a Testbed, options: &Options) -> Result<Sandbox<'a>> {
+    testbed.start(Tool::Runsnap, &Spec::workload(&format!("--dense {}", options.size / 4)))
+}
+
+fn answer_from<'a>(
+    testbed: &'a Testbed,
+    tool: Tool,
+    image: &Path,
+    original: &Sandbox,
+    flags: &[&str],
+    question: &str,
+) -> Result<Sandbox<'a>> {
+    testbed.restore(tool, image, &original.bundle, flags).and_then(|mut clone| clone.confirm(question).map(|_| clone))
+}
+
+/// rclone takes the stock column. Its download is synced, as ours is.
+pub fn transfer(_: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
+    let s3 = S3::start()?;
+    let (testbed, [image, child, copy]) =
+        (testbed_at(s3.port)?, ["image", "child", "far/copy"].map(|name| storage.path(name)));
+    let mut sandbox = start(&testbed, options)?;
+    sandbox.snapshot(&image, &["--leave-running"])?;
+    for (round, tool) in options.turns() {
+        let key = format!("bucket/{round}-{tool:?}/image");
+        let [push, pull] = match tool {
+            Tool::Runsc => {
+                [[image.display().to_string(), format!("s3:{key}")], [format!("s3:{key}"), copy.display().to_string()]]
+            }
+            Tool::Runsnap => [
+                [image.display().to_string(), format!("s3://{key}")],
+                [format!("s3://{key}"), copy.display().to_string()],
+            ],
+        };
+        for (verb, places) in [("push", push), ("pull", pull)] {
+            storage::make_cold(&image)?;
+            nix::unistd::sync();
+            let (time, _) = seconds(|| match tool {
+                Tool::Runsc => succeed(s3.rclone().arg("copy").args(places))
+                    .and_then(|_| if copy.exists() { storage::make_durable(&copy) } else { Ok(()) }),
+                Tool::Runsnap => succeed(testbed.command(tool, verb).args(places)).map(drop),
+            })?;
+            (round > 0)
+                .then(|| table.add(["dense/4", &storage.name, &format!("rclone copy against {verb} (s)")], tool, time));
+        }
+        storage::remove(&copy)?;
+    }
+    sandbox.confirm("mutate 1")?;
+    sandbox.snapshot(&child, &[&format!("--parent={}", image.display())])?;
+    let proxy = Proxy::start(s3.port, Link::default())?;
+    succeed(testbed_at(proxy.port)?.command(Tool::Runsnap, "push").arg(&child).arg("s3://bucket/1-Runsnap/child"))?;
+    let share = 100.0 * proxy.uploaded() as f64 / bytes_in(&child) as f64;
+    table.add(["dense/4", &storage.name, "push of a child after a 1% change: sent (%)"], Tool::Runsnap, share);
+    storage::remove(&child).and_then(|()| storage::remove(&image))
+}
+
+pub fn restore_from_url(_: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
+    let s3 = S3::start()?;
+    let proxy = Proxy::start(s3.port, Link::default())?;
+    let (testbed, image, url) = (testbed_at(proxy.port)?, storage.path("image"), Path::new("s3://bucket/image"));
+    let original = start(&testbed, options)?;
+    original.snapshot(&image, &[])?;
+    succeed(testbed.command(Tool::Runsnap, "push").args([&image, url]))?;
+    let bytes = bytes_in(&image);
+    storage::remove(&image)?;
+    for (speed, round) in LINKS.into_iter().flat_map(|speed| (0..options.rounds).map(move |round| (speed, round))) {
+        proxy.set(Link { delay: DELAY, bytes_per_second: Some(speed), fault: None });
+        let link = format!("{} MB/s", speed / 1e6);
+        let mut add = |measure, tool, time| table.add(["dense/4", &link, measure], tool, time);
+        let (whole, tenth) = (
+            "the link's time against a restore from the URL (s)",
+            "a tenth: pull and restore against from the URL (s)",
+        );
+        add(whole, Tool::Runsc, bytes as f64 / speed);
+        add(whole, Tool::Runsnap, seconds(|| answer_from(&testbed, Tool::Runsnap, url, &original, &[], "result"))?.0);
+        let pull_and_restore = || {
+            succeed(testbed.command(Tool::Runsnap, "pull").args([url, &image]))?;
+            answer_from(&testbed, Tool::Runsnap, &image, &original, &[], "tenth")
+        };
+        for tool in if round % 2 == 0 { [Tool::Runsc, Tool::Runsnap] } else { [Tool::Runsnap, Tool::Runsc] } {
+            let (time, _) = if tool == Tool::Runsc {
+                seconds(pull_and_restore)
+            } else {
+                seconds(|| answer_from(&testbed, tool, url, &original, &[], "tenth"))
+            }?;
+            add(tenth, tool, time);
+        }
+        storage::remove(&image)?;
+    }
+    Ok(())
+}
+
+/// Stock runs with and without O_DIRECT, and its better time of each round counts. A mode that
+/// fails there does not. Each restore gets a new mount, so that it is cold.
+pub fn fuse(testbed: &Testbed, options: &Options, table: &mut Table) -> Result<()> {
+    let (s3, point) = (S3::start()?, testbed.path("mount"));
+    for (round, tool) in options.turns() {
+        let modes: &[[&str; 2]] = match tool {
+            Tool::Runsc => &[["--direct=false", "--direct-io=off"], ["--direct", "--direct-io=on"]],
+            Tool::Runsnap => &[["--compression=auto", "--background"]],
+        };
+        let mut best = [f64::INFINITY; 2];
+        for (number, [saving, _]) in modes.iter().enumerate() {
+            let (sandbox, image) = (start(testbed, options)?, point.join(format!("{round}-{tool:?}-{number}")));
+            let mount = s3.mount(&point, &[])?;
+            nix::unistd::sync();
+            let save = || {
+                succeed(&mut sandbox.checkpoint_command(tool, &image, &[saving]))
+                    .and_then(|_| if tool == Tool::Runsc { storage::make_durable(&image) } else { Ok(()) })
+            };
+            let Ok((checkpoint, ())) = seconds(save).inspect_err(|error| eprintln!("{saving} fails: {error}")) else {
+                continue;
+            };
+            best[0] = best[0].min(checkpoint);
+            drop(mount);
+            let _mount = s3.mount(&point, &[])?;
+            nix::unistd::sync();
+            // Stock can also read either way what it wrote in one.
+            for flag in modes.iter().map(|[_, flag]| flag) {
+                storage::make_cold(&image)?;
+                warm_free_memory(options.size << 18)?;
+                let restore = seconds(|| answer_from(testbed, tool, &image, &sandbox, &[flag], "result"));
+                best[1] = best[1].min(
+                    restore
+                        .inspect_err(|error| eprintln!("{flag} fails: {error}"))
+                        .map_or(f64::INFINITY, |(time, _)| time),
+                );
+            }
+        }
+        for (measure, time) in
+            ["checkpoint (s)", "restore to first result (s)"].into_iter().zip(best).filter(|_| round > 0)
+        {
+            table.add(["dense/4", "rclone mount", measure], tool, time);
+        }
+    }
+    Ok(())
+}

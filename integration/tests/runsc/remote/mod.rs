@@ -1,0 +1,76 @@
+//! Object storage, against a real S3 server behind a link of our own.
+
+mod fuse;
+mod restoring;
+mod transfers;
+
+use std::path::Path;
+use std::process::Command;
+use std::sync::{Arc, Mutex, Weak};
+
+use runsnap_integration::{Fault, Link, Proxy, S3, Testbed, Tool, succeed};
+
+use crate::support::*;
+
+struct Cloud {
+    testbed: Testbed,
+    proxy: Proxy,
+    s3: Arc<S3>,
+}
+
+impl Cloud {
+    /// Tests that run at the same time share the server, each under a prefix of its own.
+    fn new() -> Self {
+        static SERVER: Mutex<Weak<S3>> = Mutex::new(Weak::new());
+        let mut shared = SERVER.lock().unwrap();
+        let s3 = shared.upgrade().unwrap_or_else(|| Arc::new(S3::start().unwrap()));
+        *shared = Arc::downgrade(&s3);
+        let (mut testbed, proxy) = (testbed(), Proxy::start(s3.port, Link::default()).unwrap());
+        testbed.s3_port = Some(proxy.port);
+        Self { testbed, proxy, s3 }
+    }
+
+    fn key(&self, name: &str) -> String {
+        format!("bucket/{}/{name}", self.testbed.path("").file_name().unwrap().display())
+    }
+
+    fn url(&self, name: &str) -> String {
+        format!("s3://{}", self.key(name))
+    }
+
+    fn push(&self, directory: &Path, name: &str) -> Command {
+        let mut command = self.testbed.command(Tool::Runsnap, "push");
+        command.arg(directory).arg(self.url(name));
+        command
+    }
+
+    fn pull(&self, name: &str, directory: &Path) -> Command {
+        let mut command = self.testbed.command(Tool::Runsnap, "pull");
+        command.arg(self.url(name)).arg(directory);
+        command
+    }
+
+    /// Replaces one object with a file, behind runsnap's back.
+    fn overwrite(&self, name: &str, file: &Path) {
+        let target = format!("s3:{}/{}", self.key(name), file.file_name().unwrap().display());
+        succeed(self.s3.rclone().args(["copyto", "--ignore-times"]).arg(file).arg(target)).unwrap();
+    }
+
+    fn spoil(&self, choose: impl FnMut(&str) -> Option<Fault> + Send + 'static) {
+        self.proxy.set(Link { fault: Some(Box::new(choose)), ..Link::default() });
+    }
+
+    /// Every third request meets one of the faults that pass.
+    fn spoil_often(&self) {
+        let faults = [
+            Fault::Status(503),
+            Fault::CutAfter(0),
+            Fault::Status(429),
+            Fault::CutAfter(700_000),
+            Fault::Dropped,
+            Fault::Status(500),
+        ];
+        let mut faults = faults.into_iter().cycle().flat_map(|fault| [None, None, Some(fault)]);
+        self.spoil(move |_| faults.next()?);
+    }
+}

@@ -1,0 +1,89 @@
+//! Who else is checkpointing or restoring on this host, with no daemon to ask.
+//!
+//! Each process locks one byte of a shared file, in the rows of its role. The kernel frees the seat
+//! when the process ends, and nobody ever waits for a lock.
+
+use std::fs::{DirBuilder, File};
+use std::ops::Range;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::sys::locks;
+
+const SEATS_PER_ROLE: u64 = 4096;
+const RECOUNT_INTERVAL: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy)]
+pub enum Role {
+    Checkpoint,
+    /// A restore's gofer.
+    Restore,
+    /// Its command, which is there from before the sandbox boots.
+    Start,
+}
+
+impl Role {
+    fn seats(self) -> Range<u64> {
+        self as u64 * SEATS_PER_ROLE..(self as u64 + 1) * SEATS_PER_ROLE
+    }
+}
+
+/// The default is a process that takes itself to be alone.
+#[derive(Default)]
+pub struct Seat {
+    file: Option<File>,
+    last_count: Mutex<Option<(Instant, [usize; 3])>>,
+}
+
+impl Seat {
+    pub fn take(role: Role) -> Self {
+        crate::settings::state_directory().map(|directory| Self::take_in(&directory, role)).unwrap_or_default()
+    }
+
+    fn take_in(directory: &Path, role: Role) -> Self {
+        let _ = DirBuilder::new().recursive(true).mode(0o711).create(directory);
+        let file = File::options().append(true).create(true).mode(0o600).open(directory.join("seats")).ok();
+        let file = file.filter(|file| role.seats().any(|seat| locks::try_lock(file, &(seat..seat + 1))));
+        Self { file, last_count: Mutex::default() }
+    }
+
+    pub fn others(&self, role: Role) -> usize {
+        let (Some(file), mut last) = (&self.file, self.last_count.lock()) else { return 0 };
+        let fresh = last.filter(|(time, _)| time.elapsed() < RECOUNT_INTERVAL);
+        let recount =
+            || (Instant::now(), [Role::Checkpoint, Role::Restore, Role::Start].map(|role| count(file, role.seats())));
+        last.insert(fresh.unwrap_or_else(recount)).1[role as usize]
+    }
+}
+
+fn count(file: &File, seats: Range<u64>) -> usize {
+    let (mut unsearched, mut count) = (vec![seats], 0);
+    while let Some(seats) = unsearched.pop() {
+        if let Some(taken) = locks::other_holder(file, &seats).filter(|taken| seats.contains(taken)) {
+            unsearched.extend([seats.start..taken, taken + 1..seats.end]);
+            count += 1;
+        }
+    }
+    count
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn seats_are_counted_by_role_and_freed() {
+        let directory = tempfile::tempdir().unwrap();
+        let take = |role| Seat::take_in(directory.path(), role);
+        let mut seats: Vec<_> = [Role::Checkpoint, Role::Restore, Role::Checkpoint, Role::Checkpoint].map(take).into();
+        let counts = |seat: &Seat| [seat.others(Role::Checkpoint), seat.others(Role::Restore)];
+        assert_eq!([counts(&seats[0]), counts(&seats[1])], [[2, 1], [3, 0]]);
+        seats.drain(1..3);
+        std::thread::sleep(2 * RECOUNT_INTERVAL);
+        assert_eq!(counts(&seats[0]), [1, 0]);
+        assert_eq!(counts(&Seat::take_in("/proc/nowhere".as_ref(), Role::Restore)), [0, 0]);
+    }
+}

@@ -1,0 +1,226 @@
+//! Requests to one prefix of a bucket, as blocking calls, with retries and errors that say what to do.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
+use object_store::path::Path as Key;
+use object_store::{
+    BackoffConfig, ClientOptions, Error, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
+};
+use tokio::runtime::{Builder, Runtime};
+
+use super::{Access, Address};
+use crate::error::Damage;
+use crate::store::MANIFEST_FILE;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(50);
+const LAST_BACKOFF: Duration = Duration::from_secs(4);
+/// The library's own, which take a few seconds in all.
+const QUICK_RETRIES: usize = 5;
+
+/// Its threads only drive the connections.
+static NETWORK: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
+    Builder::new_multi_thread().worker_threads(crate::sys::cores().min(8)).thread_name("network").enable_all().build()
+});
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Use {
+    Download,
+    Upload,
+}
+
+pub struct Bucket {
+    pub address: Address,
+    pub store: Arc<dyn ObjectStore>,
+    access: Access,
+    runtime: &'static Runtime,
+    /// How long a request is tried again, once the server has ever answered.
+    patience: Duration,
+    has_answered: AtomicBool,
+}
+
+impl Bucket {
+    pub fn connect(address: Address, access: &Access, purpose: Use) -> Result<Self> {
+        let runtime = NETWORK.as_ref().map_err(|error| anyhow!("cannot start threads: {error}"))?;
+        let patience = crate::watchdog::limit()?;
+        // A download shows its progress byte by byte. An upload is silent until its part is in.
+        let silence = if purpose == Use::Download { patience / 4 } else { patience };
+        let options = ClientOptions::new().with_timeout_disabled().with_read_timeout(silence);
+        let backoff = BackoffConfig { init_backoff: FIRST_BACKOFF, max_backoff: LAST_BACKOFF, base: 2.0 };
+        let store = access.client(
+            &address,
+            options,
+            RetryConfig { backoff, max_retries: QUICK_RETRIES, retry_timeout: patience / 2 },
+        )?;
+        Ok(Self { address, store, access: access.clone(), runtime, patience, has_answered: AtomicBool::new(false) })
+    }
+
+    pub fn key(&self, name: &str) -> Key {
+        self.address.prefix.clone().join(name)
+    }
+
+    pub fn url(&self) -> PathBuf {
+        self.address.to_string().into()
+    }
+
+    /// Runs on the calling thread, which may belong to another runtime.
+    pub fn wait<T>(&self, work: impl Future<Output = T>) -> T {
+        let _context = self.runtime.enter();
+        futures_executor::block_on(tokio::task::coop::unconstrained(work))
+    }
+
+    /// For requests that may be repeated.
+    pub async fn persist<T>(&self, mut request: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
+        let (mut failing_since, mut backoff) = (None, FIRST_BACKOFF);
+        loop {
+            let outcome = request().await;
+            crate::watchdog::note_progress();
+            let may_pass = |error: &Error| matches!(error, Error::Generic { .. }) && !is_refusal(&error.to_string());
+            let is_worth_it = self.has_answered.load(Relaxed)
+                && failing_since.get_or_insert_with(Instant::now).elapsed() < self.patience / 2;
+            if !outcome.as_ref().is_err_and(may_pass) {
+                self.has_answered.store(true, Relaxed);
+                return outcome;
+            } else if !is_worth_it {
+                return outcome;
+            }
+            tokio::time::sleep(backoff).await;
+            backoff = LAST_BACKOFF.min(2 * backoff);
+        }
+    }
+
+    /// `name` is the object that the request was for.
+    pub fn explain(&self, name: &str, error: Error) -> anyhow::Error {
+        let (address, text) = (&self.address, error.to_string());
+        let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map_or("", |(code, _)| code);
+        let shown = self.access.censor(text.split('<').next().unwrap_or("").trim_end());
+        let code = self.access.censor(&code.chars().take(60).collect::<String>());
+        match error {
+            _ if ["NoSuchBucket", "ContainerNotFound"].contains(&code.as_str()) => {
+                anyhow!("there is no bucket {:?}; create it, or check the URL and the endpoint", address.bucket)
+            }
+            Error::NotFound { .. } if name == MANIFEST_FILE => {
+                anyhow!(
+                    "{address} is not a snapshot: it has no {MANIFEST_FILE}, which a push writes last; check the URL or push again"
+                )
+            }
+            Error::NotFound { .. } => Damage::new(&self.url().join(name), 0, "it is missing").into(),
+            _ if matches!(status(&text), Some(401 | 403))
+                || matches!(error, Error::PermissionDenied { .. } | Error::Unauthenticated { .. }) =>
+            {
+                anyhow!(
+                    "the credentials were refused for {address} ({}); check {}, and what they are allowed",
+                    if code.is_empty() { "no reason given" } else { &code },
+                    Access::remedy(address.provider)
+                )
+            }
+            _ if code == "InvalidRange" => Damage::new(&self.url().join(name), 0, "it ends early").into(),
+            _ => anyhow!(
+                "a request for {address}/{name} has failed: {shown} {code}; check the endpoint, the region and the network, and try again"
+            ),
+        }
+    }
+
+    /// A whole object, unless it is longer than `limit`.
+    pub async fn get(&self, name: &str, limit: u64) -> Result<Option<Bytes>, Error> {
+        self.persist(async || {
+            let object = self.store.get(&self.key(name)).await?;
+            if object.meta.size > limit { Ok(None) } else { object.bytes().await.map(Some) }
+        })
+        .await
+    }
+
+    /// Gives a range of an object of length `len` to `take`, in order. After a failure it goes on where it was.
+    pub async fn stream(
+        &self,
+        name: &str,
+        len: u64,
+        mut range: Range<u64>,
+        mut take: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        while !range.is_empty() {
+            let request = async || {
+                let start = range.start;
+                let object =
+                    self.store.get_opts(&self.key(name), GetOptions::new().with_range(Some(range.clone()))).await?;
+                if object.meta.size != len {
+                    return Ok(Err(wrong_length(self.url().join(name), object.meta.size, len).into()));
+                }
+                let (mut body, mut failure) = (object.into_stream(), None);
+                while failure.is_none()
+                    && let Some(piece) = body.next().await
+                {
+                    match piece {
+                        Ok(piece) => {
+                            let piece = &piece[..piece.len().min((range.end - range.start) as usize)];
+                            if let Err(error) = take(piece) {
+                                return Ok(Err(error));
+                            }
+                            range.start += piece.len() as u64;
+                            crate::watchdog::note_progress();
+                        }
+                        Err(error) => failure = Some(error),
+                    }
+                }
+                // Any progress starts the patience anew.
+                let empty = || Error::Generic { store: "network", source: "the reply was empty".into() };
+                if range.start > start { Ok(Ok(())) } else { Err(failure.unwrap_or_else(empty)) }
+            };
+            self.persist(request).await.map_err(|error| self.explain(name, error))??;
+        }
+        Ok(())
+    }
+
+    /// Writes an object unless it exists. Says whether it now holds these bytes, as after a lost reply.
+    pub async fn create(&self, name: &str, bytes: Bytes) -> Result<bool> {
+        let outcome = match self
+            .persist(async || self.store.put_opts(&self.key(name), bytes.clone().into(), PutMode::Create.into()).await)
+            .await
+        {
+            Err(Error::AlreadyExists { .. } | Error::Precondition { .. }) => self.holds(name, &bytes).await,
+            outcome => outcome.map(|_| true),
+        };
+        outcome.map_err(|error| self.explain(name, error))
+    }
+
+    pub async fn holds(&self, name: &str, bytes: &[u8]) -> Result<bool, Error> {
+        Ok(self.get(name, bytes.len() as u64).await?.is_some_and(|found| found == bytes))
+    }
+
+    /// The lengths of the objects directly under our prefix, by name.
+    pub async fn list(&self) -> Result<HashMap<String, u64>, Error> {
+        let listing = self.persist(async || self.store.list_with_delimiter(Some(&self.address.prefix)).await).await?;
+        Ok(listing
+            .objects
+            .iter()
+            .filter_map(|object| Some((object.location.filename()?.to_owned(), object.size)))
+            .collect())
+    }
+
+    /// The first objects at any depth under a prefix.
+    pub async fn search(&self, prefix: &Key, limit: usize) -> Result<Vec<ObjectMeta>, Error> {
+        self.persist(async || self.store.list(Some(prefix)).take(limit).try_collect().await).await
+    }
+}
+
+pub fn wrong_length(url: PathBuf, found: u64, len: u64) -> Damage {
+    Damage::new(&url, found.min(len), format!("it has {found} bytes instead of {len}"))
+}
+
+/// The library tells it only in its text.
+fn status(text: &str) -> Option<u16> {
+    text.split_once("status code: ")?.1.get(..3)?.parse().ok()
+}
+
+/// Timeouts, conflicts and throttling may pass.
+fn is_refusal(text: &str) -> bool {
+    status(text).is_some_and(|status| (300..500).contains(&status) && ![408, 409, 429].contains(&status))
+        && !text.contains("RequestTimeout")
+}

@@ -1,0 +1,68 @@
+//! Downloading a snapshot. Only verified bytes are written, and the manifest comes last.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+
+use super::bucket::{Bucket, Use};
+use super::reader::{self, Opened};
+use super::{Access, Address, Moved, STREAMS};
+use crate::meter::{self, Counter};
+use crate::ranges;
+use crate::store::{Arrival, MANIFEST_FILE, Snapshot};
+use crate::workers::try_each_in_parallel;
+
+const MAX_NEIGHBOURS: usize = 1000;
+
+pub fn pull(source: Address, target: &Path, parent: Option<&Path>, access: &Access) -> Result<Moved> {
+    let relatives = match parent {
+        Some(parent) => vec![Snapshot::open(parent).context("cannot use the parent")?.path],
+        None => neighbours(target),
+    };
+    ensure!(
+        !crate::runsc::stock_image::exists(target),
+        "{} already holds an image; choose another directory",
+        target.display()
+    );
+    let bucket = Arc::new(Bucket::connect(source, access, Use::Download)?);
+    let Opened { snapshot, index, manifest } = reader::open(bucket.clone(), None)?;
+    let is_at_hand = |name: &str| {
+        relatives.iter().map(PathBuf::as_path).chain([target]).any(|directory| directory.join(name).exists())
+    };
+    let needed: u64 =
+        snapshot.pack_checks().filter(|check| !is_at_hand(&check.name())).map(|check| check.pack.len).sum();
+    let arrival = Arrival::begin(target, &snapshot)?;
+    let has_room = arrival.free_bytes().is_none_or(|free| free >= needed);
+    ensure!(
+        has_room,
+        "No space left in {}: the snapshot needs {} MiB; free some space or choose another directory",
+        target.display(),
+        needed >> 20
+    );
+
+    meter::begin_phase("pull", snapshot.sizes().stored_bytes);
+    let moved = Mutex::new(Moved::default());
+    try_each_in_parallel(snapshot.pack_checks().collect::<Vec<_>>().into_iter(), STREAMS, |check| {
+        let (name, len) = (check.name(), check.pack.len);
+        let mut pack = arrival.open(check, &relatives)?;
+        let missing = pack.missing();
+        Counter::Loaded.add(missing.start);
+        let receive = |bytes: &[u8]| pack.receive(bytes).map(|()| Counter::Loaded.add(bytes.len() as u64));
+        bucket.wait(bucket.stream(&name, len, missing.clone(), receive))?;
+        let is_linked = pack.is_linked;
+        pack.finish()?;
+        let Moved { transferred_bytes, reused_bytes, resumed_bytes } = &mut *moved.lock();
+        *transferred_bytes += ranges::len(&missing);
+        *if is_linked { reused_bytes } else { resumed_bytes } += missing.start;
+        Ok(())
+    })?;
+    arrival.publish(&index, &manifest).map(|()| moved.into_inner())
+}
+
+/// The snapshots beside the target. Names of packs are random, so only a relative has the same.
+fn neighbours(target: &Path) -> Vec<PathBuf> {
+    let entries = target.parent().and_then(|parent| std::fs::read_dir(parent).ok()).into_iter().flatten().flatten();
+    entries.take(MAX_NEIGHBOURS).map(|entry| entry.path()).filter(|path| path.join(MANIFEST_FILE).exists()).collect()
+}

@@ -1,0 +1,85 @@
+//! Opening a snapshot at a URL, and reading its packs by ranges, perhaps through the cache.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use bytes::Bytes;
+use futures_util::future::{join, try_join_all};
+
+use super::bucket::{Bucket, wrong_length};
+use super::cache::{Cache, CacheSettings};
+use crate::error::Damage;
+use crate::meter::Counter;
+use crate::store::{Elsewhere, INDEX_FILE, MANIFEST_FILE, Manifest, Pack, Part, Snapshot, manifest};
+
+/// Requests that one job has in flight, where its chunks lie apart.
+const PARTS_AT_ONCE: usize = 8;
+
+pub struct Opened {
+    pub snapshot: Snapshot,
+    pub index: Bytes,
+    pub manifest: Bytes,
+}
+
+pub fn open(bucket: Arc<Bucket>, cache: Option<&CacheSettings>) -> Result<Opened> {
+    let url = bucket.url();
+    let get = async |name, limit| match bucket.get(name, limit).await.map_err(|error| bucket.explain(name, error))? {
+        Some(bytes) => Ok(bytes),
+        None => bail!(Damage::new(&url.join(name), 0, format!("it is longer than {limit} bytes"))),
+    };
+    let describe = async {
+        let bytes = get(MANIFEST_FILE, manifest::MAX_LEN).await?;
+        let manifest = Manifest::decode(&bytes, &url.join(MANIFEST_FILE))?;
+        anyhow::Ok((get(INDEX_FILE, manifest.index_bytes.min(manifest::MAX_INDEX)).await?, manifest, bytes))
+    };
+    let (described, listing) = bucket.wait(join(describe, bucket.list()));
+    let (index, parsed, manifest) = described?;
+    let reach = |packs: &[Pack]| {
+        // Without the right to list, a missing pack is found when it is read.
+        for (pack, listing) in packs.iter().zip(listing.iter().cycle()) {
+            let name = pack.name.file_name();
+            match listing.get(&name) {
+                None => bail!(Damage::new(&url.join(name), 0, "it is missing")),
+                Some(&found) if found != pack.len => bail!(wrong_length(url.join(name), found, pack.len)),
+                Some(_) => {}
+            }
+        }
+        let cache = cache.map(|settings| Cache::reserve(settings, packs)).transpose()?;
+        Ok(Arc::new(Reader { bucket: bucket.clone(), cache }) as _)
+    };
+    Ok(Opened { snapshot: Snapshot::elsewhere(url.clone(), parsed, &index, reach)?, index, manifest })
+}
+
+struct Reader {
+    bucket: Arc<Bucket>,
+    cache: Option<Cache>,
+}
+
+impl Reader {
+    fn download(&self, parts: &mut [Part]) -> Result<()> {
+        let download = async |Part { pack, offset, bytes }: &mut Part| {
+            let (range, mut rest) = (*offset..*offset + bytes.len() as u64, &mut **bytes);
+            self.bucket
+                .stream(&pack.name.file_name(), pack.len, range, |piece| {
+                    Ok(std::io::Write::write_all(&mut rest, piece)?)
+                })
+                .await
+        };
+        parts.chunks_mut(PARTS_AT_ONCE).try_for_each(|parts| {
+            let requests = parts.len() as u64;
+            Counter::QueuedRequests.add(requests);
+            let outcome = self.bucket.wait(try_join_all(parts.iter_mut().map(&download)));
+            Counter::QueuedRequests.subtract(requests);
+            outcome.map(drop)
+        })
+    }
+}
+
+impl Elsewhere for Reader {
+    fn read(&self, parts: &mut [Part], afresh: bool) -> Result<()> {
+        match &self.cache {
+            Some(cache) => cache.read(parts, afresh, |parts| self.download(parts)),
+            None => self.download(parts),
+        }
+    }
+}

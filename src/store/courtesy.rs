@@ -1,0 +1,49 @@
+//! A writer's manners on a busy host: it takes its share, and lets restores go first.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::disk::Pool;
+use crate::host::{Role, Seat};
+use crate::meter::timeline::Span;
+
+/// In all, so that neither a stream of restores nor a stopped one can starve a checkpoint.
+const MAX_YIELD: Duration = Duration::from_secs(10);
+const NAP: Duration = Duration::from_millis(10);
+/// One to fill, and two for the storage.
+const MIN_BUFFERS: usize = 3;
+
+pub struct Courtesy {
+    seat: Seat,
+    yielded: Mutex<Duration>,
+}
+
+impl Courtesy {
+    pub fn new(seat: Seat) -> Self {
+        Self { seat, yielded: Mutex::default() }
+    }
+
+    /// For when somebody waits for us too.
+    pub fn stop_yielding(&self) {
+        *self.yielded.lock() = MAX_YIELD;
+    }
+
+    /// Before each batch. While one worker naps, the others wait for its lock.
+    pub fn await_turn(&self, pool: &Pool, stop: &AtomicBool) {
+        pool.share_with(self.seat.others(Role::Checkpoint), MIN_BUFFERS);
+        let mut span = None;
+        while !stop.load(Relaxed) && self.seat.others(Role::Restore) + self.seat.others(Role::Start) > 0 {
+            let mut yielded = self.yielded.lock();
+            if *yielded >= MAX_YIELD {
+                break;
+            }
+            span.get_or_insert_with(|| Span::begin("sharing", "yield to restores"));
+            std::thread::sleep(NAP);
+            *yielded += NAP;
+            crate::watchdog::note_progress();
+            parking_lot::MutexGuard::unlock_fair(yielded);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Packs that are not files here: reading them, and pacing those reads.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use parking_lot::{Condvar, Mutex};
+
+use super::index::Pack;
+use crate::sys::MIB;
+
+pub struct Part<'a> {
+    pub pack: Pack,
+    pub offset: u64,
+    pub bytes: &'a mut [u8],
+}
+
+pub trait Elsewhere: Send + Sync {
+    /// Fills all the parts, with bytes that are not verified yet. `afresh` goes past any cache.
+    fn read(&self, parts: &mut [Part], afresh: bool) -> Result<()>;
+}
+
+const MIN_WINDOW: f64 = 8.0 * MIB as f64;
+/// How long what is in flight should take to arrive, unless one request alone takes half of that.
+const HORIZON: Duration = Duration::from_millis(150);
+
+/// Keeps enough in flight to fill the link and little more, since a page that somebody waits for
+/// can overtake only what has not been asked for yet.
+pub(super) struct Window {
+    state: Mutex<State>,
+    arrived: Condvar,
+}
+
+struct State {
+    size: f64,
+    flying: usize,
+    quickest: Duration,
+}
+
+impl Window {
+    pub fn new() -> Self {
+        Self {
+            state: Mutex::new(State { size: 2.0 * MIN_WINDOW, flying: 0, quickest: Duration::MAX }),
+            arrived: Condvar::new(),
+        }
+    }
+
+    pub fn await_room(&self) {
+        self.arrived.wait_while(&mut self.state.lock(), |state| state.flying as f64 >= state.size);
+    }
+
+    pub fn enter(&self, bytes: usize) {
+        self.state.lock().flying += bytes;
+    }
+
+    /// Grows by what arrives in time, and shrinks by half of what is late.
+    pub fn leave(&self, bytes: usize, began: Instant) {
+        let (mut state, time) = (self.state.lock(), began.elapsed());
+        state.quickest = state.quickest.min(if bytes >= MIB { time } else { Duration::MAX });
+        let is_in_time = time <= HORIZON.max(state.quickest.saturating_mul(2));
+        let change = if is_in_time { bytes as f64 } else { -0.5 * bytes as f64 };
+        state.size = (state.size + change)
+            .min(2.0 * state.flying as f64)
+            .max(state.size.min(state.size + change))
+            .max(MIN_WINDOW);
+        state.flying -= bytes;
+        self.arrived.notify_all();
+    }
+}

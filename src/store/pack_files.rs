@@ -1,0 +1,63 @@
+//! Reading the packs of a snapshot that is here, through the page cache or past it.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::plan::Read;
+use super::snapshot::Snapshot;
+use crate::disk::{self, Buffer, Direction, DiskFile, Done, Engine, Request, Restrictions, Transfer, TransferError};
+use crate::sys::cache::{Readership, cached_share};
+
+pub struct Files {
+    pub engine: Engine,
+    /// Whether a read is only a memory copy, best made by the core that then hashes the bytes.
+    pub in_memory: bool,
+    packs: Vec<Arc<DiskFile>>,
+    readership: Readership,
+}
+
+impl Files {
+    pub fn open(snapshot: &Snapshot, index_file: &File, restrictions: Restrictions) -> Result<Self> {
+        let engine = Engine::for_directory(index_file, restrictions)?;
+        let adopt = |(number, file): (u32, &Arc<File>)| engine.adopt(file.clone(), snapshot.pack_path(number));
+        let packs: Vec<_> = (0..).zip(snapshot.pack_files()).map(adopt).collect();
+        let in_memory = engine.is_inline() || is_mostly_cached(&packs);
+        let files = Self { engine, in_memory, packs, readership: Readership::join(index_file.try_clone()?) };
+        if in_memory {
+            files.go_buffered();
+        }
+        Ok(files)
+    }
+
+    fn go_buffered(&self) {
+        self.packs.iter().for_each(|pack| drop(pack.go_buffered()));
+    }
+
+    fn transfers(&self, reads: Vec<Read>) -> Vec<Transfer> {
+        reads
+            .into_iter()
+            .map(|Read { pack, offset, span }| Transfer { file: self.packs[pack].clone(), position: offset, span })
+            .collect()
+    }
+
+    pub fn submit(&self, buffer: Buffer, reads: Vec<Read>, done: Done) {
+        // Through the page cache, clones that start together read the disk once between them.
+        if self.engine.is_direct() && self.readership.has_others() {
+            self.go_buffered();
+        }
+        self.engine.submit(Request { direction: Direction::Read, buffer, transfers: self.transfers(reads), done });
+    }
+
+    pub fn read_now(&self, buffer: &mut Buffer, reads: Vec<Read>) -> Result<(), TransferError> {
+        disk::transfer_now(Direction::Read, buffer, &self.transfers(reads))
+    }
+}
+
+/// O_DIRECT would read from the disk what is already in memory.
+fn is_mostly_cached(packs: &[Arc<DiskFile>]) -> bool {
+    let sample: Vec<_> = packs.iter().step_by(packs.len().div_ceil(32).max(1)).collect();
+    let len = |pack: &&Arc<DiskFile>| pack.file.metadata().map_or(0.0, |facts| facts.len() as f64);
+    sample.iter().map(|pack| len(pack) * (cached_share(&pack.file) - 0.5)).sum::<f64>() > 0.0
+}
