@@ -269,7 +269,19 @@ impl<'a> Checkpoint<'a> {
         let needs_pause = self.request.kind == Kind::Sandbox || !self.request.leave_running;
         if needs_pause && !self.subject.is_paused() {
             self.journal.owe(if self.subject.has_hook { Debt::HookResume } else { Debt::Resume })?;
-            self.runsc.call("pause", &self.subject.state.id).await?;
+            // runsc pauses the sandbox first, and then notes that. It has no way to undo only the first.
+            let is_half_done =
+                |error: &anyhow::Error| error.is::<Killed>() || error.to_string().contains("saving container metadata");
+            let stuck = || {
+                WorkloadStuck(
+                    "the sandbox may be paused while runsc lists it as running; if its workload is silent, restart it"
+                        .into(),
+                )
+            };
+            self.runsc
+                .call("pause", &self.subject.state.id)
+                .await
+                .map_err(|error| if is_half_done(&error) { error.context(stuck()) } else { error })?;
         }
         Ok(())
     }
@@ -279,10 +291,11 @@ impl<'a> Checkpoint<'a> {
         let bundle = self.subject.bundle.iter().map(|bundle| bundle.path.clone());
         let needs =
             Needs { directories: bundle.chain([self.writer.directory().path.clone()]).collect(), network: false };
-        let outcome = self
-            .saver
-            .save(&flags, Save { kind, writer: self.writer.clone(), companion: self.overlap.clone() }, needs)
-            .await;
+        let image = Save { kind, writer: self.writer.clone(), companion: self.overlap.clone() };
+        let outcome = tokio::select! {
+            outcome = self.saver.save(&flags, image, needs) => outcome,
+            never = self.overlap.watch_growth() => match never {},
+        };
         self.overlap.stop();
         self.writer.end_open_packs();
         // Our own failure explains more than the errno that runsc saw. Only runsc's exit status

@@ -36,7 +36,9 @@ impl Overlap {
         let (caught_up, catching_up) = crossbeam_channel::bounded(0);
         let (memory, for_precopy) =
             (memory.as_ref().map(File::try_clone).transpose()?, memory.filter(|_| has_time && writer.can_shed()));
-        let precopy = for_precopy.map(|memory| precopy::start(writer.clone(), memory, caught_up)).transpose()?;
+        let precopy = for_precopy
+            .map(|memory| precopy::start(writer.clone(), memory, !subject.has_cuda_phase, caught_up))
+            .transpose()?;
         let mut gpu = None;
         if let Some(bundle) = &subject.bundle {
             programs::store(&bundle.programs(), writer)?;
@@ -64,6 +66,18 @@ impl Overlap {
     pub fn memory_bytes(&self) -> u64 {
         let on_host = self.memory.iter().flat_map(committed_bytes).sum::<u64>();
         on_host + self.gpu.as_ref().map_or(0, Announcement::buffer_bytes)
+    }
+
+    /// A sandbox that is still being restored loads the rest before it saves, which is progress too.
+    pub async fn watch_growth(&self) -> std::convert::Infallible {
+        let mut largest = self.memory_bytes();
+        loop {
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+            if self.memory_bytes() > largest {
+                largest = self.memory_bytes();
+                crate::watchdog::note_progress();
+            }
+        }
     }
 
     pub fn paused_at(&self) -> Option<Instant> {

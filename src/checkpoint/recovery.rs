@@ -1,6 +1,6 @@
 //! Giving a container back after a checkpoint that failed, stalled or was killed.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -57,7 +57,9 @@ pub async fn take_over(runsc: &Runsc, journal: &Journal, Entry { container, pati
     }
     drop(wait);
     if journal.debt() != Debt::Resuming {
-        Saver::new(runsc, container, &journal.path, *patience)?.outwait_saves().await;
+        // runsc's root may be full.
+        let saver = |scratch: &Path| Saver::new(runsc, container, scratch, *patience);
+        saver(&journal.path).or_else(|_| saver(&std::env::temp_dir()))?.outwait_saves().await;
     }
     let resumed = pay_debt(runsc, journal, container).await?;
     if let Ok(state) = runsc.state(container).await {

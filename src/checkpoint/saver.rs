@@ -7,6 +7,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -49,7 +50,7 @@ pub struct Saver {
     runsc: Runsc,
     id: String,
     job: Job,
-    desk: Desk,
+    calls: AtomicUsize,
     /// What the hook and the CUDA phase may take.
     patience: Duration,
     pub line: Line,
@@ -61,7 +62,7 @@ impl Saver {
         Ok(Self {
             runsc: runsc.clone(),
             id: id.into(),
-            desk: job.open_desk("image")?,
+            calls: AtomicUsize::new(0),
             job,
             patience,
             line: Line::default(),
@@ -107,16 +108,14 @@ impl Saver {
         image: impl Image + Send + 'static,
         needs: Needs,
     ) -> Result<()> {
-        let command = runsc.command(image.kind().verb(), &flags.with("image-path", &self.desk.directory), &self.id);
+        // A desk for each call, so that the late gofer of a killed runsc is not taken for the next.
+        let desk = self.job.open_desk(&self.calls.fetch_add(1, Relaxed).to_string())?;
+        let command = runsc.command(image.kind().verb(), &flags.with("image-path", &desk.directory), &self.id);
         let call = runsc.start(self.job.equip(command), self.patience).await?;
         let (pid, mut finished) = (call.pid(), std::pin::pin!(call.finish()));
         let socket = tokio::select! {
-            outcome = &mut finished => {
-                // A gofer that had called by then would otherwise be taken for the next one.
-                while tokio::time::timeout(Duration::from_millis(1), self.desk.next_gofer()).await.is_ok_and(|gofer| gofer.is_ok()) {}
-                return outcome.and(Err(anyhow!("runsc did not start its checkpoint gofer")));
-            }
-            socket = tokio::time::timeout(crate::watchdog::limit()?, self.receive_socket()) => socket,
+            outcome = &mut finished => return outcome.and(Err(anyhow!("runsc did not start its checkpoint gofer"))),
+            socket = tokio::time::timeout(crate::watchdog::limit()?, Self::receive_socket(&desk)) => socket,
         };
         let socket = socket.unwrap_or_else(|_| {
             pid.into_iter().for_each(process::kill_with_children);
@@ -153,9 +152,9 @@ impl Saver {
     }
 
     /// The sentry's socket, and that of the gofer which stands by.
-    async fn receive_socket(&self) -> Result<(UnixStream, UnixStream)> {
+    async fn receive_socket(desk: &Desk) -> Result<(UnixStream, UnixStream)> {
         loop {
-            let gofer = self.desk.next_gofer().await?;
+            let gofer = desk.next_gofer().await?;
             let receive = || descriptors::receive(&gofer, &mut [0]);
             // One that died before it could send is reported by runsc.
             let received = gofer.async_io(tokio::io::Interest::READABLE, receive).await;

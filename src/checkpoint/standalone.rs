@@ -114,6 +114,9 @@ impl Standalone {
                 },
             )
         })??;
+        // Our confinement names the directory as it was, and a failure later on would cost the workload.
+        let reached = writer.directory().names();
+        reached.context("the directory has been replaced since the container started; start it again")?;
         Ok(Save { kind: self.kind, writer: Arc::new(writer), companion: self.progress.clone() })
     }
 
@@ -123,7 +126,7 @@ impl Standalone {
         let Some(memory) = self.progress.with_rights(move || memory::open_main_memory(pid))? else { return Ok(()) };
         check_space(writer, &memory)?;
         *self.progress.precopy.lock() =
-            writer.can_shed().then(|| precopy::start(writer.clone(), memory, bounded(0).0)).transpose()?;
+            writer.can_shed().then(|| precopy::start(writer.clone(), memory, false, bounded(0).0)).transpose()?;
         Ok(())
     }
 }

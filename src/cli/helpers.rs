@@ -88,7 +88,7 @@ fn take_order(command: &UnixStream) -> Result<(Order, Option<File>)> {
     let mut line = vec![0];
     let stderr = descriptors::receive(command, &mut line)?.passed.pop().map(File::from);
     BufReader::new(command).read_until(b'\n', &mut line)?;
-    Ok((serde_json::from_slice(&line).context("the runsnap command has ended")?, stderr))
+    Ok((serde_json::from_slice(&line).context("the runsnap command has refused this restore, or has ended")?, stderr))
 }
 
 /// Returns only if that fails.

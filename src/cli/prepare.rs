@@ -45,7 +45,7 @@ pub fn run(invocation: &Invocation, Arguments { directory, parent, compression, 
     let write = || {
         let directory = Directory::ensure(&path)?;
         Options::Store(Preparation { compression, parent }).write(&path)?;
-        anyhow::Ok(directory.sync()?)
+        anyhow::Ok(directory.sync().and_then(|()| directory.sync_ancestors())?)
     };
     write().with_context(|| format!("cannot write to {shown}; choose a directory that you can write to"))?;
     let hook = invocation.runsc().and_then(|runsc| Installation::of(&runsc)).map(|installation| installation.hook());

@@ -83,7 +83,12 @@ impl Source {
         let destination = self.destinations.lock()[submission.client_file].clone();
         let target = Scatter::new(destination, &submission.ranges, wanted == u64::from(self.limits().io_bytes));
         let len = ranges::len(&range);
-        let priority = if self.holds_memory() { self.urgency.lock().of(&range) } else { Priority::Awaited };
+        let priority = match self.name.as_str() {
+            PAGES_FILE => self.urgency.lock().of(&range),
+            // The driver cannot begin on its buffer before the pages of its process are there.
+            _ if self.holds_memory() => Priority::Last,
+            _ => Priority::Awaited,
+        };
         self.loader.load(stream, range, priority, Arc::new(target), move |outcome| done(outcome.map(|()| len)));
     }
 

@@ -27,10 +27,10 @@ const MIN_PASS: u64 = 32 * MIB as u64;
 const SAMPLE_INTERVAL: std::time::Duration = std::time::Duration::from_millis(100);
 
 /// `caught_up` is dropped when the passes have stopped paying. They go on watching after that,
-/// for what a hook or the GPU driver will write.
-pub fn start(writer: Arc<Writer>, memory: File, caught_up: Sender<()>) -> Result<Background<()>> {
+/// for what a hook or the GPU driver will write. `is_all_there` says that no GPU state is to come.
+pub fn start(writer: Arc<Writer>, memory: File, is_all_there: bool, caught_up: Sender<()>) -> Result<Background<()>> {
     // A failed write is remembered by the writer, and any other failure only loses the head start.
-    Background::spawn("precopy", move |stop| drop(run(&writer, &memory, Some(caught_up), stop)))
+    Background::spawn("precopy", move |stop| drop(run(&writer, &memory, is_all_there, Some(caught_up), stop)))
 }
 
 #[derive(Clone, Copy, Default)]
@@ -40,7 +40,13 @@ struct Block {
     repeats: u8,
 }
 
-fn run(writer: &Writer, memory: &File, mut caught_up: Option<Sender<()>>, stop: &Stop) -> Result<()> {
+fn run(
+    writer: &Writer,
+    memory: &File,
+    is_all_there: bool,
+    mut caught_up: Option<Sender<()>>,
+    stop: &Stop,
+) -> Result<()> {
     // The hook or the GPU driver is what the pause waits for, so it keeps half of a large host.
     let threads = Writer::threads().min(2).max(Writer::threads() / 2);
     let as_stored = |signature| Block { stored: signature, seen: signature, repeats: 0 };
@@ -48,6 +54,9 @@ fn run(writer: &Writer, memory: &File, mut caught_up: Option<Sender<()>>, stop: 
     let mut blocks: Vec<Block> = sample(memory, stop)?.into_iter().map(as_stored).collect();
     let everything = data_ranges(memory)?;
     if !(writer.has_parent() && is_mostly_known(writer, memory, &everything, threads, stop)?) {
+        if is_all_there {
+            writer.expect_repeats();
+        }
         writer.scan(memory, &everything, threads, stop.flag())?;
     }
 

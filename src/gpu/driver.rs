@@ -51,8 +51,8 @@ pub struct Setup<'a> {
     pub gpus: &'a [Gpu],
 }
 
-/// Why `bytes` of GPU state that were saved on one setup cannot go back onto another.
-pub fn obstacle_to_restore(saved: Setup, here: Setup, bytes: u64, free: &BTreeMap<String, u64>) -> Option<String> {
+/// Why GPU state that was saved on one setup cannot go back onto another.
+pub fn obstacle_to_restore(saved: Setup, here: Setup) -> Option<String> {
     if let Some((saved, here)) = saved.driver.zip(here.driver).filter(|(saved, here)| saved != here) {
         return Some(format!(
             "it was saved with the NVIDIA driver {saved}, and this host has {here}; restore on a host with {saved}"
@@ -68,8 +68,11 @@ pub fn obstacle_to_restore(saved: Setup, here: Setup, bytes: u64, free: &BTreeMa
             "it was saved on the GPU model {saved:?}, and the spec has {here:?}; restore on the same model"
         ));
     }
-    let free: u64 =
-        here.gpus.iter().map(|gpu| free.get(&gpu.uuid)).sum::<Option<u64>>().filter(|_| !here.gpus.is_empty())?;
+    None
+}
+
+pub fn lack_of_memory(gpus: &[Gpu], bytes: u64, free: &BTreeMap<String, u64>) -> Option<String> {
+    let free: u64 = gpus.iter().map(|gpu| free.get(&gpu.uuid)).sum::<Option<u64>>().filter(|_| !gpus.is_empty())?;
     // The buffer also holds a little of the driver's own bookkeeping.
     (free < bytes - bytes / 20).then(|| {
         let (bytes, free) = (bytes >> 20, free >> 20);
@@ -94,7 +97,8 @@ mod tests {
         let gpu = |model: &str| Gpu { model: model.into(), uuid: "u".into(), ..Gpu::default() };
         let (two, free) = ([gpu("H100"), gpu("H100")], BTreeMap::from([("u".into(), 1 << 30)]));
         let judge = |driver, gpus: &[Gpu], bytes| {
-            obstacle_to_restore(Setup { driver: Some("580.1"), gpus: &two }, Setup { driver, gpus }, bytes, &free)
+            obstacle_to_restore(Setup { driver: Some("580.1"), gpus: &two }, Setup { driver, gpus })
+                .or(lack_of_memory(gpus, bytes, &free))
         };
         assert!(judge(Some("580.2"), &two, 0).unwrap().contains("driver 580.1"));
         assert!(judge(None, &two[..1], 0).unwrap().contains("2 GPUs"));

@@ -180,14 +180,18 @@ impl Bucket {
 
     /// Writes an object unless it exists. Says whether it now holds these bytes, as after a lost reply.
     pub async fn create(&self, name: &str, bytes: Bytes) -> Result<bool> {
-        let outcome = match self
-            .persist(async || self.store.put_opts(&self.key(name), bytes.clone().into(), PutMode::Create.into()).await)
-            .await
-        {
-            Err(Error::AlreadyExists { .. } | Error::Precondition { .. }) => self.holds(name, &bytes).await,
-            outcome => outcome.map(|_| true),
-        };
-        outcome.map_err(|error| self.explain(name, error))
+        let attempt =
+            async || match self.store.put_opts(&self.key(name), bytes.clone().into(), PutMode::Create.into()).await {
+                Err(Error::AlreadyExists { .. } | Error::Precondition { .. }) => match self.holds(name, &bytes).await {
+                    // S3 answers 409 while another write is under way, which may yet fail.
+                    Err(Error::NotFound { .. }) => {
+                        Err(Error::Generic { store: "write", source: "it conflicts with another".into() })
+                    }
+                    holds => holds,
+                },
+                outcome => outcome.map(|_| true),
+            };
+        self.persist(attempt).await.map_err(|error| self.explain(name, error))
     }
 
     pub async fn holds(&self, name: &str, bytes: &[u8]) -> Result<bool, Error> {

@@ -54,7 +54,10 @@ pub fn parse_size(text: &str) -> Result<u64, &'static str> {
 }
 
 /// Holds a shared lock on each of its files, which keeps them from being evicted.
-pub struct Cache(HashMap<String, File>);
+pub struct Cache {
+    directory: PathBuf,
+    files: HashMap<String, File>,
+}
 
 fn file_name(pack: &Pack) -> String {
     format!("{:032x}-{}{SUFFIX}", pack.name.0, pack.len)
@@ -93,7 +96,12 @@ impl Cache {
             file.set_len(pack.len).and_then(|()| file.set_modified(SystemTime::now()))?;
             Ok((file_name(pack), file))
         };
-        packs.iter().map(open).collect::<Result<_>>().with_context(unusable).map(Self)
+        packs
+            .iter()
+            .map(open)
+            .collect::<Result<_>>()
+            .with_context(unusable)
+            .map(|files| Self { directory: directory.clone(), files })
     }
 
     /// What another process is downloading is waited for, and not downloaded again.
@@ -108,7 +116,7 @@ impl Cache {
     }
 
     fn file(&self, part: &Part) -> &File {
-        &self.0[&file_name(&part.pack)]
+        &self.files[&file_name(&part.pack)]
     }
 
     /// Unlocks the parts when it is done.
@@ -117,6 +125,7 @@ impl Cache {
             (parts.iter().map(|part| (self.file(part), range_of(part))).collect(), Vec::new());
         for part in parts {
             let (file, range) = (self.file(part), range_of(part));
+            let _wait = Wait::for_storage(&self.directory);
             let hole = lseek(file, range.start as i64, Whence::SeekHole)
                 .map_or(range.start, |hole| range.end.min(hole as u64));
             let wanted = if afresh { 0 } else { (hole - range.start) as usize / PAGE * PAGE };
@@ -126,6 +135,7 @@ impl Cache {
         }
         let outcome = download(&mut missing);
         for part in missing.iter().filter(|_| outcome.is_ok()) {
+            let _wait = Wait::for_storage(&self.directory);
             // A disk that fills now must not end a workload.
             let _ = self.file(part).write_all_at(part.bytes, part.offset);
         }

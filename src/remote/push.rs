@@ -45,8 +45,13 @@ pub fn push(snapshot: &Snapshot, target: Address, parent: Option<Address>, acces
         (Mutex::new(Moved::default()), snapshot.pack_checks().zip(snapshot.pack_files()).collect::<Vec<_>>());
     try_each_in_parallel(packs.into_iter(), STREAMS, |(check, file)| {
         let (name, len) = (check.name(), check.pack.len);
+        // A copy can fail inside a reply that says 200, so its result is looked at.
+        let copy_and_look = async |source: &Key| {
+            bucket.store.copy(source, &bucket.key(&name)).await?;
+            bucket.store.head(&bucket.key(&name)).await
+        };
         let copy = |source: &Key| {
-            bucket.wait(bucket.persist(async || bucket.store.copy(source, &bucket.key(&name)).await)).is_ok()
+            bucket.wait(bucket.persist(async || copy_and_look(source).await)).is_ok_and(|copy| copy.size == len)
         };
         if present.get(&name) == Some(&len) {
             moved.lock().resumed_bytes += len;

@@ -22,10 +22,24 @@ pub async fn check(
 ) -> Result<()> {
     let changed = spec.filter(|spec| facts.spec_digest != Some(spec_difference::digest(spec)));
     let in_spec = header.zip(changed).and_then(|(header, spec)| in_spec(runsc, header, spec));
-    let (in_runsc, in_gpus) = tokio::join!(in_runsc(runsc, facts, header), in_gpus(snapshot, facts, spec));
-    match in_runsc?.or(in_gpus).or(in_spec) {
-        Some(obstacle) => bail!(Incompatible(format!("cannot restore {}: {obstacle}", snapshot.path.display()))),
-        None => Ok(()),
+    refuse(&snapshot.path, in_runsc(runsc, facts, header).await?.or_else(|| in_gpus(facts, spec?)).or(in_spec))
+}
+
+fn refuse(snapshot: &Path, obstacle: Option<String>) -> Result<()> {
+    obstacle
+        .map_or(Ok(()), |obstacle| bail!(Incompatible(format!("cannot restore {}: {obstacle}", snapshot.display()))))
+}
+
+/// Asking is slow, so it is done while the sandbox boots, and the gofer waits for the answer.
+pub fn check_gpu_memory(snapshot: &Snapshot, spec: Option<&Spec>) -> impl Future<Output = Result<()>> + use<> {
+    let slots =
+        Facts::of(snapshot).ok().and_then(|facts| facts.gpu_buffers).into_iter().flat_map(|buffers| buffers.slots);
+    let buffers = slots.filter_map(|slot| snapshot.streams().get(&stream_name(slot)));
+    let bytes = buffers.fold(0u64, |sum, stream| sum.saturating_add(stream.len()));
+    let (path, gpus) = (snapshot.path.clone(), spec.filter(|_| bytes > 0).map(topology::of).unwrap_or_default());
+    async move {
+        let free = if gpus.is_empty() { Default::default() } else { driver::free_memory().await };
+        refuse(&path, driver::lack_of_memory(&gpus, bytes, &free))
     }
 }
 
@@ -53,17 +67,13 @@ async fn in_runsc(runsc: &Runsc, facts: &Facts, header: Option<&Header>) -> Resu
     }))
 }
 
-async fn in_gpus(snapshot: &Snapshot, facts: &Facts, spec: Option<&Spec>) -> Option<String> {
-    let spec =
-        spec.filter(|spec| !facts.gpus.is_empty() && spec.container_name() == facts.container_name.as_deref())?;
-    let slots = facts.gpu_buffers.iter().flat_map(|buffers| &buffers.slots);
-    let bytes = slots
-        .filter_map(|slot| snapshot.streams().get(&stream_name(*slot)))
-        .fold(0u64, |sum, stream| sum.saturating_add(stream.len()));
-    let free = if bytes > 0 { driver::free_memory().await } else { Default::default() };
+fn in_gpus(facts: &Facts, spec: &Spec) -> Option<String> {
+    if facts.gpus.is_empty() || spec.container_name() != facts.container_name.as_deref() {
+        return None;
+    }
     let (version, gpus) = (driver::version(Path::new("/")), topology::of(spec));
     let saved = Setup { driver: facts.driver_version.as_deref(), gpus: &facts.gpus };
-    driver::obstacle_to_restore(saved, Setup { driver: version.as_deref(), gpus: &gpus }, bytes, &free)
+    driver::obstacle_to_restore(saved, Setup { driver: version.as_deref(), gpus: &gpus })
 }
 
 fn in_spec(runsc: &Runsc, header: &Header, spec: &Spec) -> Option<String> {

@@ -66,12 +66,17 @@ impl<'a> Gofers<'a> {
         Ok(self.job.insert(job))
     }
 
-    /// Returns the image directory to give runsc.
-    pub fn serve(&mut self, kind: Kind, mut order: Order) -> Result<PathBuf> {
+    /// Returns the image directory to give runsc. The gofer gets its order once `check` has passed.
+    pub fn serve(
+        &mut self,
+        kind: Kind,
+        mut order: Order,
+        check: impl Future<Output = Result<()>> + Send + 'static,
+    ) -> Result<PathBuf> {
         let desk = self.job()?.open_desk(kind.verb())?;
         order.is_observed = kind == Kind::Sandbox && (timeline::is_enabled() || std::io::stderr().is_terminal());
         let (directory, connection) = (desk.directory.clone(), Arc::default());
-        let task = tokio::spawn(attend(desk, order, self.shares_stderr, Arc::clone(&connection)));
+        let task = tokio::spawn(attend(desk, order, check, self.shares_stderr, Arc::clone(&connection)));
         self.attendants.push(Attendant { connection, task });
         Ok(directory)
     }
@@ -89,7 +94,9 @@ impl<'a> Gofers<'a> {
         Facts::of(&snapshot)?.require_kind(Kind::Filesystem, &snapshot.path)?;
         Ok(flags.with(
             FILESYSTEM_FLAG,
-            self.serve(Kind::Filesystem, Order { snapshot: snapshot.path.clone(), ..Order::default() })?,
+            self.serve(Kind::Filesystem, Order { snapshot: snapshot.path.clone(), ..Order::default() }, async {
+                Ok(())
+            })?,
         ))
     }
 
@@ -112,12 +119,20 @@ impl<'a> Gofers<'a> {
     }
 }
 
-async fn attend(desk: Desk, order: Order, shares_stderr: bool, shared: Arc<OnceLock<UnixStream>>) -> Result<()> {
-    let gofer = desk.next_gofer().await?.into_std()?;
+async fn attend(
+    desk: Desk,
+    order: Order,
+    check: impl Future<Output = Result<()>>,
+    shares_stderr: bool,
+    shared: Arc<OnceLock<UnixStream>>,
+) -> Result<()> {
+    let (gofer, checked) = tokio::join!(desk.next_gofer(), check);
+    let gofer = gofer?.into_std()?;
+    let _ = shared.set(gofer.try_clone()?);
+    checked.inspect_err(|_| drop(gofer.shutdown(Shutdown::Both)))?;
     let (stderr, line) = (std::io::stderr(), serde_json::to_string(&order)? + "\n");
     // An order is far smaller than the socket's buffer.
     descriptors::send(&gofer, line.as_bytes(), shares_stderr.then(|| stderr.as_fd()).as_slice())?;
-    let _ = shared.set(gofer.try_clone()?);
     let (mut lines, mut outcome) = (BufReader::new(tokio::net::UnixStream::from_std(gofer)?).lines(), Ok(()));
     while let Ok(Some(line)) = lines.next_line().await {
         match serde_json::from_str(&line) {

@@ -121,6 +121,7 @@ async fn start(
                 cache: request.cache.clone(),
                 is_observed: false,
             },
+            compatibility::check_gpu_memory(snapshot, target.spec.as_ref().ok()),
         )?;
         // Older releases default otherwise.
         flags = flags.with("image-path", desk).with_default("background", "true");

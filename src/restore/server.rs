@@ -59,7 +59,7 @@ fn open(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) -> R
         let cache = order.cache.iter().map(|cache| cache.directory.clone());
         confine(&Needs { directories: directories.chain(cache).collect(), network: true });
         // It takes no seat: it waits for the network, and checkpoints need not.
-        (remote::open(&order.snapshot, access, order.cache.as_ref())?, None)
+        (alarm.watch(socket).and_then(|_watchdog| remote::open(&order.snapshot, access, order.cache.as_ref()))?, None)
     } else {
         let snapshot = alarm.watch(socket).and_then(|_watchdog| Snapshot::open(&order.snapshot))?;
         let seat = (kind == Kind::Sandbox).then(|| Seat::take(Role::Restore));

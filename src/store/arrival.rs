@@ -100,6 +100,8 @@ impl ArrivingPack<'_> {
     }
 
     pub fn finish(self) -> Result<()> {
-        self.file.sync().with_context(|| cannot_write(&self.file.path))
+        // The kernel tells of a lost write only once, so the next try must not take this file over.
+        let synced = self.file.sync().inspect_err(|_| drop(std::fs::remove_file(&self.file.path)));
+        synced.with_context(|| cannot_write(&self.file.path))
     }
 }

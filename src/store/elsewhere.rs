@@ -22,6 +22,7 @@ pub trait Elsewhere: Send + Sync {
 const MIN_WINDOW: f64 = 8.0 * MIB as f64;
 /// How long what is in flight should take to arrive, unless one request alone takes half of that.
 const HORIZON: Duration = Duration::from_millis(150);
+const AFTER_AWAITED: Duration = Duration::from_millis(500);
 
 /// Keeps enough in flight to fill the link and little more, since a page that somebody waits for
 /// can overtake only what has not been asked for yet.
@@ -34,12 +35,13 @@ struct State {
     size: f64,
     flying: usize,
     quickest: Duration,
+    last_awaited: Option<Instant>,
 }
 
 impl Window {
     pub fn new() -> Self {
         Self {
-            state: Mutex::new(State { size: 2.0 * MIN_WINDOW, flying: 0, quickest: Duration::MAX }),
+            state: Mutex::new(State { size: 2.0 * MIN_WINDOW, flying: 0, quickest: Duration::MAX, last_awaited: None }),
             arrived: Condvar::new(),
         }
     }
@@ -48,8 +50,16 @@ impl Window {
         self.arrived.wait_while(&mut self.state.lock(), |state| state.flying as f64 >= state.size);
     }
 
-    pub fn enter(&self, bytes: usize) {
-        self.state.lock().flying += bytes;
+    /// A workload that has just waited for pages is likely to wait for more, so the link is kept clear.
+    pub fn admits_background(&self) -> bool {
+        let state = self.state.lock();
+        (state.flying as f64) < state.size / 8.0 || state.last_awaited.is_none_or(|time| time.elapsed() > AFTER_AWAITED)
+    }
+
+    pub fn enter(&self, bytes: usize, is_awaited: bool) {
+        let mut state = self.state.lock();
+        state.flying += bytes;
+        state.last_awaited = if is_awaited { Some(Instant::now()) } else { state.last_awaited };
     }
 
     /// Grows by what arrives in time, and shrinks by half of what is late.

@@ -8,10 +8,10 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::thread::Builder;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use crossbeam_channel::{Receiver, Sender, bounded, select_biased, unbounded};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, select_biased, unbounded};
 use parking_lot::Mutex;
 
 use super::elsewhere::{Elsewhere, Part, Window};
@@ -79,6 +79,7 @@ impl Drop for Load {
 
 struct Job {
     plan: Plan,
+    priority: Priority,
     load: Arc<Load>,
 }
 
@@ -93,6 +94,8 @@ enum Step {
 pub enum Priority {
     Awaited,
     Background,
+    /// For what is needed only once the rest is there.
+    Last,
 }
 
 enum Source {
@@ -111,7 +114,7 @@ pub struct Loader {
     shared: Arc<Shared>,
     shape: Shape,
     /// By priority.
-    queues: [Sender<Job>; 2],
+    queues: [Sender<Job>; 3],
 }
 
 impl Loader {
@@ -137,16 +140,20 @@ impl Loader {
                 )
             }
         };
+        // Where the workers read, a job is picked only when one of them is free for it.
+        let steps =
+            if matches!(&source, Source::Files(files) if files.in_memory) { bounded(workers / 2) } else { unbounded() };
         let shared =
             Arc::new(Shared { snapshot, source, pool: Pool::new(buffers, shape.buffer)?, seat: OnceLock::new() });
-        let ((awaited, first), (background, second), (steps, ready)) = (unbounded(), unbounded(), unbounded());
+        let (channels, (steps, ready)) = ([(); 3].map(|()| unbounded()), steps);
+        let (queues, inboxes) = (channels.clone().map(|(sender, _)| sender), channels.map(|(_, inbox)| inbox));
         for _ in 0..workers {
             let (shared, ready) = (shared.clone(), ready.clone());
             Builder::new().name("verify".into()).spawn(move || ready.iter().for_each(|step| shared.work(step)))?;
         }
         let dispatcher = shared.clone();
-        Builder::new().name("dispatch".into()).spawn(move || dispatcher.dispatch([&first, &second], &steps))?;
-        Ok(Self { shared, shape, queues: [awaited, background] })
+        Builder::new().name("dispatch".into()).spawn(move || dispatcher.dispatch(&inboxes, &steps))?;
+        Ok(Self { shared, shape, queues })
     }
 
     pub(super) fn threads() -> usize {
@@ -181,7 +188,7 @@ impl Loader {
     ) {
         let load = Arc::new(Load { target: Some(target), outcome: Mutex::new((None, Some(Box::new(done)))) });
         for plan in plan::cut(stream.extents_in(range), &self.shared.snapshot.index.chunks, self.shape) {
-            if self.queues[priority as usize].send(Job { plan, load: load.clone() }).is_err() {
+            if self.queues[priority as usize].send(Job { plan, priority, load: load.clone() }).is_err() {
                 load.outcome.lock().0 = Some(anyhow!("the loader has stopped"));
             }
         }
@@ -204,7 +211,7 @@ impl Loader {
 
 impl Shared {
     /// Waits for room before it picks a job, so that an awaited one can overtake until the last moment.
-    fn dispatch(&self, queues: [&Receiver<Job>; 2], steps: &Sender<Step>) {
+    fn dispatch(&self, queues: &[Receiver<Job>; 3], steps: &Sender<Step>) {
         loop {
             self.seat.get().into_iter().for_each(|seat| self.pool.share_with(seat.others(Role::Restore), MIN_BUFFERS));
             let buffer = match &self.source {
@@ -214,8 +221,15 @@ impl Shared {
                     None
                 }
             };
-            let next = select_biased! { recv(queues[0]) -> job => job, recv(queues[1]) -> job => job };
-            let Ok(job) = next.or_else(|_| queues[1].recv()) else { return };
+            let is_held_back = matches!(&self.source, Source::Elsewhere(_, window) if !window.admits_background());
+            let next = match is_held_back.then(|| queues[0].recv_timeout(Duration::from_millis(2))) {
+                Some(Ok(job)) => Ok(job),
+                Some(Err(RecvTimeoutError::Timeout)) => continue,
+                _ => {
+                    select_biased! { recv(queues[0]) -> job => job, recv(queues[1]) -> job => job, recv(queues[2]) -> job => job }
+                }
+            };
+            let Ok(job) = next.or_else(|_| queues[1].recv()).or_else(|_| queues[2].recv()) else { return };
             if let Some(Err(error)) = job.load.target.as_ref().map(|target| target.check_wanted()) {
                 job.load.outcome.lock().0.get_or_insert(error);
             }
@@ -232,7 +246,7 @@ impl Shared {
                 }
                 (source, _) => {
                     if let Source::Elsewhere(_, window) = source {
-                        window.enter(job.plan.buffer_used);
+                        window.enter(job.plan.buffer_used, job.priority == Priority::Awaited);
                     }
                     let _ = steps.send(Step::Read(job));
                 }
@@ -281,7 +295,7 @@ impl Shared {
         }
     }
 
-    fn deliver(&self, Job { plan, load }: &Job, buffer: &[u8]) -> Result<()> {
+    fn deliver(&self, Job { plan, load, .. }: &Job, buffer: &[u8]) -> Result<()> {
         let Some(target) = &load.target else { return Ok(()) };
         for &(id, at) in &plan.chunks {
             let chunk = &self.snapshot.index.chunks[id as usize];

@@ -17,6 +17,7 @@ mod pack_files;
 mod packs;
 mod parent;
 mod plan;
+mod recognition;
 mod scan;
 mod snapshot;
 mod staging;

@@ -19,6 +19,7 @@ use super::manifest::{Facts, Lineage, Manifest, Sizes};
 use super::outflow::Outflow;
 use super::packs::{Packs, Sealed};
 use super::parent::Parent;
+use super::recognition::Recognition;
 use super::scan::BUFFER;
 use super::staging::Staging;
 use super::stream::{ChunkId, Stream};
@@ -45,6 +46,7 @@ pub struct Writer {
     pub(super) pool: Pool,
     pub(super) courtesy: Courtesy,
     batches: AtomicUsize,
+    recognition: OnceLock<Option<Recognition>>,
     engine: Engine,
     staging: Staging,
     packs: Mutex<Packs>,
@@ -100,6 +102,7 @@ impl Writer {
             pool: Pool::new(buffers, BUFFER)?,
             courtesy: Courtesy::new(seat),
             batches: AtomicUsize::new(0),
+            recognition: OnceLock::new(),
             engine,
             staging,
             packs: Mutex::new(packs),
@@ -149,8 +152,33 @@ impl Writer {
         self.parent_verified.is_some()
     }
 
-    /// Hashes the chunks in a buffer and starts writing those that are new.
-    pub(super) fn store(&self, mut buffer: Buffer, spans: &[Range<usize>], worker: usize) -> Result<Vec<ChunkId>> {
+    /// From now on a pass costs more the first time, and less when it meets the same bytes again.
+    pub fn expect_repeats(&self) {
+        self.recognition.get_or_init(Recognition::new);
+    }
+
+    /// Starts writing those chunks of a buffer that are new.
+    pub(super) fn store(&self, buffer: Buffer, spans: &[Range<usize>], worker: usize) -> Result<Vec<ChunkId>> {
+        let Some(Some(recognition)) = self.recognition.get() else { return self.hash_and_store(buffer, spans, worker) };
+        let (mut ids, mut strangers, mut their_spans) = (vec![0; spans.len()], Vec::new(), Vec::new());
+        for (number, span) in spans.iter().enumerate() {
+            let tag = recognition.tag(&buffer[span.clone()]);
+            if let Some(id) = tag.and_then(|tag| recognition.find(&tag)) {
+                Counter::Reused.add(span.len() as u64);
+                ids[number] = id;
+            } else {
+                strangers.push((number, tag));
+                their_spans.push(span.clone());
+            }
+        }
+        for ((number, tag), id) in strangers.into_iter().zip(self.hash_and_store(buffer, &their_spans, worker)?) {
+            tag.into_iter().for_each(|tag| recognition.learn(tag, id));
+            ids[number] = id;
+        }
+        Ok(ids)
+    }
+
+    fn hash_and_store(&self, mut buffer: Buffer, spans: &[Range<usize>], worker: usize) -> Result<Vec<ChunkId>> {
         let mut chunks: Vec<_> = spans.iter().map(|span| (Chunk::of(&buffer[span.clone()]), span.start)).collect();
         if self.compression == Compression::Zstd
             || (self.compression == Compression::Auto && self.has_time_to_compress())

@@ -71,10 +71,14 @@ fn drop_capabilities(needs: &Needs) {
         let shift = |facts: &std::fs::Metadata| if facts.uid() == nix::unistd::geteuid().as_raw() { 6 } else { 0 };
         path.metadata().is_ok_and(|facts| facts.mode() >> shift(&facts) & wanted == wanted)
     };
-    // Root reaches another user's directory only by this one.
+    // Root reaches another user's directory only by the first of these.
     let is_ours = |path: &PathBuf| is_open_to_us(path, 7) && path.ancestors().all(|above| is_open_to_us(above, 1));
     let mut kept: CapsHashSet = caps::read(None, CapSet::Permitted).unwrap_or_default();
-    kept.retain(|capability| *capability == Capability::CAP_DAC_OVERRIDE && !needs.directories.iter().all(is_ours));
+    kept.retain(|capability| match capability {
+        Capability::CAP_DAC_OVERRIDE => !needs.directories.iter().all(is_ours),
+        Capability::CAP_DAC_READ_SEARCH => needs.network,
+        _ => false,
+    });
     let _ = caps::clear(None, CapSet::Inheritable);
     for set in [CapSet::Effective, CapSet::Permitted] {
         let _ = caps::set(None, set, &kept);

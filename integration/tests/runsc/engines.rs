@@ -24,7 +24,8 @@ impl Site {
         let testbed = testbed();
         ["log", "rootfs"].into_iter().for_each(|name| fs::create_dir(testbed.path(name)).unwrap());
         succeed(Command::new("cp").args([&testbed.runsnap, &testbed.path("runsnap")])).unwrap();
-        let config = format!("runsc = {:?}\nstate_dir = 'state'\nrunsc_flags = ['--network=none']\n", testbed.runsc);
+        let config =
+            format!("runsc = {:?}\nstate_dir = 'state'\nrunsc_flags = {:?}\n", testbed.runsc, &testbed.globals[..2]);
         fs::write(testbed.path("runsnap.toml"), config).unwrap();
         Self { runtime: testbed.path("runsnap").display().to_string(), testbed }
     }

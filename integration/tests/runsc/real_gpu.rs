@@ -82,3 +82,53 @@ fn a_damaged_gpu_buffer_never_gives_a_result() {
     assert_eq!(clone.ask("check").ok(), None);
     assert_eq!(clone.launcher.wait().unwrap().code(), Some(120));
 }
+
+/// The snapshot and nvidia-smi are made to lie, so that the card is never asked for too much.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn another_driver_or_model_or_a_full_gpu_is_refused() {
+    let testbed = testbed();
+    let (sandbox, snapshot) = (testbed.start(Tool::Runsnap, &gpu_spec("--gpu 256")).unwrap(), testbed.path("snapshot"));
+    sandbox.snapshot(&snapshot, &[]).unwrap();
+    let restore = || {
+        let mut command = testbed.command(Tool::Runsnap, "restore");
+        command.arg("--image-path").arg(&snapshot).arg("--bundle").arg(&sandbox.bundle).arg("clone");
+        command
+    };
+    let (uuid, query) =
+        (testbed.report("inspect", &snapshot).unwrap()["facts"]["gpus"][0]["uuid"].clone(), testbed.path("nvidia-smi"));
+    std::fs::write(&query, format!("#!/bin/sh\necho {uuid}, 100\n")).unwrap();
+    std::fs::set_permissions(&query, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    fails(restore().env("PATH", testbed.path("")), 121, &["100 MiB is free"]);
+    edit_manifest(&snapshot, |manifest| manifest["facts"]["gpus"][0]["model"] = "Other".into());
+    fails(&mut restore(), 121, &["GPU model \"Other\""]);
+    edit_manifest(&snapshot, |manifest| manifest["facts"]["driver_version"] = "570.1".into());
+    fails(&mut restore(), 121, &["driver 570.1"]);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_killed_checkpoint_and_one_that_the_application_starts_keep_the_gpu() {
+    let (testbed, prefix) = (testbed(), "dev.gvisor.internal.checkpoint");
+    let own = testbed.path("own");
+    succeed(testbed.command(Tool::Runsnap, "prepare").arg(&own)).unwrap();
+    let settings = [("path", own.to_str().unwrap()), ("enable", "true"), ("resume", "true")];
+    let spec = settings
+        .into_iter()
+        .fold(gpu_spec("--gpu 2048"), |spec, (name, value)| spec.annotate(&format!("{prefix}.{name}"), value));
+    let mut sandbox = testbed.start(Tool::Runsnap, &spec).unwrap();
+    let expected = sandbox.confirm("check").unwrap();
+    for milliseconds in [0, 100, 250, 500] {
+        let mut command =
+            sandbox.checkpoint_command(Tool::Runsnap, &testbed.path(&milliseconds.to_string()), &["--leave-running"]);
+        let mut checkpoint = command.spawn().unwrap();
+        eventually("it is paused", || status(&sandbox) == "paused");
+        std::thread::sleep(std::time::Duration::from_millis(milliseconds));
+        checkpoint.kill().and_then(|()| checkpoint.wait()).unwrap();
+        let _ = sandbox.verb(Tool::Runsnap, "resume");
+        assert_eq!((status(&sandbox).as_str(), &sandbox.confirm("check").unwrap()), ("running", &expected));
+    }
+    assert_eq!(sandbox.ask("save checkpoint").unwrap(), "resume");
+    let mut clone = testbed.restore(Tool::Runsnap, &own, &sandbox.bundle, &[]).unwrap();
+    assert_eq!((clone.read().unwrap().as_str(), clone.confirm("check").unwrap()), ("restore", expected));
+}

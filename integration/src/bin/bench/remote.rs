@@ -111,48 +111,26 @@ pub fn restore_from_url(_: &Testbed, options: &Options, storage: &Storage, table
     Ok(())
 }
 
-/// Stock runs with and without O_DIRECT, and its better time of each round counts. A mode that
-/// fails there does not. Each restore gets a new mount, so that it is cold.
+/// Stock writes without O_DIRECT, whose writes arrive out of order, which this mount cannot take. It
+/// reads both ways, and its better time counts. Each restore gets a new mount, so that it is cold.
 pub fn fuse(testbed: &Testbed, options: &Options, table: &mut Table) -> Result<()> {
     let (s3, point) = (S3::start()?, testbed.path("mount"));
-    for (round, tool) in options.turns() {
-        let modes: &[[&str; 2]] = match tool {
-            Tool::Runsc => &[["--direct=false", "--direct-io=off"], ["--direct", "--direct-io=on"]],
-            Tool::Runsnap => &[["--compression=auto", "--background"]],
-        };
-        let mut best = [f64::INFINITY; 2];
-        for (number, [saving, _]) in modes.iter().enumerate() {
-            let (sandbox, image) = (start(testbed, options)?, point.join(format!("{round}-{tool:?}-{number}")));
-            let mount = s3.mount(&point, &[])?;
-            nix::unistd::sync();
-            let save = || {
-                succeed(&mut sandbox.checkpoint_command(tool, &image, &[saving]))
-                    .and_then(|_| if tool == Tool::Runsc { storage::make_durable(&image) } else { Ok(()) })
-            };
-            let Ok((checkpoint, ())) = seconds(save).inspect_err(|error| eprintln!("{saving} fails: {error}")) else {
-                continue;
-            };
-            best[0] = best[0].min(checkpoint);
-            drop(mount);
-            let _mount = s3.mount(&point, &[])?;
-            nix::unistd::sync();
-            // Stock can also read either way what it wrote in one.
-            for flag in modes.iter().map(|[_, flag]| flag) {
-                storage::make_cold(&image)?;
-                warm_free_memory(options.size << 18)?;
-                let restore = seconds(|| answer_from(testbed, tool, &image, &sandbox, &[flag], "result"));
-                best[1] = best[1].min(
-                    restore
-                        .inspect_err(|error| eprintln!("{flag} fails: {error}"))
-                        .map_or(f64::INFINITY, |(time, _)| time),
-                );
-            }
+    let mount = || s3.mount(&point, &[]).inspect(|_| nix::unistd::sync());
+    for (round, tool) in options.turns().filter(|(round, _)| *round > 0) {
+        let (sandbox, image, mounted) = (start(testbed, options)?, point.join(format!("{round}-{tool:?}")), mount()?);
+        let (checkpoint, ()) = seconds(|| {
+            succeed(&mut sandbox.checkpoint_command(tool, &image, &[]))?;
+            if tool == Tool::Runsc { storage::make_durable(&image) } else { Ok(()) }
+        })?;
+        table.add(["dense/4", "rclone mount", "checkpoint (s)"], tool, checkpoint);
+        drop(mounted);
+        let mut best = f64::INFINITY;
+        for flag in if tool == Tool::Runsc { &["--direct-io=off", "--direct-io=on"][..] } else { &["--background"] } {
+            let _mounted = mount()?;
+            warm_free_memory(options.size << 18)?;
+            best = best.min(seconds(|| answer_from(testbed, tool, &image, &sandbox, &[flag], "result"))?.0);
         }
-        for (measure, time) in
-            ["checkpoint (s)", "restore to first result (s)"].into_iter().zip(best).filter(|_| round > 0)
-        {
-            table.add(["dense/4", "rclone mount", measure], tool, time);
-        }
+        table.add(["dense/4", "rclone mount", "restore to first result (s)"], tool, best);
     }
     Ok(())
 }

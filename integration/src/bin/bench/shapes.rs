@@ -24,7 +24,7 @@ pub fn sparse(testbed: &Testbed, options: &Options, storage: &Storage, table: &m
         for tool in [Tool::Runsc, Tool::Runsnap] {
             let (sandbox, image) = (testbed.start(tool, &Spec::workload(&flags))?, storage.path("image"));
             match tool {
-                Tool::Runsc => drop(stock_checkpoint(&sandbox, &image, storage, false, &[])?),
+                Tool::Runsc => stock_checkpoint(&sandbox, &image, storage, false, &[]).map(drop)?,
                 Tool::Runsnap => drop(sandbox.snapshot(&image, &[])?),
             }
             table.add(
