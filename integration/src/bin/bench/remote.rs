@@ -12,7 +12,7 @@ use crate::storage::{self, Storage};
 use crate::table::Table;
 
 const DELAY: Duration = Duration::from_millis(20);
-const LINKS: [f64; 2] = [50e6, 125e6];
+const LINKS: [f64; 2] = [125e6, 250e6];
 
 fn testbed_at(port: u16) -> Result<Testbed> {
     let mut testbed = Testbed::new()?;
@@ -79,7 +79,7 @@ pub fn restore_from_url(_: &Testbed, options: &Options, storage: &Storage, table
     let s3 = S3::start()?;
     let proxy = Proxy::start(s3.port, Link::default())?;
     let (testbed, image, url) = (testbed_at(proxy.port)?, storage.path("image"), Path::new("s3://bucket/image"));
-    let original = start(&testbed, options)?;
+    let original = testbed.start(Tool::Runsnap, &Spec::workload(&format!("--dense {}", options.size / 2)))?;
     original.snapshot(&image, &[])?;
     succeed(testbed.command(Tool::Runsnap, "push").args([&image, url]))?;
     let bytes = bytes_in(&image);
@@ -87,7 +87,7 @@ pub fn restore_from_url(_: &Testbed, options: &Options, storage: &Storage, table
     for (speed, round) in LINKS.into_iter().flat_map(|speed| (0..options.rounds).map(move |round| (speed, round))) {
         proxy.set(Link { delay: DELAY, bytes_per_second: Some(speed), fault: None });
         let link = format!("{} MB/s", speed / 1e6);
-        let mut add = |measure, tool, time| table.add(["dense/4", &link, measure], tool, time);
+        let mut add = |measure, tool, time| table.add(["dense/2", &link, measure], tool, time);
         let (whole, tenth) = (
             "the link's time against a restore from the URL (s)",
             "a tenth: pull and restore against from the URL (s)",
