@@ -13,8 +13,8 @@ use crate::runsc::completeness::{self, Sample};
 use crate::runsc::flags::Flags;
 use crate::runsc::spec::Spec;
 use crate::runsc::{go_json, spec_difference};
-use crate::store::index::Index;
-use crate::store::manifest::{self, Manifest};
+use crate::store::format::index::Index;
+use crate::store::format::manifest::{self, Manifest};
 
 pub fn message(bytes: &[u8]) {
     let (mut client, server) = UnixStream::pair().unwrap();

@@ -193,7 +193,7 @@ fn make_room(CacheSettings { directory, size }: &CacheSettings, handle: &File, p
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::index::PackName;
+    use crate::store::format::index::PackName;
 
     #[test]
     fn sizes_are_read_in_either_base() {

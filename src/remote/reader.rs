@@ -10,7 +10,8 @@ use super::bucket::{Bucket, wrong_length};
 use super::cache::{Cache, CacheSettings};
 use crate::error::Damage;
 use crate::meter::Counter;
-use crate::store::{Elsewhere, INDEX_FILE, MANIFEST_FILE, Manifest, Pack, Part, Snapshot, manifest};
+use crate::store::format::manifest;
+use crate::store::{Elsewhere, INDEX_FILE, MANIFEST_FILE, Manifest, Pack, Part, Snapshot};
 
 /// Requests that one job has in flight, where its chunks lie apart.
 const PARTS_AT_ONCE: usize = 8;

@@ -17,6 +17,7 @@ mod packages;
 mod plain_runsc;
 mod portability;
 mod real_gpu;
+mod real_programs;
 mod recovery;
 mod refusals;
 mod remote;

@@ -1,10 +1,10 @@
 use proptest::prelude::*;
 
-use super::super::chunk::Chunk;
-use super::super::codec::Codec;
-use super::super::index::Index;
 use super::*;
 use crate::error::{Damage, Incompatible};
+use crate::store::format::chunk::Chunk;
+use crate::store::format::codec::Codec;
+use crate::store::format::index::Index;
 
 /// Every kind of chunk and extent, in a few pages.
 fn sample_streams() -> [(&'static str, Vec<u8>); 4] {
@@ -62,7 +62,8 @@ fn any_flipped_cut_or_removed_file_is_named() {
 #[test]
 fn a_later_format_is_incompatible_not_damaged() {
     let directory = scratch();
-    std::fs::write(directory.path().join(MANIFEST_FILE), super::super::manifest::seal(r#"{"version": 2}"#)).unwrap();
+    std::fs::write(directory.path().join(MANIFEST_FILE), crate::store::format::manifest::seal(r#"{"version": 2}"#))
+        .unwrap();
     assert!(Snapshot::open(directory.path()).err().unwrap().is::<Incompatible>());
 }
 

@@ -96,7 +96,7 @@ fn chunks_depend_on_content_alone_not_on_threads_position_or_zeros() {
 
 #[test]
 fn each_kind_of_data_gets_its_codec_and_repeats_are_stored_once() {
-    use super::super::codec::Codec;
+    use crate::store::format::codec::Codec;
     for (bytes, codec, most) in [
         (noise(1, 8 * MIB), Codec::None, 1.0),
         (weights(1, 8 * MIB), Codec::Planes, 0.72),

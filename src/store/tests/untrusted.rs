@@ -4,7 +4,7 @@ use std::fs;
 
 use super::*;
 use crate::error::Damage;
-use crate::store::manifest::{Lineage, Manifest};
+use crate::store::format::manifest::{Lineage, Manifest};
 
 fn problem(directory: &Path) -> String {
     Snapshot::open(directory).map(drop).unwrap_err().downcast::<Damage>().unwrap().problem

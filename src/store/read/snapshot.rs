@@ -11,14 +11,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail};
 use nix::libc::O_NONBLOCK;
 
-use super::chunk::Chunk;
 use super::elsewhere::{Elsewhere, Part};
-use super::index::{self, Index, Pack};
-use super::manifest::{self, Facts, Manifest, Sizes};
 use super::pack_check::PackCheck;
-use super::stream::{Content, Extent, Stream};
 use crate::disk::Pool;
 use crate::error::Damage;
+use crate::store::format::chunk::Chunk;
+use crate::store::format::index::{self, Index, Pack};
+use crate::store::format::manifest::{self, Facts, Manifest, Sizes};
+use crate::store::format::stream::{Content, Extent, Stream};
 use crate::watchdog::Wait;
 
 /// A snapshot whose manifest and index are verified, and whose packs have the right sizes.
@@ -27,11 +27,11 @@ pub struct Snapshot {
     /// Or a URL.
     pub path: PathBuf,
     manifest: Manifest,
-    pub(super) index: Index,
-    pub(super) home: Home,
+    pub(in crate::store) index: Index,
+    pub(in crate::store) home: Home,
 }
 
-pub(super) enum Home {
+pub(in crate::store) enum Home {
     Directory { index_file: File, pack_files: Vec<Arc<File>> },
     Elsewhere(Arc<dyn Elsewhere>),
 }
@@ -98,14 +98,14 @@ impl Snapshot {
         Ok([index, manifest])
     }
 
-    pub(super) fn pack_path(&self, pack: u32) -> PathBuf {
+    pub(in crate::store) fn pack_path(&self, pack: u32) -> PathBuf {
         self.path.join(self.index.packs[pack as usize].name.file_name())
     }
 
     /// A small part of a stream, verified, on this thread. It is cut short at the stream's end.
     pub fn read(&self, name: &str, range: Range<u64>) -> Result<Vec<u8>> {
         // Aligned, since a loader may have switched the files to O_DIRECT.
-        let (stream, mut buffer) = (self.stream(name)?, Pool::new(1, super::chunker::MAX_CHUNK)?.take());
+        let (stream, mut buffer) = (self.stream(name)?, Pool::new(1, crate::store::format::chunker::MAX_CHUNK)?.take());
         let mut bytes = Vec::new();
         for Extent { content, len } in stream.extents_in(range) {
             let Content::Slice { chunk, offset } = content else {

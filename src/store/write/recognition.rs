@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use parking_lot::Mutex;
 
-use super::stream::ChunkId;
+use crate::store::format::stream::ChunkId;
 
 pub type Tag = [u8; 16];
 

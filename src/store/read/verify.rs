@@ -7,8 +7,8 @@ use anyhow::Result;
 use crossbeam_channel::unbounded;
 
 use super::loader::{Loader, Priority, Target};
-use super::stream::{ChunkId, Content, Extent, Stream};
 use crate::error::Damage;
+use crate::store::format::stream::{ChunkId, Content, Extent, Stream};
 
 /// Chunks in one load, and loads in flight: enough to keep the disk busy, whatever the size.
 const GROUP: usize = 64;

@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::pack_check::PackCheck;
 use super::parent::is_private;
-use super::snapshot::Snapshot;
 use super::staging::Staging;
 use crate::disk::DiskFile;
 use crate::error::Damage;
+use crate::store::read::pack_check::PackCheck;
+use crate::store::read::snapshot::Snapshot;
 use crate::sys::MIB;
 use crate::watchdog::Wait;
 

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use anyhow::{Context, Result, ensure};
 use nix::libc::{ENOSYS, EOPNOTSUPP, EPERM};
 
-use super::index::{self, PackName};
-use super::manifest;
 use crate::disk::{Directory, DiskFile};
+use crate::store::format::index::{self, PackName};
+use crate::store::format::manifest;
 use crate::sys::files::is_served;
 
 const DRAFT_MANIFEST: &str = "manifest.json.draft";

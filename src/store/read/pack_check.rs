@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::chunk::Chunk;
-use super::index::Pack;
 use crate::error::Damage;
+use crate::store::format::chunk::Chunk;
+use crate::store::format::index::Pack;
 
 #[derive(Clone)]
 pub struct PackCheck<'a> {
@@ -16,7 +16,7 @@ pub struct PackCheck<'a> {
 }
 
 impl<'a> PackCheck<'a> {
-    pub(super) fn new(pack: Pack, path: PathBuf, chunks: &'a [Chunk]) -> Self {
+    pub(in crate::store) fn new(pack: Pack, path: PathBuf, chunks: &'a [Chunk]) -> Self {
         Self { pack, path, remaining: chunks, partial: Vec::new() }
     }
 

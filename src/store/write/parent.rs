@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::loader::Loader;
 use super::packs::Packs;
-use super::snapshot::Snapshot;
 use super::staging::Staging;
-use super::verify;
 use crate::disk::{Engine, Restrictions};
+use crate::store::read::loader::Loader;
+use crate::store::read::snapshot::Snapshot;
+use crate::store::read::verify;
 use crate::sys::MIB;
 
 /// Unused bytes in linked packs, as a share of the used bytes, that a child may carry.
@@ -32,13 +32,13 @@ impl Parent {
         Ok(Self { snapshot, damaged })
     }
 
-    pub(super) fn is_verified(&self) -> bool {
+    pub(in crate::store) fn is_verified(&self) -> bool {
         self.damaged.is_some()
     }
 
     /// Links the packs now, so that the parent may be deleted during the checkpoint. The chunks of
     /// a pack that is damaged or cannot be linked stay unknown, and are written from memory.
-    pub(super) fn bequeath(&self, packs: &mut Packs, staging: &Staging, engine: &Engine) -> Result<()> {
+    pub(in crate::store) fn bequeath(&self, packs: &mut Packs, staging: &Staging, engine: &Engine) -> Result<()> {
         let index = &self.snapshot.index;
         let packs_with_files = index.packs.iter().zip(self.snapshot.pack_files());
         for ((pack, file), chunks) in packs_with_files.zip(index.chunks.chunk_by(|a, b| a.pack == b.pack)) {

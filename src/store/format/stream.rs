@@ -41,7 +41,7 @@ impl Stream {
         part.checked_sub(1).map_or(0, |before| self.parts[before].1)
     }
 
-    pub(super) fn push(&mut self, Extent { content, len }: Extent) {
+    pub(in crate::store) fn push(&mut self, Extent { content, len }: Extent) {
         let last_len = self.len() - self.start_of(self.parts.len().saturating_sub(1));
         let end = self.len() + len;
         match self.parts.last_mut() {
@@ -51,12 +51,12 @@ impl Stream {
         }
     }
 
-    pub(super) fn extents(&self) -> impl Iterator<Item = Extent> {
+    pub(in crate::store) fn extents(&self) -> impl Iterator<Item = Extent> {
         self.extents_in(0..self.len())
     }
 
     /// The extents that make up a range of the stream, trimmed to it.
-    pub(super) fn extents_in(&self, range: Range<u64>) -> impl Iterator<Item = Extent> {
+    pub(in crate::store) fn extents_in(&self, range: Range<u64>) -> impl Iterator<Item = Extent> {
         let first = self.parts.partition_point(|(_, end)| *end <= range.start);
         (first..self.parts.len()).map_while(move |part| {
             let (start, (content, end)) = (self.start_of(part), self.parts[part]);
@@ -69,7 +69,7 @@ impl Stream {
         self.extents().filter(|extent| extent.content == Content::Zeros).map(|extent| extent.len).sum()
     }
 
-    pub(super) fn chunks_mut(&mut self) -> impl Iterator<Item = &mut ChunkId> {
+    pub(in crate::store) fn chunks_mut(&mut self) -> impl Iterator<Item = &mut ChunkId> {
         self.parts.iter_mut().filter_map(|(content, _)| match content {
             Content::Slice { chunk, .. } => Some(chunk),
             Content::Zeros => None,

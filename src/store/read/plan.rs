@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::chunk::Chunk;
-use super::stream::{ChunkId, Content, Extent};
+use crate::store::format::chunk::Chunk;
+use crate::store::format::stream::{ChunkId, Content, Extent};
 
 #[derive(Default)]
 pub struct Plan {

@@ -12,13 +12,13 @@ use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, bounded};
 use parking_lot::Mutex;
 
-use super::chunker::{MAX_CHUNK, ends_chunk, fingerprint};
-use super::stream::{ChunkId, Content, Extent, Stream};
 use super::writer::Writer;
 use crate::disk::Buffer;
 use crate::meter::Counter;
 use crate::meter::timeline::Span;
 use crate::ranges;
+use crate::store::format::chunker::{MAX_CHUNK, ends_chunk, fingerprint};
+use crate::store::format::stream::{ChunkId, Content, Extent, Stream};
 use crate::sys::files::read_up_to;
 use crate::sys::{MIB, PAGE};
 use crate::workers::in_parallel;
@@ -106,7 +106,7 @@ impl Writer {
     }
 
     /// `store` takes a buffer, the chunks in it and the worker's number.
-    pub(super) fn scan_into(
+    pub(in crate::store) fn scan_into(
         &self,
         store: impl Fn(Buffer, &[Range<usize>], usize) -> Result<Vec<ChunkId>> + Sync,
         file: &File,

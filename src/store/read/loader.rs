@@ -18,11 +18,11 @@ use super::elsewhere::{Elsewhere, Part, Window};
 use super::pack_files::Files;
 use super::plan::{self, Plan, Shape};
 use super::snapshot::{Home, Snapshot};
-use super::stream::Stream;
 use crate::disk::{Buffer, IoMethod, Pool, Restrictions, TransferError};
 use crate::error::Damage;
 use crate::host::{Role, Seat, memory_headroom};
 use crate::meter::Counter;
+use crate::store::format::stream::Stream;
 use crate::sys::{self, MIB};
 
 const BUFFER: usize = 2 * MIB;
@@ -156,7 +156,7 @@ impl Loader {
         Ok(Self { shared, shape, queues })
     }
 
-    pub(super) fn threads() -> usize {
+    pub(in crate::store) fn threads() -> usize {
         sys::cores().min(BUFFERS / 2)
     }
 

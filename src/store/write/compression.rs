@@ -63,5 +63,5 @@ pub fn restore_keeps_up(engine: &Engine, pack: &Arc<DiskFile>) -> std::io::Resul
     }
     let all_read = outcomes.iter().take(PROBE_BLOCKS).all(|outcome| outcome.is_ok());
     let speed = PROBE_BYTES as f64 / began.elapsed().as_secs_f64();
-    Ok(all_read && speed < super::Loader::threads() as f64 * RESTORE_SPEED_PER_CORE)
+    Ok(all_read && speed < crate::store::Loader::threads() as f64 * RESTORE_SPEED_PER_CORE)
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use parking_lot::{Condvar, Mutex};
 
-use super::index::Pack;
+use crate::store::format::index::Pack;
 use crate::sys::MIB;
 
 pub struct Part<'a> {
@@ -26,7 +26,7 @@ const AFTER_AWAITED: Duration = Duration::from_millis(500);
 
 /// Keeps enough in flight to fill the link and little more, since a page that somebody waits for
 /// can overtake only what has not been asked for yet.
-pub(super) struct Window {
+pub(in crate::store) struct Window {
     state: Mutex<State>,
     arrived: Condvar,
 }

@@ -58,11 +58,12 @@ pub struct Sizes {
 impl Sizes {
     pub fn of(index: &Index, lineage: Lineage) -> Self {
         let stored_bytes: u64 = index.packs.iter().map(|pack| pack.len).sum();
-        let total =
-            |measure: fn(&super::Stream) -> u64| index.streams.values().map(measure).fold(0, u64::saturating_add);
+        let total = |measure: fn(&crate::store::Stream) -> u64| {
+            index.streams.values().map(measure).fold(0, u64::saturating_add)
+        };
         Self {
-            image_bytes: total(super::Stream::len),
-            zero_bytes: total(super::Stream::zero_bytes),
+            image_bytes: total(crate::store::Stream::len),
+            zero_bytes: total(crate::store::Stream::zero_bytes),
             stored_bytes,
             new_bytes: stored_bytes.saturating_sub(lineage.shared_bytes),
             lineage,

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::chunk::Chunk;
-use super::index::{Index, MAX_PACK, Pack, PackName};
 use super::parent::{Usage, packs_to_rewrite};
 use super::staging::Staging;
-use super::stream::{ChunkId, Stream};
 use crate::disk::{DiskFile, Engine};
+use crate::store::format::chunk::Chunk;
+use crate::store::format::index::{Index, MAX_PACK, Pack, PackName};
+use crate::store::format::stream::{ChunkId, Stream};
 use crate::sys::MIB;
 use crate::workers::try_each_in_parallel;
 

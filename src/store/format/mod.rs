@@ -1,0 +1,8 @@
+//! What is on disk. docs/format.md describes it.
+
+pub mod chunk;
+pub mod chunker;
+pub mod codec;
+pub mod index;
+pub mod manifest;
+pub mod stream;

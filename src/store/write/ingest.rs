@@ -1,0 +1,165 @@
+//! What becomes of the chunks in one buffer: recognised or hashed, perhaps compressed, and written.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+
+use super::compression::{Compression, PROBE_BYTES, restore_keeps_up};
+use super::packs::Packs;
+use super::recognition::Recognition;
+use crate::disk::{Buffer, Direction, Request, Transfer};
+use crate::meter::Counter;
+use crate::store::format::chunk::Chunk;
+use crate::store::format::codec::Codec;
+use crate::store::format::stream::ChunkId;
+use crate::sys;
+
+use super::writer::Writer;
+
+/// Files that are written at once over a network.
+const ORDERED_LANES: usize = 4;
+
+impl Writer {
+    /// From now on a pass costs more the first time, and less when it meets the same bytes again.
+    pub fn expect_repeats(&self) {
+        self.recognition.get_or_init(Recognition::new);
+    }
+
+    /// Starts writing those chunks of a buffer that are new.
+    pub(super) fn store(&self, buffer: Buffer, spans: &[Range<usize>], worker: usize) -> Result<Vec<ChunkId>> {
+        let Some(Some(recognition)) = self.recognition.get() else { return self.hash_and_store(buffer, spans, worker) };
+        let (mut ids, mut strangers, mut their_spans) = (vec![0; spans.len()], Vec::new(), Vec::new());
+        for (number, span) in spans.iter().enumerate() {
+            let tag = recognition.tag(&buffer[span.clone()]);
+            if let Some(id) = tag.and_then(|tag| recognition.find(&tag)) {
+                Counter::Reused.add(span.len() as u64);
+                ids[number] = id;
+            } else {
+                strangers.push((number, tag));
+                their_spans.push(span.clone());
+            }
+        }
+        for ((number, tag), id) in strangers.into_iter().zip(self.hash_and_store(buffer, &their_spans, worker)?) {
+            tag.into_iter().for_each(|tag| recognition.learn(tag, id));
+            ids[number] = id;
+        }
+        Ok(ids)
+    }
+
+    fn hash_and_store(&self, mut buffer: Buffer, spans: &[Range<usize>], worker: usize) -> Result<Vec<ChunkId>> {
+        let mut chunks: Vec<_> = spans.iter().map(|span| (Chunk::of(&buffer[span.clone()]), span.start)).collect();
+        if self.compression == Compression::Zstd
+            || (self.compression == Compression::Auto && self.has_time_to_compress())
+        {
+            self.compress(&mut buffer, &mut chunks);
+        }
+        self.write(buffer, &chunks, worker, Packs::find)
+    }
+
+    fn has_time_to_compress(&self) -> bool {
+        !self.engine.is_inline() && self.restore_keeps_up.get() != Some(&false) && self.outflow.is_backed_up()
+    }
+
+    /// Compresses the new chunks, and closes the gaps so that they go out in one write.
+    fn compress(&self, buffer: &mut [u8], chunks: &mut [(Chunk, usize)]) {
+        let mut end = None;
+        for (chunk, start) in chunks.iter_mut().filter(|(chunk, _)| self.packs.lock().find(&chunk.hash).is_none()) {
+            let content = &mut buffer[*start..*start + chunk.len as usize];
+            let codec = Codec::suited_to(content);
+            if codec != Codec::None && (self.compression == Compression::Zstd || self.probe_storage()) {
+                chunk.compress(codec, content);
+            }
+            let target = end.unwrap_or(*start);
+            if target != *start {
+                buffer.copy_within(*start..*start + chunk.size(), target);
+            }
+            (*start, end) = (target, Some(target + chunk.size()));
+        }
+    }
+
+    fn probe_storage(&self) -> bool {
+        *self.restore_keeps_up.get_or_init(|| {
+            if self.engine.is_ordered() {
+                return true;
+            }
+            // Holding the lock keeps new writes back, so that the reads have the disk alone.
+            let packs = self.packs.lock();
+            self.outflow.drain();
+            let verdict =
+                packs.own_pack_with(PROBE_BYTES).map_or(Ok(false), |pack| restore_keeps_up(&self.engine, &pack));
+            // A failed sync is reported only once, so it must not be lost here.
+            verdict
+                .inspect_err(|error| self.fail(format!("cannot sync a pack: {error}; check the storage")))
+                .unwrap_or(false)
+        })
+    }
+
+    /// Takes each chunk with its start in the buffer, and writes those that `find` does not.
+    pub(super) fn write(
+        &self,
+        buffer: Buffer,
+        chunks: &[(Chunk, usize)],
+        worker: usize,
+        find: fn(&Packs, &[u8; 32]) -> Option<ChunkId>,
+    ) -> Result<Vec<ChunkId>> {
+        // Buffered writes to one file exclude each other, so there each worker has its own.
+        let lane = match (self.engine.is_inline(), self.engine.is_ordered()) {
+            (true, _) => worker,
+            (_, true) => self.batches.fetch_add(1, SeqCst) % ORDERED_LANES,
+            _ => 0,
+        };
+        let (mut ids, mut transfers, mut packs) = (Vec::new(), Vec::new(), self.packs.lock());
+        if self.engine.is_ordered() {
+            packs.keep_together(lane, chunks.iter().map(|(chunk, _)| chunk.size() as u64).sum());
+        }
+        for &(chunk, start) in chunks {
+            if let Some(id) = find(&packs, &chunk.hash) {
+                Counter::Reused.add(chunk.len.into());
+                ids.push(id);
+                continue;
+            }
+            // After a failure the chunks placed so far are never written, so nothing may be published.
+            let id = packs
+                .place(chunk, lane, &self.staging, &self.engine)
+                .inspect_err(|error| self.fail(format!("{error:#}")))?;
+            let (placed, file) = packs.get(id);
+            Transfer { file, position: placed.offset.into(), span: start..start + chunk.size() }
+                .append_to(&mut transfers);
+            ids.push(id);
+        }
+        if !transfers.is_empty() {
+            let done = self.outflow.begin(&transfers);
+            // Under the lock, requests are queued in the order of their offsets.
+            let _order = self.engine.is_ordered().then_some(packs);
+            self.engine.submit(Request { direction: Direction::Write, buffer, transfers, done });
+        }
+        Ok(ids)
+    }
+
+    /// Whether storing the file would take more than `room`. It finds out by a pass that writes nothing.
+    pub fn needs_more_than(&self, room: u64, file: &File) -> Result<bool> {
+        let (seen, needed, exceeded) = (Mutex::new(HashSet::new()), AtomicU64::new(0), AtomicBool::new(false));
+        let may_compress = self.compression == Compression::Zstd
+            || (self.compression == Compression::Auto && !self.engine.is_inline());
+        let count = |mut buffer: Buffer, spans: &[Range<usize>], _| {
+            for span in spans {
+                let content = &mut buffer[span.clone()];
+                let mut chunk = Chunk::of(content);
+                if self.packs.lock().find(&chunk.hash).is_none() && seen.lock().insert(chunk.hash) {
+                    if may_compress {
+                        chunk.compress(Codec::suited_to(content), content);
+                    }
+                    needed.fetch_add(chunk.size() as u64, SeqCst);
+                }
+            }
+            exceeded.fetch_or(needed.load(SeqCst) > room, SeqCst);
+            Ok(Vec::new())
+        };
+        self.scan_into(count, file, &sys::files::data_ranges(file)?, Self::threads(), &exceeded)?;
+        Ok(exceeded.into_inner())
+    }
+}

@@ -1,0 +1,102 @@
+//! The end of a writer: a snapshot, or nothing.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+
+use super::packs::Sealed;
+use super::scan::BUFFER;
+use crate::disk::{self, Direction, IoMethod, Transfer};
+use crate::store::format::manifest::{Facts, Lineage, Manifest, Sizes};
+use crate::store::format::stream::{ChunkId, Stream};
+use crate::workers::try_each_in_parallel;
+
+use super::writer::Writer;
+
+#[derive(Clone, Debug)]
+pub struct Totals {
+    pub sizes: Sizes,
+    /// Everything that went to the disk, unused chunks included.
+    pub written_bytes: u64,
+    /// The new bytes that were on disk before `mark`.
+    pub early_bytes: u64,
+    pub io: IoMethod,
+}
+
+impl Writer {
+    /// Copies inherited chunks into packs of our own, checking them on the way.
+    fn move_chunks(&self, ids: &[ChunkId]) -> Result<HashMap<ChunkId, ChunkId>> {
+        let mut batches = Vec::<Vec<ChunkId>>::new();
+        let mut room = 0;
+        for &id in ids {
+            let size = self.packs.lock().get(id).0.size();
+            if size > room {
+                batches.push(Vec::new());
+                room = BUFFER;
+            }
+            room -= size;
+            batches.last_mut().into_iter().for_each(|batch| batch.push(id));
+        }
+        let moved = Mutex::new(HashMap::new());
+        // The reads block, so the threads are also the disk's queue.
+        try_each_in_parallel(batches.iter(), Self::threads().max(8), |batch| {
+            let (mut buffer, mut chunks, mut reads, mut end) = (self.pool.take(), Vec::new(), Vec::new(), 0);
+            let sources: Vec<_> = batch.iter().map(|&id| self.packs.lock().get(id)).collect();
+            for (chunk, file) in &sources {
+                Transfer { file: file.clone(), position: chunk.offset.into(), span: end..end + chunk.size() }
+                    .append_to(&mut reads);
+                chunks.push((*chunk, end));
+                end += chunk.size();
+            }
+            disk::transfer_now(Direction::Read, &mut buffer, &reads)?;
+            for ((chunk, start), (_, file)) in chunks.iter().zip(&sources) {
+                chunk.open(&buffer[*start..*start + chunk.size()], &file.path, |_| ())?;
+            }
+            let new_ids = self.write(buffer, &chunks, 0, |_, _| None)?;
+            moved.lock().extend(batch.iter().copied().zip(new_ids));
+            Ok(())
+        })?;
+        Ok(moved.into_inner())
+    }
+
+    /// Makes the streams a durable snapshot. No pass may be running.
+    pub fn publish(&self, facts: Facts) -> Result<Totals> {
+        let mut streams = std::mem::take(&mut *self.streams.lock());
+        let worth_moving = self.packs.lock().worth_moving(&mut streams);
+        let moved = self
+            .move_chunks(&worth_moving)
+            .context("cannot take over the parent's data; try again with --verify-parent")?;
+        streams.values_mut().flat_map(Stream::chunks_mut).for_each(|id| *id = moved.get(id).copied().unwrap_or(*id));
+        self.settle();
+        self.check()?;
+
+        let (mark, packs) = (*self.mark.lock(), std::mem::take(&mut *self.packs.lock()));
+        let Sealed { index, shared_bytes, inherited_bytes, early_bytes } =
+            packs.seal(&self.staging, streams, mark.chunks)?;
+        let lineage = Lineage {
+            shared_bytes,
+            unread_bytes: if self.parent_verified == Some(true) { 0 } else { inherited_bytes },
+        };
+        let encoded = index.encode();
+        self.check()?;
+        self.staging.publish(&encoded, &Manifest::new(&encoded, lineage, facts).encode()?)?;
+        Ok(Totals {
+            sizes: Sizes::of(&index, lineage),
+            written_bytes: self.written_bytes(),
+            early_bytes: early_bytes.saturating_sub(mark.flying_bytes),
+            io: self.engine.method(),
+        })
+    }
+
+    fn settle(&self) {
+        self.outflow.drain();
+        self.syncer.lock().take();
+    }
+
+    /// Removes everything written, unless it has been published. No pass may be running.
+    pub fn discard(&self) {
+        self.settle();
+        self.staging.discard();
+    }
+}

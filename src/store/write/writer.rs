@@ -1,0 +1,170 @@
+//! Writes one snapshot. Any number of passes feed it chunks; only the streams decide what stays.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Result, ensure};
+use parking_lot::Mutex;
+
+use super::compression::Compression;
+use super::courtesy::Courtesy;
+use super::outflow::Outflow;
+use super::packs::Packs;
+use super::parent::Parent;
+use super::recognition::Recognition;
+use super::scan::BUFFER;
+use super::staging::Staging;
+use crate::disk::{Directory, Engine, Pool, Restrictions};
+use crate::host::Seat;
+use crate::store::format::index::is_stream_name;
+use crate::store::format::stream::Stream;
+use crate::sys;
+use crate::workers::Background;
+
+#[derive(Default)]
+pub struct Options {
+    pub restrictions: Restrictions,
+    pub compression: Compression,
+    pub parent: Option<Parent>,
+    /// What the buffers must fit in, if that may be tight. They take at least 64 MiB.
+    pub memory_limit: Option<u64>,
+    pub seat: Seat,
+}
+
+pub struct Writer {
+    pub(super) pool: Pool,
+    pub(super) courtesy: Courtesy,
+    pub(super) batches: AtomicUsize,
+    pub(super) recognition: OnceLock<Option<Recognition>>,
+    pub(super) engine: Engine,
+    pub(super) staging: Staging,
+    pub(super) packs: Mutex<Packs>,
+    pub(super) streams: Mutex<BTreeMap<String, Stream>>,
+    pub(super) outflow: Arc<Outflow>,
+    pub(super) syncer: Mutex<Option<Background<()>>>,
+    pub(super) compression: Compression,
+    pub(super) restore_keeps_up: OnceLock<bool>,
+    /// Whether there is a parent, and it was read.
+    pub(super) parent_verified: Option<bool>,
+    pub(super) mark: Mutex<Mark>,
+}
+
+/// How far the writer was at the moment of `mark`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Mark {
+    pub(super) chunks: usize,
+    pub(super) flying_bytes: u64,
+}
+
+impl Writer {
+    /// Fails unless a snapshot can be written to `directory`.
+    pub fn create(
+        directory: &Path,
+        Options { restrictions, compression, parent, memory_limit, seat }: Options,
+    ) -> Result<Self> {
+        sys::files::raise_open_file_limit();
+        let staging = Staging::claim(directory)?;
+        let (engine, mut packs) = (Engine::for_directory(&staging.directory.handle, restrictions)?, Packs::default());
+        parent.iter().try_for_each(|parent| parent.bequeath(&mut packs, &staging, &engine))?;
+        let outflow = Arc::<Outflow>::default();
+        // On mounted object storage a sync can upload the whole file again, or end it.
+        let syncing = (!engine.is_inline() && !engine.is_ordered()).then(|| outflow.clone());
+        if syncing.is_none() {
+            outflow.hurry();
+        }
+        let syncer =
+            syncing.map(|outflow| Background::spawn("sync", move |stop| outflow.keep_syncing(stop))).transpose()?;
+        // One buffer for each worker, and 80 MiB for the disk's queue.
+        let buffers =
+            (Self::threads() + 20).min(memory_limit.map_or(usize::MAX, |limit| 16.max(limit as usize / BUFFER)));
+        Ok(Self {
+            pool: Pool::new(buffers, BUFFER)?,
+            courtesy: Courtesy::new(seat),
+            batches: AtomicUsize::new(0),
+            recognition: OnceLock::new(),
+            engine,
+            staging,
+            packs: Mutex::new(packs),
+            streams: Mutex::default(),
+            outflow,
+            syncer: Mutex::new(syncer),
+            compression,
+            restore_keeps_up: OnceLock::new(),
+            parent_verified: parent.as_ref().map(Parent::is_verified),
+            mark: Mutex::default(),
+        })
+    }
+
+    /// The most threads that a pass can use well: more would only contend for memory bandwidth.
+    pub fn threads() -> usize {
+        sys::cores().min(32)
+    }
+
+    pub fn directory(&self) -> &Directory {
+        &self.staging.directory
+    }
+
+    pub fn has_parent(&self) -> bool {
+        self.parent_verified.is_some()
+    }
+
+    /// Makes every later step fail with this reason, unless there is an earlier one.
+    pub fn fail(&self, reason: String) {
+        self.outflow.fail(reason);
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.outflow.check()
+    }
+
+    pub fn written_bytes(&self) -> u64 {
+        self.outflow.started_bytes()
+    }
+
+    /// Leaves all syncing to `publish`, so that a write cache can shorten a pause.
+    pub fn hurry(&self) {
+        self.outflow.hurry();
+        self.courtesy.stop_yielding();
+    }
+
+    /// Whether chunks that end up unused can be taken out again.
+    pub fn can_shed(&self) -> bool {
+        !self.staging.is_append_only
+    }
+
+    /// A child process closes its copies of our descriptors, which ends an append-only file. So this
+    /// comes between a pass and the start of any program.
+    pub fn end_open_packs(&self) {
+        if self.staging.is_append_only {
+            self.outflow.drain();
+            self.packs.lock().end_lanes();
+        }
+    }
+
+    /// Notes what is on disk by now, for `Totals::early_bytes`.
+    pub fn mark(&self) {
+        let packs = self.packs.lock();
+        *self.mark.lock() = Mark { chunks: packs.chunk_count(), flying_bytes: self.outflow.flying_bytes() };
+    }
+
+    pub fn add_stream(&self, name: &str, stream: Stream) -> Result<()> {
+        ensure!(is_stream_name(name), "{name:?} cannot name a stream");
+        ensure!(self.streams.lock().insert(name.into(), stream).is_none(), "the stream {name} was written twice");
+        Ok(())
+    }
+
+    pub fn has_stream(&self, name: &str) -> bool {
+        self.streams.lock().contains_key(name)
+    }
+
+    /// Stores a whole file, which must not be changing.
+    pub fn add_file(&self, name: &str, file: &File, stop: &AtomicBool) -> Result<()> {
+        let (len, mut stream) = (file.metadata()?.len(), Stream::default());
+        self.scan(file, &sys::files::data_ranges(file)?, Self::threads(), stop)?.append(0..len, &mut stream);
+        ensure!(!stop.load(SeqCst), "the pass over {name} was stopped");
+        self.add_stream(name, stream)
+    }
+}
