@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::observe::with_progress;
 use super::output::{Format, SnapshotArguments, size};
+use super::prepare::Storing;
 use crate::convert;
 use crate::disk::Restrictions;
 use crate::host::{Role, Seat};
@@ -20,12 +21,8 @@ pub struct Import {
     image: PathBuf,
     /// Where to write the snapshot; created if need be
     directory: PathBuf,
-    /// An earlier snapshot, whose chunks are linked instead of written again
-    #[arg(long, value_name = "DIR")]
-    parent: Option<PathBuf>,
-    /// auto, none or zstd
-    #[arg(long, value_name = "WHEN", value_parser = Compression::parse)]
-    compression: Option<Compression>,
+    #[command(flatten)]
+    storing: Storing,
     #[command(flatten)]
     format: Format,
 }
@@ -38,7 +35,7 @@ pub struct Export {
     image: PathBuf,
 }
 
-pub fn import(Import { image, directory, parent, compression, format }: &Import) -> Result<u8> {
+pub fn import(Import { image, directory, storing: Storing { parent, compression }, format }: &Import) -> Result<u8> {
     let (restrictions, directory) = (Restrictions::from_settings()?, absolute_text_path(directory)?);
     let parent = parent
         .as_ref()

@@ -13,21 +13,30 @@ use crate::store::{Compression, Snapshot};
 use crate::sys::files::absolute_text_path;
 
 #[derive(clap::Args)]
+pub struct Storing {
+    /// An earlier snapshot, whose chunks are linked instead of written again
+    #[arg(long, value_name = "DIR")]
+    pub parent: Option<PathBuf>,
+    /// auto, none or zstd
+    #[arg(long, value_name = "WHEN", value_parser = Compression::parse)]
+    pub compression: Option<Compression>,
+}
+
+#[derive(clap::Args)]
 #[command(mut_args(super::boolean))]
 pub struct Arguments {
     /// For a snapshot to come, or one that plain runsc is to restore; created if need be
     directory: PathBuf,
-    /// An earlier snapshot, whose chunks are linked instead of written again
-    #[arg(long, value_name = "DIR")]
-    parent: Option<PathBuf>,
-    /// auto, none or zstd
-    #[arg(long, value_name = "WHEN", value_parser = Compression::parse)]
-    compression: Option<Compression>,
+    #[command(flatten)]
+    storing: Storing,
     #[command(flatten)]
     format: Format,
 }
 
-pub fn run(invocation: &Invocation, Arguments { directory, parent, compression, format }: Arguments) -> Result<u8> {
+pub fn run(
+    invocation: &Invocation,
+    Arguments { directory, storing: Storing { parent, compression }, format }: Arguments,
+) -> Result<u8> {
     let path = absolute_text_path(&directory)?;
     let shown = path.display();
     ensure!(

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +33,9 @@ impl std::fmt::Display for Gpu {
 
 /// The GPUs that a spec asks for, by ascending minor number, which is how runsc pairs them.
 pub fn of(spec: &Spec) -> Vec<Gpu> {
-    select(on_host(Path::new("/")), &spec.gpu_minors(), spec.visible_devices())
+    // The driver takes milliseconds to describe a card.
+    static ALL: LazyLock<Vec<Gpu>> = LazyLock::new(|| on_host(Path::new("/")));
+    select(ALL.clone(), &spec.gpu_minors(), spec.visible_devices())
 }
 
 fn select(mut gpus: Vec<Gpu>, minors: &[u32], visible: Option<&str>) -> Vec<Gpu> {
