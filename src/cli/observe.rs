@@ -49,19 +49,21 @@ pub fn with_progress<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 fn paint(stop: &Stop) {
-    let (bar, mut shown) = (ProgressBar::new(0).with_finish(ProgressFinish::AndClear), None);
+    let mut shown: Option<(&str, ProgressBar)> = None;
     while !stop.wait(REFRESH) {
         let Some((name, done, expected)) = meter::phase() else { continue };
-        if shown.replace((name, expected > 0)) != Some((name, expected > 0)) {
-            let style = ProgressStyle::with_template(if expected > 0 { WITH_BYTES } else { WITHOUT_BYTES });
-            bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-            bar.update(|state| state.set_pos(done));
-            bar.reset_elapsed();
-            bar.set_message(name);
-        }
+        // A bar for each phase, so that its speed is its own. Dropping one clears it.
+        let current = shown.take().filter(|(shown, bar)| *shown == name && (bar.length() > Some(0)) == (expected > 0));
+        let (_, bar) = shown.insert(current.unwrap_or_else(|| (name, new_bar(name, done, expected))));
         bar.update(|state| {
-            state.set_len(expected.max(done));
+            state.set_len(if expected > 0 { expected.max(done) } else { 0 });
             state.set_pos(done);
         });
     }
+}
+
+fn new_bar(name: &'static str, done: u64, expected: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template(if expected > 0 { WITH_BYTES } else { WITHOUT_BYTES });
+    let bar = ProgressBar::new(expected).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    bar.with_message(name).with_position(done).with_finish(ProgressFinish::AndClear)
 }

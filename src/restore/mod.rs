@@ -75,14 +75,15 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<(ExitStatus, Report
         None => additions::by_digest(runsc, &target, stock_image::header(directory).as_ref(), directory)?,
     };
 
-    let outcome = start(runsc, request, &target, snapshot.as_ref(), additions.as_ref(), access).await;
+    let path =
+        snapshot.as_ref().map_or_else(|| std::path::absolute(directory), |snapshot| Ok(snapshot.path.clone()))?;
+    let outcome = start(runsc, request, &target, snapshot, additions.as_ref(), access).await;
     let gpu: Vec<_> = additions.iter().flat_map(|bundle| record::read(&bundle.exchange())).collect();
     record::add_to_timeline(&gpu);
     if let Some(bundle) = additions.filter(|_| !outcome.as_ref().is_ok_and(ExitStatus::success)) {
         bundle.remove_unless_used(runsc, id).await;
     }
-    let snapshot = snapshot.map_or_else(|| std::path::absolute(directory), |snapshot| Ok(snapshot.path.clone()))?;
-    Ok((outcome?, Report { snapshot, container: id.clone(), seconds: began.elapsed().as_secs_f64(), gpu }))
+    Ok((outcome?, Report { snapshot: path, container: id.clone(), seconds: began.elapsed().as_secs_f64(), gpu }))
 }
 
 async fn check_and_add(runsc: &Runsc, snapshot: &Snapshot, target: &Target) -> Result<Option<Bundle>> {
@@ -101,7 +102,7 @@ async fn start(
     runsc: &Runsc,
     request: &Request,
     target: &Target,
-    snapshot: Option<&Snapshot>,
+    snapshot: Option<Snapshot>,
     additions: Option<&Bundle>,
     access: Option<Access>,
 ) -> Result<ExitStatus> {
@@ -111,6 +112,8 @@ async fn start(
     if let Some(bundle) = &gpu_bundle {
         flags = flags.with("bundle", bundle);
     }
+    let is_ours = snapshot.is_some();
+    // Dropped here: an attached restore lasts long, and must not hold on to packs that are removed.
     if let Some(snapshot) = snapshot {
         let desk = gofers.serve(
             Kind::Sandbox,
@@ -121,14 +124,14 @@ async fn start(
                 cache: request.cache.clone(),
                 is_observed: false,
             },
-            compatibility::check_gpu_memory(snapshot, target.spec.as_ref().ok()),
+            compatibility::check_gpu_memory(&snapshot, target.spec.as_ref().ok()),
         )?;
         // Older releases default otherwise.
         flags = flags.with("image-path", desk).with_default("background", "true");
     }
     meter::begin_phase("start", 0);
     let status = gofers.run("restore", &flags, &request.id).await?;
-    let (wait, mut waited) = (status.success() && request.wait && snapshot.is_some(), Ok(Vec::new()));
+    let (wait, mut waited) = (status.success() && request.wait && is_ours, Ok(Vec::new()));
     if wait && flags.is_set("detach") {
         meter::rename_phase("GPU and last pages");
         // The gofer and the drop-in have the deadlines.
