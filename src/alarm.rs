@@ -6,6 +6,7 @@ use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -46,7 +47,9 @@ impl Alarm {
             .ok()
             .filter(|socket| socket.connect("/dev/log").and(socket.set_nonblocking(true)).is_ok());
         // A command that has been stopped must not hold up the sandbox.
-        command.iter().for_each(|command| drop(command.set_write_timeout(Some(std::time::Duration::from_secs(1)))));
+        if let Some(command) = &command {
+            let _ = command.set_write_timeout(Some(Duration::from_secs(1)));
+        }
         Arc::new(Self { command: command.map(Mutex::new), container, log, syslog, first: Once::new() })
     }
 
@@ -60,7 +63,9 @@ impl Alarm {
     pub fn raise(&self, error: anyhow::Error) {
         self.first.call_once(|| {
             let text = format!("{error:#}");
-            self.log.iter().for_each(|log| crate::runsc::log_error(log, &format!("runsnap: {text}")));
+            if let Some(log) = &self.log {
+                crate::runsc::log_error(log, &format!("runsnap: {text}"));
+            }
             let line = printable(&text).replace('\n', "\\n");
             let message = match (error.downcast_ref::<Damage>(), error.is::<Incompatible>()) {
                 (Some(damage), _) => Message::Damage(damage.clone()),
@@ -68,17 +73,21 @@ impl Alarm {
                 (None, false) => Message::Failure(text),
             };
             if !self.tell(&message) {
-                let entry = format!("<{SYSLOG_PRIORITY}>runsnap[{}]: {line}", std::process::id());
-                self.syslog.iter().for_each(|syslog| drop(syslog.send(entry.as_bytes())));
-                let has_room = |file: &&File| {
-                    poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1)
-                };
-                self.container
-                    .iter()
-                    .filter(has_room)
-                    .for_each(|mut file| drop(file.write_all(format!("runsnap: {line}\n").as_bytes())));
+                self.tell_whoever_is_left(&line);
             }
         });
+    }
+
+    /// It never blocks, since nobody may be reading.
+    fn tell_whoever_is_left(&self, line: &str) {
+        if let Some(syslog) = &self.syslog {
+            let _ = syslog.send(format!("<{SYSLOG_PRIORITY}>runsnap[{}]: {line}", std::process::id()).as_bytes());
+        }
+        if let Some(mut container) = self.container.as_ref()
+            && poll(&mut [PollFd::new(container.as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1)
+        {
+            let _ = container.write_all(format!("runsnap: {line}\n").as_bytes());
+        }
     }
 
     /// After a stall it hangs up on the sentry, which would wait for ever, and ends the process.

@@ -63,6 +63,11 @@ impl Facts {
         Ok(())
     }
 
+    /// None unless the snapshot holds at least one.
+    pub fn stored_gpu_buffers(&self) -> Option<&Buffers> {
+        self.gpu_buffers.as_ref().filter(|buffers| !buffers.slots.is_empty())
+    }
+
     pub fn for_store(&self) -> Result<store::Facts> {
         Ok(serde_json::from_value(serde_json::to_value(self)?)?)
     }

@@ -15,6 +15,7 @@ pub mod fuzzing;
 mod gofer;
 mod gpu;
 mod host;
+mod location;
 mod meter;
 mod ranges;
 mod remote;
@@ -23,6 +24,8 @@ mod runsc;
 mod settings;
 mod store;
 mod sys;
+#[cfg(test)]
+mod testing;
 mod watchdog;
 mod workers;
 

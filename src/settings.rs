@@ -114,6 +114,15 @@ pub fn value<T, E: Display>(key: &str, parse: impl FnOnce(&str) -> Result<T, E>)
     text.map(|text| parse(text.trim()).map_err(|remedy| anyhow!("{} is {text:?}; {remedy}", origin(key)))).transpose()
 }
 
+/// Go's spellings, as in runsc's flags.
+pub fn parse_boolean(text: &str) -> Result<bool, &'static str> {
+    match text {
+        "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
+        "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),
+        _ => Err("use true or false"),
+    }
+}
+
 /// In the file, a path with a slash is relative to the file.
 pub fn path(key: &str) -> Option<PathBuf> {
     variable(key).map(PathBuf::from).or_else(|| {

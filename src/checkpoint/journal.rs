@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::location::absolute_text_path;
 use crate::runsc::call::Tether;
 use crate::runsc::{Runsc, State};
 use crate::sys::process::start_time;
@@ -95,7 +96,7 @@ impl Journal {
     }
 
     pub fn begin(&self, container: &str, snapshot: &Path, patience: Duration) -> Result<()> {
-        let snapshot = crate::sys::files::absolute_text_path(snapshot)?;
+        let snapshot = absolute_text_path(snapshot)?;
         let entry = Entry { container: container.into(), sandbox_start: start_time(self.sandbox), snapshot, patience };
         let bytes = [vec![Debt::Nothing as u8], serde_json::to_vec(&entry)?].concat();
         fs::write(self.path.join(RECORD), bytes)

@@ -8,6 +8,7 @@ mod report;
 mod saver;
 pub mod standalone;
 mod steps;
+pub mod stock;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,17 +20,15 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::error::WorkloadStuck;
 use crate::gofer::{Kind, memory};
-use crate::host::{Role, Seat};
-use crate::meter::{self};
+use crate::meter;
 use crate::runsc::Runsc;
 use crate::runsc::call::Killed;
 use crate::runsc::flags::Flags;
-use crate::store::{self, Compression, Parent, Writer};
+use crate::store::{Compression, Options, Writer};
 use crate::{gpu, watchdog};
 use journal::Journal;
 use overlap::Overlap;
 use preflight::Subject;
-pub use preflight::cuda_flags;
 pub use recovery::before_resume;
 pub use report::Report;
 use saver::Saver;
@@ -84,8 +83,8 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
     };
     gpu::record::add_to_timeline(&checkpoint.overlap.record());
     if let Some(bundle) = &checkpoint.subject.bundle {
-        let _ =
-            bundle.exchange().tidy(outcome.as_ref().map_or(&checkpoint.subject.state.status, |report| report.status));
+        let status = outcome.as_ref().map_or(checkpoint.subject.state.status.as_str(), |report| report.status);
+        let _ = bundle.exchange().tidy(status);
     }
     watchdog::clear_rescue();
     outcome
@@ -108,20 +107,13 @@ impl<'a> Checkpoint<'a> {
         let runsc = runsc.tethered(journal.tether.clone());
         let saver = Saver::new(&runsc, &subject.state.id, &journal.path, subject.patience)?;
 
-        let restrictions = crate::disk::Restrictions::from_settings()?;
-        let parent = request.parent.as_ref().map(|path| Parent::open(path, request.verify_parent, restrictions));
-        let parent = parent.transpose().context("cannot use the parent")?;
-        let options = store::Options {
-            restrictions,
-            compression: request.compression,
-            parent,
-            memory_limit: None,
-            seat: Seat::take(Role::Checkpoint),
-        };
+        let options = Options::on_this_host(request.compression, request.parent.as_deref(), request.verify_parent)?;
         let writer = Arc::new(Writer::create(&request.directory, options)?);
-        let memory = (request.kind == Kind::Sandbox).then(|| memory::open_main_memory(subject.state.pid)).flatten();
+        let memory = if request.kind == Kind::Sandbox { memory::open_main_memory(subject.state.pid) } else { None };
         // A hook may be there to free memory.
-        memory.iter().filter(|_| !subject.has_hook).try_for_each(|memory| preflight::check_space(&writer, memory))?;
+        if let (Some(memory), false) = (&memory, subject.has_hook) {
+            preflight::check_space(&writer, memory)?;
+        }
         let overlap = Arc::new(Overlap::start(&writer, &subject, request, memory)?);
         Ok(Self { runsc, request, subject, writer, overlap, saver, journal })
     }

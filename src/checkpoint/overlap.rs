@@ -34,11 +34,12 @@ impl Overlap {
         // With nothing to wait for and no pause to shorten, a pre-copy only hashes everything twice.
         let has_time = subject.has_hook || subject.has_cuda_phase || (request.leave_running && !subject.is_paused());
         let (caught_up, catching_up) = crossbeam_channel::bounded(0);
-        let (memory, for_precopy) =
-            (memory.as_ref().map(File::try_clone).transpose()?, memory.filter(|_| has_time && writer.can_shed()));
-        let precopy = for_precopy
-            .map(|memory| precopy::start(writer.clone(), memory, !subject.has_cuda_phase, caught_up))
-            .transpose()?;
+        let precopy = match &memory {
+            Some(memory) if has_time && writer.can_shed() => {
+                Some(precopy::start(writer.clone(), memory.try_clone()?, !subject.has_cuda_phase, caught_up)?)
+            }
+            _ => None,
+        };
         let mut gpu = None;
         if let Some(bundle) = &subject.bundle {
             programs::store(&bundle.programs(), writer)?;
@@ -73,8 +74,9 @@ impl Overlap {
         let mut largest = self.memory_bytes();
         loop {
             tokio::time::sleep(std::time::Duration::from_millis(200)).await;
-            if self.memory_bytes() > largest {
-                largest = self.memory_bytes();
+            let now = self.memory_bytes();
+            if now > largest {
+                largest = now;
                 crate::watchdog::note_progress();
             }
         }
@@ -86,7 +88,9 @@ impl Overlap {
 
     pub fn stop(&self) {
         self.precopy.lock().take();
-        self.gpu.iter().for_each(Announcement::withdraw);
+        if let Some(gpu) = &self.gpu {
+            gpu.withdraw();
+        }
     }
 
     pub fn gpu_buffers(&self) -> Option<Buffers> {
@@ -103,10 +107,10 @@ impl Companion for Overlap {
         self.paused_at.get_or_init(Instant::now);
         self.precopy.lock().take();
         crate::meter::begin_phase("save", self.memory_bytes());
-        self.gpu.iter().try_for_each(Announcement::paused)
+        self.gpu.as_ref().map_or(Ok(()), Announcement::paused)
     }
 
     fn before_release(&self) -> Result<()> {
-        self.gpu.iter().try_for_each(Announcement::before_release)
+        self.gpu.as_ref().map_or(Ok(()), Announcement::before_release)
     }
 }

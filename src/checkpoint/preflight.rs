@@ -10,7 +10,7 @@ use runsc_hooks::control::{GROUP_TOGGLE, PROGRAMS_DIRECTORY};
 use super::{CUDA_FLAGS, HOOK_FLAGS, Request};
 use crate::gofer::Kind;
 use crate::gpu::driver;
-use crate::host::{has_swap, memory_headroom};
+use crate::host::{has_swap, headroom_of, own_headroom};
 use crate::runsc::bundle::Bundle;
 use crate::runsc::flags::Flags;
 use crate::runsc::spec::Spec;
@@ -90,7 +90,7 @@ pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: Stri
 
 /// A save makes the sandbox's own process grow, and at its limit that kills it.
 fn check_headroom(State { id, pid, .. }: &State) -> Result<()> {
-    let headroom = memory_headroom(Path::new("/"), *pid).unwrap_or(u64::MAX);
+    let headroom = headroom_of(*pid).unwrap_or(u64::MAX);
     ensure!(
         headroom >= SAVE_MEMORY || has_swap(),
         "the container {id:?} is within {} MiB of its memory limit, and saving it would get it killed; \
@@ -103,9 +103,9 @@ fn check_headroom(State { id, pid, .. }: &State) -> Result<()> {
 /// Zeros, repeats, a parent and compression can make it fit, so in doubt it is measured.
 pub fn check_space(writer: &Writer, memory: &File) -> Result<()> {
     let directory = writer.directory();
-    let as_memory = is_on_tmpfs(&directory.handle) && !has_swap();
-    let as_memory = as_memory.then(|| memory_headroom(Path::new("/"), std::process::id() as i32)).flatten();
-    let (room, size) = (directory.free_bytes().into_iter().chain(as_memory).min(), committed_bytes(memory)?);
+    let free_memory = if is_on_tmpfs(&directory.handle) && !has_swap() { own_headroom() } else { None };
+    let room = directory.free_bytes().into_iter().chain(free_memory).min();
+    let size = committed_bytes(memory)?;
     if let Some(room) = room.filter(|room| *room < size) {
         crate::meter::begin_phase("measure", size);
         ensure!(
@@ -120,22 +120,24 @@ pub fn check_space(writer: &Writer, memory: &File) -> Result<()> {
     Ok(())
 }
 
-/// For a stock image.
-pub fn cuda_flags(runsc: &Runsc, state: &State, flags: &Flags) -> Result<Flags> {
-    let spec = Spec::read(&state.bundle).unwrap_or(Spec(serde_json::Value::Null));
-    with_cuda_tool(runsc, state, &spec, Bundle::of(state)?.as_ref(), flags)
-}
-
 /// Adds the drop-in, unless the user has named a program of their own.
-fn with_cuda_tool(runsc: &Runsc, state: &State, spec: &Spec, bundle: Option<&Bundle>, flags: &Flags) -> Result<Flags> {
+pub fn with_cuda_tool(
+    runsc: &Runsc,
+    state: &State,
+    spec: &Spec,
+    bundle: Option<&Bundle>,
+    flags: &Flags,
+) -> Result<Flags> {
     let has_gpus = spec.has_gpus(&runsc.globals);
     if flags.value(CUDA_FLAGS[0]).is_some() {
         Ok(flags.clone())
     } else if bundle.is_some() {
-        let version = has_gpus.then(|| driver::version(Path::new("/"))).flatten();
-        version
-            .and_then(|version| driver::obstacle_to_checkpoint(&version))
-            .map_or(Ok(()), |obstacle| bail!(obstacle))?;
+        if has_gpus
+            && let Some(version) = driver::version(Path::new("/"))
+            && let Some(obstacle) = driver::obstacle_to_checkpoint(&version)
+        {
+            bail!(obstacle);
+        }
         Ok(flags.with(CUDA_FLAGS[0], format!("{PROGRAMS_DIRECTORY}/{GROUP_TOGGLE}")))
     } else if has_gpus {
         bail!(

@@ -118,7 +118,9 @@ impl Saver {
             socket = tokio::time::timeout(crate::watchdog::limit()?, Self::receive_socket(&desk)) => socket,
         };
         let socket = socket.unwrap_or_else(|_| {
-            pid.into_iter().for_each(process::kill_with_children);
+            if let Some(pid) = pid {
+                process::kill_with_children(pid);
+            }
             Err(anyhow!("the checkpoint gofer did not start in time"))
         });
         let server = socket.and_then(|socket| self.serve(socket, image, needs));

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use super::observe::{Timeline, is_watched, with_progress};
-use super::output::{self, Format, size};
-use super::{Invocation, boolean};
-use crate::checkpoint::{self, Report, Request};
+use super::output::{self, Format};
+use super::{Invocation, boolean, summary};
+use crate::checkpoint::{self, Request, stock};
 use crate::gofer::Kind;
 use crate::runsc::flags::Flags;
-use crate::runsc::{Runsc, gofer_options, stock_image, wrapper};
+use crate::runsc::{Runsc, wrapper};
 use crate::store::Compression;
 use crate::workers::block_on;
 
@@ -96,7 +96,7 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
         keep_gpu_buffer,
         flags,
     };
-    if let Some(reason) = reason_for_stock_image(&request) {
+    if let Some(reason) = stock::reason(&request) {
         ensure!(
             !asks_for_ours,
             "{reason} gives a stock image, which has neither a parent nor zstd; drop one of the two"
@@ -110,7 +110,7 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
         return output::print_json(&report);
     }
     if is_watched() {
-        output::complain(&summary(&report));
+        output::complain(&summary::of(&report));
     }
     Ok(0)
 }
@@ -129,77 +129,16 @@ fn mark_for_podman(Request { directory, flags, .. }: &Request) -> Result<()> {
     Ok(())
 }
 
-fn reason_for_stock_image(Request { flags, directory, .. }: &Request) -> Option<&'static str> {
-    if flags.value("compression").is_some_and(|level| level == "flate-best-speed") {
-        Some("--compression=flate-best-speed")
-    } else if flags.value("fs-checkpoint-paths").is_some_and(|paths| !paths.is_empty()) {
-        Some("--fs-checkpoint-paths")
-    } else if flags.values("path").any(|path| path.as_encoded_bytes().contains(&b'=')) {
-        Some("a prefix in --path")
-    } else {
-        gofer_options::is_for_stock_gofer(directory).then_some("gcs_opts.json in the image directory")
-    }
-}
-
 async fn write_stock_image(runsc: &Runsc, request: &Request, reason: &str, format: &Format) -> Result<u8> {
-    let is_taken =
-        request.directory.join(crate::store::MANIFEST_FILE).exists() || stock_image::exists(&request.directory);
-    ensure!(
-        !is_taken,
-        "{} already holds a snapshot; choose another directory or remove it",
-        request.directory.display()
-    );
-    let state = runsc.state(&request.id).await?;
-    let flags = if request.kind == Kind::Sandbox {
-        checkpoint::cuda_flags(runsc, &state, &request.flags)?
-    } else {
-        request.flags.clone()
-    };
-    let flags = flags.with("image-path", &request.directory).with("leave-running", request.leave_running.to_string());
+    let (container, flags) = stock::prepare(runsc, request).await?;
     output::complain(&format!(
         "runsnap: warning: with {reason}, runsc writes a stock image, which is neither hashed nor synced"
     ));
     let status = wrapper::run(runsc.command(request.kind.verb(), &flags, &request.id)).await?;
     if format.json && status.success() {
         output::print_json(
-            &serde_json::json!({"stock_image": std::path::absolute(&request.directory)?.to_string_lossy(), "container": state.id}),
+            &serde_json::json!({"stock_image": std::path::absolute(&request.directory)?.to_string_lossy(), "container": container}),
         )?;
     }
     Ok(wrapper::mirror(status))
-}
-
-fn summary(report: &Report) -> String {
-    let Report { container, snapshot, seconds, pause_seconds, status, sizes, io, gpu, bottleneck, .. } = report;
-    let [scanned, zero, reused, written, early] = [
-        report.scanned_bytes,
-        report.scanned_zero_bytes,
-        report.reused_bytes,
-        report.written_bytes,
-        report.precopied_bytes,
-    ]
-    .map(size);
-    let mut text = format!(
-        "Saved {container} to {} in {seconds:.2} s, with a pause of {pause_seconds:.2} s; it is {status}.\n\
-         Scanned {scanned}: zero {zero}, reused {reused}, written {written} ({early} before the pause).\n\
-         Bottleneck: {bottleneck} ({io}).",
-        snapshot.display()
-    );
-    if sizes.lineage.shared_bytes > 0 {
-        let (new, unread) = (size(sizes.new_bytes), size(sizes.lineage.unread_bytes));
-        text += &format!("\nNew {new}; the rest is shared with the parent, {unread} of it unread.");
-    }
-    for process in gpu {
-        text += &match process.buffer {
-            "driver" => format!(
-                "\nCUDA process {}: took the slow path, as the preload library is not active in it.",
-                process.pid
-            ),
-            place => format!(
-                "\nCUDA process {}: {} through a buffer in the {place}'s memory.",
-                process.pid,
-                size(process.buffer_bytes)
-            ),
-        };
-    }
-    text
 }

@@ -2,17 +2,15 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::json;
 
 use super::observe::with_progress;
 use super::output::{Format, SnapshotArguments, size};
 use super::prepare::Storing;
 use crate::convert;
-use crate::disk::Restrictions;
-use crate::host::{Role, Seat};
-use crate::store::{Compression, Options, Parent};
-use crate::sys::files::absolute_text_path;
+use crate::location::absolute_text_path;
+use crate::store::{Compression, Options};
 
 #[derive(clap::Args)]
 #[command(mut_args(super::boolean))]
@@ -36,19 +34,8 @@ pub struct Export {
 }
 
 pub fn import(Import { image, directory, storing: Storing { parent, compression }, format }: &Import) -> Result<u8> {
-    let (restrictions, directory) = (Restrictions::from_settings()?, absolute_text_path(directory)?);
-    let parent = parent
-        .as_ref()
-        .map(|path| Parent::open(path, false, restrictions))
-        .transpose()
-        .context("cannot use the parent")?;
-    let options = Options {
-        restrictions,
-        compression: Compression::or_setting(*compression)?,
-        parent,
-        memory_limit: None,
-        seat: Seat::take(Role::Checkpoint),
-    };
+    let directory = absolute_text_path(directory)?;
+    let options = Options::on_this_host(Compression::or_setting(*compression)?, parent.as_deref(), false)?;
     let sizes = with_progress(|| convert::import(image, &directory, options))?.sizes;
     let text =
         format!("Imported {} into {}, as {}.", size(sizes.image_bytes), directory.display(), size(sizes.stored_bytes));

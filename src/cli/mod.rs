@@ -15,6 +15,7 @@ mod replay;
 mod restore;
 mod resume;
 mod setup;
+mod summary;
 mod transfer;
 pub(crate) mod verbs;
 mod verify;
@@ -57,6 +58,7 @@ impl Invocation<'_> {
 
 /// Returns the exit status.
 pub fn main() -> u8 {
+    crate::sys::files::grow_descriptor_table();
     let mut words = std::env::args_os();
     let (program, words) = (words.next().unwrap_or_default(), words.collect::<Vec<_>>());
     let outcome = helpers::run(&program, &words).unwrap_or_else(|| {

@@ -1,5 +1,4 @@
 use std::fs::File;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -12,7 +11,7 @@ use super::observe::{Timeline, with_progress};
 use super::output::{SnapshotArguments, size, speed};
 use crate::disk::IoMethod;
 use crate::gofer::whole_stream::load_into;
-use crate::host::memory_headroom;
+use crate::host::own_headroom;
 use crate::workers::try_each_in_parallel;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -39,9 +38,8 @@ pub struct Arguments {
 
 pub fn run(Arguments { snapshot: arguments, clones, cache, timeline }: &Arguments) -> Result<u8> {
     let snapshot = arguments.open()?;
-    let sizes = snapshot.sizes();
-    let bytes = (sizes.image_bytes - sizes.zero_bytes).saturating_mul((*clones).into());
-    let room = memory_headroom(Path::new("/"), std::process::id() as i32).unwrap_or(u64::MAX);
+    let bytes = snapshot.sizes().nonzero_bytes().saturating_mul((*clones).into());
+    let room = own_headroom().unwrap_or(u64::MAX);
     ensure!(
         bytes <= room,
         "replay needs {} of memory and {} is free; use fewer clones, or `runsnap verify`",

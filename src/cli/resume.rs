@@ -21,7 +21,9 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
         let recovered = checkpoint::before_resume(&runsc, &id).await?;
         if !recovered {
             let status = wrapper::run(runsc.command("resume", &Flags::default(), &id)).await?;
-            runsc.state(&id).await.iter().for_each(Bundle::tidy_exchange);
+            if let Ok(state) = runsc.state(&id).await {
+                Bundle::tidy_exchange(&state);
+            }
             if !status.success() {
                 return Ok(wrapper::mirror(status));
             }

@@ -3,14 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::observe::with_progress;
 use super::output::{Format, size, speed};
+use crate::location::absolute_text_path;
 use crate::remote::{self, Access, Address, Moved};
+use crate::runsc::stock_image;
 use crate::store::Snapshot;
-use crate::sys::files::absolute_text_path;
 
 #[derive(clap::Args)]
 #[command(mut_args(super::boolean))]
@@ -48,6 +49,11 @@ pub fn push(Push { directory, url, parent, format }: &Push) -> Result<u8> {
 
 pub fn pull(Pull { url, directory, parent, format }: &Pull) -> Result<u8> {
     let (address, directory) = (Address::require(url)?, absolute_text_path(directory)?);
+    ensure!(
+        !stock_image::exists(&directory),
+        "{} already holds an image; choose another directory",
+        directory.display()
+    );
     run(format, &directory, &address, "Pulled", |access| {
         remote::pull(address.clone(), &directory, parent.as_deref(), access)
     })

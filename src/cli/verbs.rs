@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::{checkpoint, convert, doctor, hooks, manual, output, prepare, replay, restore, setup, transfer};
-use crate::runsc::{self, flags::Flags};
+use crate::runsc::flags::Flags;
 
 const ABOUT_ALL: &str = "\
 Any other verb, and runsc's global flags before the verb, go to runsc unchanged. runsc is found
@@ -154,5 +154,5 @@ pub fn boolean(option: clap::Arg) -> clap::Arg {
         .default_value("false")
         .default_missing_value("true")
         .hide_default_value(true)
-        .value_parser(runsc::flags::parse_boolean)
+        .value_parser(crate::settings::parse_boolean)
 }

@@ -6,18 +6,12 @@ use serde_json::json;
 use super::observe::with_progress;
 use super::output::{self, SnapshotArguments, speed};
 use crate::error::Damage;
+use crate::location::is_url;
 use crate::store;
-use crate::sys::files::is_url;
 
 pub fn run(arguments: &SnapshotArguments) -> Result<u8> {
-    let (began, snapshot) = (
-        Instant::now(),
-        if is_url(&arguments.directory) {
-            arguments.directory.clone()
-        } else {
-            std::path::absolute(&arguments.directory)?
-        },
-    );
+    let (began, location) = (Instant::now(), &arguments.directory);
+    let snapshot = if is_url(location) { location.clone() } else { std::path::absolute(location)? };
     let (mut damage, stored_bytes, io) = match arguments.loader() {
         Ok(loader) => (
             with_progress(|| store::verify(&loader))?,

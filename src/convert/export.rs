@@ -10,6 +10,7 @@ use crate::disk::{Directory, DiskFile};
 use crate::error::Incompatible;
 use crate::facts::Facts;
 use crate::gofer::STATE_FILE;
+use crate::location::absolute_text_path;
 use crate::runsc::header::Header;
 use crate::runsc::spec::Spec;
 use crate::runsc::{gofer_options, programs, stock_image};
@@ -17,11 +18,10 @@ use crate::store::{Loader, MANIFEST_FILE, Snapshot};
 
 /// Returns what it wrote. The file by which runsc knows an image comes last.
 pub fn export(loader: &Loader, target: &Path) -> Result<Vec<PathBuf>> {
-    let (snapshot, target) = (loader.snapshot(), crate::sys::files::absolute_text_path(target)?);
+    let (snapshot, target) = (loader.snapshot(), absolute_text_path(target)?);
     let (facts, shown) = (Facts::of(snapshot)?, target.display());
-    let has_buffers = facts.gpu_buffers.as_ref().is_some_and(|buffers| !buffers.slots.is_empty());
     ensure!(
-        !has_buffers,
+        facts.stored_gpu_buffers().is_none(),
         Incompatible(format!(
             "{} holds GPU buffers that runsc's files cannot express; restore it, and take a snapshot with --gpu-buffer=sandbox",
             snapshot.path.display()
@@ -42,7 +42,9 @@ pub fn export(loader: &Loader, target: &Path) -> Result<Vec<PathBuf>> {
     let mut written = Vec::new();
     let outcome = write(loader, &facts, &directory, &names, &mut written);
     if outcome.is_err() {
-        written.iter().for_each(|path| drop(fs::remove_file(path).or_else(|_| fs::remove_dir_all(path))));
+        for path in &written {
+            let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+        }
         directory.unmake();
     }
     outcome.with_context(|| format!("cannot export to {shown}")).map(|()| written)

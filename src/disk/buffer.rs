@@ -31,6 +31,13 @@ fn allocate(size: usize) -> io::Result<MmapMut> {
     Ok(memory)
 }
 
+/// Swaps in memory that has not been touched, and so is not resident.
+fn release(memory: &mut MmapMut) {
+    if let Ok(untouched) = allocate(memory.len()) {
+        *memory = untouched;
+    }
+}
+
 impl Pool {
     pub fn new(count: usize, size: usize) -> io::Result<Self> {
         let free = (0..count).map(|_| allocate(size)).collect::<io::Result<_>>()?;
@@ -44,7 +51,7 @@ impl Pool {
         let withheld = stock.count.saturating_sub(at_least.max(stock.count / (others + 1)));
         let before = std::mem::replace(&mut stock.withheld, withheld);
         for memory in stock.free.iter_mut().take(withheld).skip(before) {
-            allocate(memory.len()).into_iter().for_each(|untouched| *memory = untouched);
+            release(memory);
         }
         if withheld < before {
             self.0.returned.notify_all();
@@ -89,11 +96,11 @@ impl DerefMut for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         let mut stock = self.shelf.stock.lock();
-        let memory = self.memory.take();
-        let is_withheld = stock.free.len() < stock.withheld;
-        stock
-            .free
-            .extend(memory.map(|memory| if is_withheld { allocate(memory.len()).unwrap_or(memory) } else { memory }));
+        let Some(mut memory) = self.memory.take() else { return };
+        if stock.free.len() < stock.withheld {
+            release(&mut memory);
+        }
+        stock.free.push(memory);
         self.shelf.returned.notify_one();
     }
 }

@@ -90,7 +90,8 @@ pub fn gpus(root: &Path, supported: Option<&str>) -> Vec<Finding> {
 mod tests {
     use super::*;
     use crate::doctor::Level;
-    use crate::gpu::topology::tests::{three_gpus_tree, tree};
+    use crate::gpu::topology::tests::three_gpus_tree;
+    use crate::testing::tree;
 
     #[test]
     fn an_old_kernel_and_denied_huge_pages_are_warned_of() {

@@ -140,7 +140,9 @@ impl Exchange<'_> {
     fn collect(&mut self, minimum: usize) -> Vec<Completion> {
         let settle = |(completion, error): (Completion, Option<_>)| {
             self.flying.remove(completion.id);
-            error.into_iter().for_each(|error| self.image.report(error));
+            if let Some(error) = error {
+                self.image.report(error);
+            }
             completion
         };
         self.outcomes.iter().take(minimum).chain(self.outcomes.try_iter()).map(settle).collect()

@@ -89,7 +89,7 @@ impl Source {
             _ if self.holds_memory() => Priority::Last,
             _ => Priority::Awaited,
         };
-        self.loader.load(stream, range, priority, Arc::new(target), move |outcome| done(outcome.map(|()| len)));
+        self.loader.load(stream, range, priority, target, move |outcome| done(outcome.map(|()| len)));
     }
 
     fn holds_memory(&self) -> bool {

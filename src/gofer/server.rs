@@ -93,7 +93,7 @@ pub fn serve(socket: &UnixStream, image: &dyn Image) {
 /// Calls `opened` once the sentry has the last of its files, or else at the end.
 pub fn serve_and_tell(socket: &UnixStream, image: &dyn Image, opened: impl FnOnce()) {
     let mut opened = Some(opened);
-    let mut tell = || opened.take().into_iter().for_each(|opened| opened());
+    let mut tell = || opened.take().map_or((), |opened| opened());
     std::thread::scope(|scope| {
         if let Err(error) = (Server { image, scope, files: Vec::new() }).answer_calls(socket, &mut tell) {
             image.report(error);

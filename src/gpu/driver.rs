@@ -29,19 +29,21 @@ pub fn obstacle_to_checkpoint(version: &str) -> Option<String> {
     })
 }
 
-/// Free bytes by UUID. Empty if nvidia-smi is missing or slow.
-pub async fn free_memory() -> BTreeMap<String, u64> {
-    let mut query = tokio::process::Command::new("nvidia-smi");
-    query
+/// Free bytes by UUID. Empty if nvidia-smi is missing or slow. It is started before this returns.
+pub fn free_memory() -> impl Future<Output = BTreeMap<String, u64>> {
+    let output = tokio::process::Command::new("nvidia-smi")
         .args(["--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"])
         .stdin(Stdio::null())
-        .kill_on_drop(true);
-    let Ok(Ok(output)) = tokio::time::timeout(QUERY_PATIENCE, query.output()).await else { return BTreeMap::new() };
+        .kill_on_drop(true)
+        .output();
     let parse = |line: &str| {
         let (uuid, mib) = line.split_once(',')?;
         Some((uuid.trim().to_owned(), u64::from(mib.trim().parse::<u32>().ok()?) << 20))
     };
-    String::from_utf8_lossy(&output.stdout).lines().filter_map(parse).collect()
+    async move {
+        let Ok(Ok(output)) = tokio::time::timeout(QUERY_PATIENCE, output).await else { return BTreeMap::new() };
+        String::from_utf8_lossy(&output.stdout).lines().filter_map(parse).collect()
+    }
 }
 
 /// A container's GPUs with their driver. Empty where nothing is known.
@@ -87,7 +89,7 @@ mod tests {
     #[test]
     fn the_version_is_found_and_judged() {
         let line = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  565.57.01  Release Build\nGCC 12.2\n";
-        let root = crate::gpu::topology::tests::tree(&[("proc/driver/nvidia/version", line)]);
+        let root = crate::testing::tree(&[("proc/driver/nvidia/version", line)]);
         assert_eq!(version(root.path()).unwrap(), "565.57.01");
         assert!(obstacle_to_checkpoint("565.57.01").is_some() && obstacle_to_checkpoint("570.86").is_none());
     }

@@ -93,7 +93,9 @@ pub fn load(
     let load_or_fail = |slot| {
         if let Err(error) = load_slot(slot) {
             // Stopping means that the sandbox has ended, for a reason that runsc reports.
-            (!stop.is_set()).then(|| report(error));
+            if !stop.is_set() {
+                report(error);
+            }
             control.set(Header::Failed.word(), 1)?;
         }
         Ok(())

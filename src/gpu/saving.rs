@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -124,8 +123,7 @@ impl Shared {
                 let len = wanted.checked_next_multiple_of(HUGE_PAGE as u64).unwrap_or(u64::MAX);
                 let needed = len.saturating_sub(kept.as_ref().map_or(Ok(0), committed_bytes)?);
                 // Measured once, before any buffer has begun to use it up.
-                let headroom =
-                    headroom.get_or_insert_with(|| crate::host::memory_headroom(Path::new("/"), settings.sentry_pid));
+                let headroom = headroom.get_or_insert_with(|| crate::host::headroom_of(settings.sentry_pid));
                 let answer = if headroom.is_some_and(|headroom| promised.saturating_add(needed) > headroom) {
                     Answer::NoRoom
                 } else {

@@ -96,17 +96,7 @@ fn describe(root: &Path, directory: &Path) -> Option<(Gpu, Option<PathBuf>)> {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-
-    pub fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
-        let root = tempfile::tempdir().unwrap();
-        files.iter().for_each(|(path, text)| write(&root.path().join(path), text));
-        root
-    }
-
-    fn write(path: &Path, text: &str) {
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, text).unwrap();
-    }
+    use crate::testing::{tree, write};
 
     /// Two GPUs behind one switch on node 0, and one on its own port on node 1.
     pub fn three_gpus_tree() -> tempfile::TempDir {

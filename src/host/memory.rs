@@ -13,8 +13,25 @@ fn field(path: &Path, name: &str) -> Option<u64> {
 }
 
 /// The least that the host and any of the process's cgroups have left, counting the page cache
-/// as free. None if that cannot be found out. `root` is `/`, except in tests.
-pub fn memory_headroom(root: &Path, pid: i32) -> Option<u64> {
+/// as free. None if that cannot be found out.
+pub fn headroom_of(pid: i32) -> Option<u64> {
+    headroom_under(Path::new("/"), pid)
+}
+
+pub fn own_headroom() -> Option<u64> {
+    headroom_of(std::process::id() as i32)
+}
+
+fn headroom_under(root: &Path, pid: i32) -> Option<u64> {
+    in_cgroups(root, pid).into_iter().chain(on_host(root)).min()
+}
+
+fn on_host(root: &Path) -> Option<u64> {
+    let meminfo = |name| field(&root.join("proc/meminfo"), name).map(|kib| kib * 1024);
+    Some(meminfo("MemAvailable:")? + meminfo("SwapFree:").unwrap_or(0))
+}
+
+fn in_cgroups(root: &Path, pid: i32) -> Option<u64> {
     let groups = fs::read_to_string(root.join(format!("proc/{pid}/cgroup"))).unwrap_or_default();
     let in_hierarchy = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
@@ -31,9 +48,7 @@ pub fn memory_headroom(root: &Path, pid: i32) -> Option<u64> {
         };
         Path::new(path.trim_start_matches('/')).ancestors().filter_map(in_group).min()
     };
-    let meminfo = |name| field(&root.join("proc/meminfo"), name).map(|kib| kib * 1024);
-    let on_host = meminfo("MemAvailable:").map(|available| available + meminfo("SwapFree:").unwrap_or(0));
-    groups.lines().filter_map(in_hierarchy).chain(on_host).min()
+    groups.lines().filter_map(in_hierarchy).min()
 }
 
 /// With swap, a cgroup at its limit slows down instead of being killed.
@@ -47,7 +62,7 @@ mod tests {
 
     #[test]
     fn the_tightest_ancestor_decides_and_cache_is_free() {
-        let root = crate::gpu::topology::tests::tree(&[
+        let root = crate::testing::tree(&[
             ("proc/7/cgroup", "0::/pod/app\n"),
             ("proc/meminfo", "MemAvailable:    1000 kB\n"),
             ("sys/fs/cgroup/pod/memory.max", "9000\n"),
@@ -56,7 +71,7 @@ mod tests {
             ("sys/fs/cgroup/pod/app/memory.max", "max\n"),
             ("sys/fs/cgroup/pod/app/memory.current", "7000\n"),
         ]);
-        assert_eq!(memory_headroom(root.path(), 7), Some(1500));
-        assert_eq!(memory_headroom(root.path(), 8), Some(1_024_000));
+        assert_eq!(headroom_under(root.path(), 7), Some(1500));
+        assert_eq!(headroom_under(root.path(), 8), Some(1_024_000));
     }
 }

@@ -3,5 +3,5 @@
 mod memory;
 mod seats;
 
-pub use memory::{has_swap, memory_headroom};
+pub use memory::{has_swap, headroom_of, own_headroom};
 pub use seats::{Role, Seat};

@@ -12,6 +12,7 @@ use object_store::{ClientOptions, ObjectStore, RetryConfig};
 use serde::{Deserialize, Serialize};
 
 use super::address::{Address, Provider};
+use crate::settings;
 
 const PREFIXES: [&str; 3] = ["AWS_", "GOOGLE_", "AZURE_"];
 const SECRET_WORDS: [&str; 4] = ["KEY", "TOKEN", "SECRET", "SAS"];
@@ -30,8 +31,7 @@ impl Access {
         let is_ours = |(name, value): &(String, String)| {
             !value.is_empty() && PREFIXES.iter().any(|prefix| name.starts_with(prefix))
         };
-        let may_ask_instance =
-            crate::settings::value("instance_metadata", crate::runsc::flags::parse_boolean)?.unwrap_or(false);
+        let may_ask_instance = settings::value("instance_metadata", settings::parse_boolean)?.unwrap_or(false);
         Ok(Self { variables: variables.filter(is_ours).collect(), may_ask_instance })
     }
 

@@ -5,6 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::location::is_url;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Provider {
     Amazon,
@@ -24,7 +26,7 @@ pub struct Address {
 impl Address {
     /// None for a local path.
     pub fn parse(location: &Path) -> Result<Option<Self>> {
-        let url = location.to_str().filter(|_| crate::sys::files::is_url(location));
+        let url = location.to_str().filter(|_| is_url(location));
         let Some((scheme, rest)) = url.and_then(|url| url.split_once("://")) else { return Ok(None) };
         let Some((_, provider)) = SCHEMES.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(scheme)) else {
             bail!(

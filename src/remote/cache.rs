@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::{Whence, lseek};
 use serde::{Deserialize, Serialize};
 
+use crate::location::absolute_text_path;
 use crate::settings;
 use crate::store::{Pack, Part};
 use crate::sys::{PAGE, locks};
@@ -36,10 +37,7 @@ impl CacheSettings {
     pub fn choose(directory: Option<PathBuf>, size: Option<u64>) -> Result<Option<Self>> {
         let Some(directory) = directory.or_else(|| settings::path("cache_dir")) else { return Ok(None) };
         let size = size.map_or_else(|| settings::value("cache_size", parse_size), |size| Ok(Some(size)))?;
-        Ok(Some(Self {
-            directory: crate::sys::files::absolute_text_path(&directory)?,
-            size: size.unwrap_or(DEFAULT_SIZE),
-        }))
+        Ok(Some(Self { directory: absolute_text_path(&directory)?, size: size.unwrap_or(DEFAULT_SIZE) }))
     }
 }
 

@@ -21,11 +21,6 @@ pub fn pull(source: Address, target: &Path, parent: Option<&Path>, access: &Acce
         Some(parent) => vec![Snapshot::open(parent).context("cannot use the parent")?.path],
         None => neighbours(target),
     };
-    ensure!(
-        !crate::runsc::stock_image::exists(target),
-        "{} already holds an image; choose another directory",
-        target.display()
-    );
     let bucket = Arc::new(Bucket::connect(source, access, Use::Download)?);
     let Opened { snapshot, index, manifest } = reader::open(bucket.clone(), None)?;
     let is_at_hand = |name: &str| {

@@ -30,16 +30,20 @@ fn refuse(snapshot: &Path, obstacle: Option<String>) -> Result<()> {
         .map_or(Ok(()), |obstacle| bail!(Incompatible(format!("cannot restore {}: {obstacle}", snapshot.display()))))
 }
 
-/// Asking is slow, so it is done while the sandbox boots, and the gofer waits for the answer.
-pub fn check_gpu_memory(snapshot: &Snapshot, spec: Option<&Spec>) -> impl Future<Output = Result<()>> + use<> {
-    let slots =
-        Facts::of(snapshot).ok().and_then(|facts| facts.gpu_buffers).into_iter().flat_map(|buffers| buffers.slots);
-    let buffers = slots.filter_map(|slot| snapshot.streams().get(&stream_name(slot)));
+/// Asking is slow, so it starts at once and goes on while the sandbox boots, and the gofer waits for the answer.
+pub fn check_gpu_memory(
+    snapshot: &Snapshot,
+    facts: &Facts,
+    spec: Option<&Spec>,
+) -> impl Future<Output = Result<()>> + use<> {
+    let slots = facts.gpu_buffers.iter().flat_map(|buffers| &buffers.slots);
+    let buffers = slots.filter_map(|slot| snapshot.streams().get(&stream_name(*slot)));
     let bytes = buffers.fold(0u64, |sum, stream| sum.saturating_add(stream.len()));
     let (path, gpus) = (snapshot.path.clone(), spec.filter(|_| bytes > 0).map(topology::of).unwrap_or_default());
+    let free = (!gpus.is_empty()).then(driver::free_memory);
     async move {
-        let free = if gpus.is_empty() { Default::default() } else { driver::free_memory().await };
-        refuse(&path, driver::lack_of_memory(&gpus, bytes, &free))
+        let Some(free) = free else { return Ok(()) };
+        refuse(&path, driver::lack_of_memory(&gpus, bytes, &free.await))
     }
 }
 

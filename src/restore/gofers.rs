@@ -92,12 +92,8 @@ impl<'a> Gofers<'a> {
         );
         let snapshot = Snapshot::open(path.as_ref())?;
         Facts::of(&snapshot)?.require_kind(Kind::Filesystem, &snapshot.path)?;
-        Ok(flags.with(
-            FILESYSTEM_FLAG,
-            self.serve(Kind::Filesystem, Order { snapshot: snapshot.path.clone(), ..Order::default() }, async {
-                Ok(())
-            })?,
-        ))
+        let order = Order { snapshot: snapshot.path.clone(), ..Order::default() };
+        Ok(flags.with(FILESYSTEM_FLAG, self.serve(Kind::Filesystem, order, async { Ok(()) })?))
     }
 
     pub async fn run(&self, verb: &str, flags: &Flags, id: &str) -> Result<ExitStatus> {

@@ -7,15 +7,17 @@ pub mod server;
 
 use std::path::PathBuf;
 use std::process::ExitStatus;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use futures_util::future::BoxFuture;
 use serde::Serialize;
 
 use crate::facts::Facts;
 use crate::gofer::{Kind, STATE_FILE};
 use crate::gpu::record;
 use crate::host::{Role, Seat};
+use crate::location::is_url;
 use crate::meter;
 use crate::remote::{self, Access, CacheSettings};
 use crate::runsc::bundle::{self, Bundle};
@@ -55,6 +57,12 @@ struct Target {
     spec: Result<Spec>,
 }
 
+/// A snapshot that has passed the checks, but for one that is still under way.
+struct Checked {
+    path: PathBuf,
+    gpu_memory: BoxFuture<'static, Result<()>>,
+}
+
 /// The status is runsc's: for an attached restore, the container's own.
 pub async fn run(runsc: &Runsc, request: &Request) -> Result<(ExitStatus, Report)> {
     let began = Instant::now();
@@ -62,22 +70,24 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<(ExitStatus, Report
     let Request { id, directory, flags, .. } = request;
     let is_stock = !directory.join(MANIFEST_FILE).exists()
         && (stock_image::exists(directory) || gofer_options::is_for_stock_gofer(directory));
-    let access = if crate::sys::files::is_url(directory) { Some(Access::from_environment()?) } else { None };
+    let access = if is_url(directory) { Some(Access::from_environment()?) } else { None };
     let runsc = &runsc.hiding(access.iter().flat_map(Access::variable_names));
     let _seat = (flags.is_set("detach") && access.is_none()).then(|| Seat::take(Role::Start));
     let open = || remote::open(directory, &access.clone().unwrap_or_default(), request.cache.as_ref());
-    let snapshot = (!is_stock).then(open).transpose()?;
+    let snapshot = if is_stock { None } else { Some(open()?) };
     let existing = runsc.existing(id).await;
     let bundle = existing.as_ref().map_or_else(|| bundle::user_bundle(flags), |state| Ok(state.bundle.clone()))?;
     let target = Target { existing, spec: Spec::read(&bundle), bundle };
-    let additions = match &snapshot {
-        Some(snapshot) => check_and_add(runsc, snapshot, &target).await?,
-        None => additions::by_digest(runsc, &target, stock_image::header(directory).as_ref(), directory)?,
+    let (checked, additions) = match snapshot {
+        Some(snapshot) => {
+            let (checked, additions) = check_and_add(runsc, snapshot, &target).await?;
+            (Some(checked), additions)
+        }
+        None => (None, additions::by_digest(runsc, &target, stock_image::header(directory).as_ref(), directory)?),
     };
 
-    let path =
-        snapshot.as_ref().map_or_else(|| std::path::absolute(directory), |snapshot| Ok(snapshot.path.clone()))?;
-    let outcome = start(runsc, request, &target, snapshot, additions.as_ref(), access).await;
+    let path = checked.as_ref().map_or_else(|| std::path::absolute(directory), |checked| Ok(checked.path.clone()))?;
+    let outcome = start(runsc, request, &target, checked, additions.as_ref(), access).await;
     let gpu: Vec<_> = additions.iter().flat_map(|bundle| record::read(&bundle.exchange())).collect();
     record::add_to_timeline(&gpu);
     if let Some(bundle) = additions.filter(|_| !outcome.as_ref().is_ok_and(ExitStatus::success)) {
@@ -86,23 +96,26 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<(ExitStatus, Report
     Ok((outcome?, Report { snapshot: path, container: id.clone(), seconds: began.elapsed().as_secs_f64(), gpu }))
 }
 
-async fn check_and_add(runsc: &Runsc, snapshot: &Snapshot, target: &Target) -> Result<Option<Bundle>> {
+/// Closes the snapshot: an attached restore lasts long, and must not hold on to packs that are removed.
+async fn check_and_add(runsc: &Runsc, snapshot: Snapshot, target: &Target) -> Result<(Checked, Option<Bundle>)> {
     crate::disk::Restrictions::from_settings()?;
-    let facts = Facts::of(snapshot)?;
+    let (facts, spec) = (Facts::of(&snapshot)?, target.spec.as_ref().ok());
     facts.require_kind(Kind::Sandbox, &snapshot.path)?;
+    let gpu_memory = Box::pin(compatibility::check_gpu_memory(&snapshot, &facts, spec));
     let header = Header::read(|len| snapshot.read(STATE_FILE, 0..len))?;
-    compatibility::check(runsc, snapshot, &facts, header.as_ref(), target.spec.as_ref().ok()).await?;
-    match additions::from_snapshot(runsc, target, snapshot, &facts)? {
-        None => additions::by_digest(runsc, target, header.as_ref(), &snapshot.path),
-        bundle => Ok(bundle),
-    }
+    compatibility::check(runsc, &snapshot, &facts, header.as_ref(), spec).await?;
+    let bundle = match additions::from_snapshot(runsc, target, &snapshot, &facts)? {
+        None => additions::by_digest(runsc, target, header.as_ref(), &snapshot.path)?,
+        bundle => bundle,
+    };
+    Ok((Checked { path: snapshot.path, gpu_memory }, bundle))
 }
 
 async fn start(
     runsc: &Runsc,
     request: &Request,
     target: &Target,
-    snapshot: Option<Snapshot>,
+    snapshot: Option<Checked>,
     additions: Option<&Bundle>,
     access: Option<Access>,
 ) -> Result<ExitStatus> {
@@ -113,31 +126,24 @@ async fn start(
         flags = flags.with("bundle", bundle);
     }
     let is_ours = snapshot.is_some();
-    // Dropped here: an attached restore lasts long, and must not hold on to packs that are removed.
-    if let Some(snapshot) = snapshot {
-        let desk = gofers.serve(
-            Kind::Sandbox,
-            Order {
-                snapshot: snapshot.path.clone(),
-                gpu_bundle,
-                access,
-                cache: request.cache.clone(),
-                is_observed: false,
-            },
-            compatibility::check_gpu_memory(&snapshot, target.spec.as_ref().ok()),
-        )?;
+    if let Some(Checked { path, gpu_memory }) = snapshot {
+        let order = Order { snapshot: path, gpu_bundle, access, cache: request.cache.clone(), is_observed: false };
+        let desk = gofers.serve(Kind::Sandbox, order, gpu_memory)?;
         // Older releases default otherwise.
         flags = flags.with("image-path", desk).with_default("background", "true");
     }
     meter::begin_phase("start", 0);
     let status = gofers.run("restore", &flags, &request.id).await?;
-    let (wait, mut waited) = (status.success() && request.wait && is_ours, Ok(Vec::new()));
-    if wait && flags.is_set("detach") {
-        meter::rename_phase("GPU and last pages");
-        // The gofer and the drop-in have the deadlines.
-        let command = runsc.command("wait", &Flags::default().with("restore", "true"), &request.id);
-        waited = runsc.start(command, std::time::Duration::MAX).await?.finish().await;
-    }
+    let wait = status.success() && request.wait && is_ours;
+    let waited = if wait && flags.is_set("detach") { wait_for_gpu(runsc, &request.id).await } else { Ok(()) };
+    // The gofer's failure explains more than runsc's.
     gofers.dismiss(wait).await?;
-    waited.map(|_| status)
+    waited.map(|()| status)
+}
+
+/// The gofer and the drop-in have the deadlines.
+async fn wait_for_gpu(runsc: &Runsc, id: &str) -> Result<()> {
+    meter::rename_phase("GPU and last pages");
+    let command = runsc.command("wait", &Flags::default().with("restore", "true"), id);
+    runsc.start(command, Duration::MAX).await?.finish().await.map(drop)
 }

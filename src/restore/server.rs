@@ -68,17 +68,18 @@ fn open(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) -> R
     };
     let facts = Facts::of(&snapshot)?;
     facts.require_kind(kind, &snapshot.path)?;
-    if order.gpu_bundle.is_none() && facts.gpu_buffers.iter().any(|buffers| !buffers.slots.is_empty()) {
+    if order.gpu_bundle.is_none() && facts.stored_gpu_buffers().is_some() {
         bail!(Incompatible(format!(
             "{} holds GPU buffers that plain runsc cannot bring back; use `runsnap restore`",
             snapshot.path.display()
         )));
     }
-    let sizes = snapshot.sizes();
-    meter::begin_phase("load", sizes.image_bytes - sizes.zero_bytes);
+    meter::begin_phase("load", snapshot.sizes().nonzero_bytes());
     let loader = Loader::start(Arc::new(snapshot), Restrictions::from_settings()?)?;
-    seat.into_iter().for_each(|seat| loader.sit_at(seat));
-    Ok((Arc::new(loader), facts.gpu_buffers.filter(|buffers| !buffers.slots.is_empty())))
+    if let Some(seat) = seat {
+        loader.sit_at(seat);
+    }
+    Ok((Arc::new(loader), facts.stored_gpu_buffers().cloned()))
 }
 
 fn serve(

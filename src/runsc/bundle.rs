@@ -14,8 +14,8 @@ use super::flags::Flags;
 use super::spec::{ADDED_ANNOTATION, Spec};
 use super::{Runsc, State, programs};
 use crate::gpu::exchange::Exchange;
+use crate::location::absolute_text_path;
 use crate::settings::state_directory;
-use crate::sys::files::absolute_text_path;
 
 /// Our `argv[0]` as that hook.
 pub const CLEANUP_NAME: &str = "runsnap-cleanup";

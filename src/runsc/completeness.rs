@@ -111,7 +111,9 @@ fn committed_bytes(mut record: &[u8]) -> Option<u64> {
         let mut fields = [0; 6];
         while tag == ACCOUNT && !range.is_empty() {
             let (tag, number, _) = take_field(&mut range)?;
-            fields.get_mut(tag as usize).into_iter().for_each(|field| *field = number);
+            if let Some(field) = fields.get_mut(tag as usize) {
+                *field = number;
+            }
         }
         let [_, start, end, _, _, is_committed] = fields;
         total = total.checked_add(if is_committed == 0 { 0 } else { end.checked_sub(start)? })?;

@@ -3,6 +3,8 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
+use crate::settings::parse_boolean;
+
 /// runsc's global flags that take no separate value. Knowing them is how the verb is found.
 const GLOBAL_BOOLEANS: &str = "\
     EXPERIMENTAL-xdp-need-wakeup TESTONLY-afs-syscall-panic TESTONLY-autosave-resume TESTONLY-nftables \
@@ -43,14 +45,6 @@ impl Flag {
             word.extend([OsStr::new("="), value]);
         }
         word
-    }
-}
-
-pub fn parse_boolean(text: &str) -> Result<bool, &'static str> {
-    match text {
-        "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
-        "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),
-        _ => Err("use true or false"),
     }
 }
 

@@ -6,6 +6,7 @@ use super::spec::{ADDED_ANNOTATION, Spec};
 
 const MAGIC: &[u8] = b"gVisorSF";
 const PREAMBLE: u64 = 16;
+const USUAL_LEN: u64 = 64 << 10;
 /// runsc's own limit.
 const MAX_METADATA: u64 = 16 << 20;
 
@@ -18,9 +19,10 @@ pub struct Header {
 impl Header {
     /// `read` gives the first bytes of the file, or all of a shorter one. None if that is no header.
     pub fn read<E>(read: impl Fn(u64) -> Result<Vec<u8>, E>) -> Result<Option<Self>, E> {
-        let announced = read(PREAMBLE)?.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk().copied());
+        let start = read(USUAL_LEN)?;
+        let announced = start.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk().copied());
         let Some(len) = announced.map(u64::from_be_bytes).filter(|len| *len <= MAX_METADATA) else { return Ok(None) };
-        let bytes = read(PREAMBLE + len)?;
+        let bytes = if PREAMBLE + len <= USUAL_LEN { start } else { read(PREAMBLE + len)? };
         let metadata = bytes.get(PREAMBLE as usize..(PREAMBLE + len) as usize).map(serde_json::from_slice);
         Ok(metadata.and_then(Result::ok).map(|metadata| Self { metadata, len: PREAMBLE + len }))
     }

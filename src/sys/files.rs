@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::unistd::{Whence, lseek};
@@ -67,25 +67,20 @@ pub fn raise_open_file_limit() {
     }
 }
 
+/// Call it before any thread starts. After that, each doubling of the kernel's table of descriptors
+/// waits for a grace period of tens of milliseconds.
+pub fn grow_descriptor_table() {
+    const WANTED: u64 = 4096;
+    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return };
+    // The limit is put back, since runsc inherits it.
+    let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    if let Ok(last) = fcntl(io::stderr(), FcntlArg::F_DUPFD_CLOEXEC(WANTED.min(hard).saturating_sub(1) as i32)) {
+        let _ = nix::unistd::close(last);
+    }
+    let _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
+}
+
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map(|()| bytes).map_err(|error| io::Error::other(error.to_string()))
-}
-
-pub fn is_url(path: &Path) -> bool {
-    let scheme = path.to_str().and_then(|text| text.split_once("://"));
-    scheme.is_some_and(|(scheme, _)| !scheme.is_empty() && scheme.bytes().all(|c| c.is_ascii_alphanumeric()))
-        && !path.exists()
-}
-
-/// Paths go into JSON, so they must be text.
-pub fn absolute_text_path(path: &Path) -> anyhow::Result<PathBuf> {
-    anyhow::ensure!(
-        !is_url(path),
-        "{} is a URL, where a directory is needed; use `runsnap push` or `pull`",
-        path.display()
-    );
-    let path = std::path::absolute(path)?;
-    anyhow::ensure!(path.to_str().is_some(), "{} is not valid UTF-8; choose another name", path.display());
-    Ok(path)
 }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::index::Index;
+use super::stream::Stream;
 use crate::error::{Damage, Incompatible};
 
 pub const FILE_NAME: &str = "manifest.json";
@@ -56,14 +57,17 @@ pub struct Sizes {
 }
 
 impl Sizes {
+    /// What a restore puts into memory.
+    pub fn nonzero_bytes(&self) -> u64 {
+        self.image_bytes - self.zero_bytes
+    }
+
     pub fn of(index: &Index, lineage: Lineage) -> Self {
         let stored_bytes: u64 = index.packs.iter().map(|pack| pack.len).sum();
-        let total = |measure: fn(&crate::store::Stream) -> u64| {
-            index.streams.values().map(measure).fold(0, u64::saturating_add)
-        };
+        let total = |measure: fn(&Stream) -> u64| index.streams.values().map(measure).fold(0, u64::saturating_add);
         Self {
-            image_bytes: total(crate::store::Stream::len),
-            zero_bytes: total(crate::store::Stream::zero_bytes),
+            image_bytes: total(Stream::len),
+            zero_bytes: total(Stream::zero_bytes),
             stored_bytes,
             new_bytes: stored_bytes.saturating_sub(lineage.shared_bytes),
             lineage,

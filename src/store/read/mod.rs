@@ -1,10 +1,13 @@
-//! From a snapshot to verified bytes: `snapshot` opens, `plan` cuts a range into jobs, `pack_files` or
-//! `elsewhere` reads, and `loader` checks and delivers.
+//! From a snapshot to verified bytes: `snapshot` opens, `loader` takes a range and `plan` cuts it into jobs.
+//! The `pipeline` has `pack_files` or `elsewhere` read them, and checks and delivers to a `target`.
 
 pub mod elsewhere;
+pub mod job;
 pub mod loader;
 pub mod pack_check;
 pub mod pack_files;
+pub mod pipeline;
 pub mod plan;
 pub mod snapshot;
+pub mod target;
 pub mod verify;

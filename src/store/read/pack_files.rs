@@ -32,7 +32,9 @@ impl Files {
     }
 
     fn go_buffered(&self) {
-        self.packs.iter().for_each(|pack| drop(pack.go_buffered()));
+        for pack in &self.packs {
+            let _ = pack.go_buffered();
+        }
     }
 
     fn transfers(&self, reads: Vec<Read>) -> Vec<Transfer> {

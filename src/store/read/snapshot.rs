@@ -15,6 +15,7 @@ use super::elsewhere::{Elsewhere, Part};
 use super::pack_check::PackCheck;
 use crate::disk::Pool;
 use crate::error::Damage;
+use crate::location::absolute_text_path;
 use crate::store::format::chunk::Chunk;
 use crate::store::format::index::{self, Index, Pack};
 use crate::store::format::manifest::{self, Facts, Manifest, Sizes};
@@ -38,7 +39,7 @@ pub(in crate::store) enum Home {
 
 impl Snapshot {
     pub fn open(path: &Path) -> Result<Self> {
-        let path = crate::sys::files::absolute_text_path(path)?;
+        let path = absolute_text_path(path)?;
         crate::sys::files::raise_open_file_limit();
         let _wait = Wait::for_storage(&path);
         let manifest_path = path.join(manifest::FILE_NAME);

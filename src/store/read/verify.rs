@@ -1,12 +1,13 @@
 //! Checks every byte of every pack.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use anyhow::Result;
 use crossbeam_channel::unbounded;
 
-use super::loader::{Loader, Priority, Target};
+use super::job::Priority;
+use super::loader::Loader;
+use super::target::Target;
 use crate::error::Damage;
 use crate::store::format::stream::{ChunkId, Content, Extent, Stream};
 
@@ -67,7 +68,7 @@ fn find_damage(loader: &Loader, mut groups: impl Iterator<Item = Range<usize>>) 
                 stream.push(Extent { content: Content::Slice { chunk: id as ChunkId, offset: 0 }, len });
             }
             let sender = sender.clone();
-            loader.load(&stream, 0..stream.len(), Priority::Background, Arc::new(Nowhere), move |outcome| {
+            loader.load(&stream, 0..stream.len(), Priority::Background, Nowhere, move |outcome| {
                 drop(sender.send((ids, outcome)))
             });
             flying += 1;

@@ -13,6 +13,7 @@ use std::sync::atomic::AtomicBool;
 use anyhow::Result;
 use proptest::test_runner::{Config, RngSeed};
 
+use super::write::parent::Parent;
 use super::*;
 use crate::sys::PAGE;
 

@@ -28,7 +28,7 @@ fn build((runs, cut): Recipe) -> Vec<u8> {
 
 struct Collector(Mutex<Vec<u8>>);
 
-impl Target for Collector {
+impl Target for Arc<Collector> {
     fn write(&self, position: u64, bytes: &[u8]) -> Result<()> {
         self.0.lock()[position as usize..][..bytes.len()].copy_from_slice(bytes);
         Ok(())

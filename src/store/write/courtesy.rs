@@ -18,16 +18,17 @@ const MIN_BUFFERS: usize = 3;
 pub struct Courtesy {
     seat: Seat,
     yielded: Mutex<Duration>,
+    is_awaited: AtomicBool,
 }
 
 impl Courtesy {
     pub fn new(seat: Seat) -> Self {
-        Self { seat, yielded: Mutex::default() }
+        Self { seat, yielded: Mutex::default(), is_awaited: AtomicBool::new(false) }
     }
 
     /// For when somebody waits for us too.
     pub fn stop_yielding(&self) {
-        *self.yielded.lock() = MAX_YIELD;
+        self.is_awaited.store(true, Relaxed);
     }
 
     /// Before each batch. While one worker naps, the others wait for its lock.
@@ -36,7 +37,7 @@ impl Courtesy {
         let mut span = None;
         while !stop.load(Relaxed) && self.seat.others(Role::Restore) + self.seat.others(Role::Start) > 0 {
             let mut yielded = self.yielded.lock();
-            if *yielded >= MAX_YIELD {
+            if *yielded >= MAX_YIELD || self.is_awaited.load(Relaxed) {
                 break;
             }
             span.get_or_insert_with(|| Span::begin("sharing", "yield to restores"));

@@ -1,24 +1,19 @@
 //! What becomes of the chunks in one buffer: recognised or hashed, perhaps compressed, and written.
 
-use std::collections::HashSet;
-use std::fs::File;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Result;
-use parking_lot::Mutex;
 
 use super::compression::{Compression, PROBE_BYTES, restore_keeps_up};
 use super::packs::Packs;
 use super::recognition::Recognition;
+use super::writer::Writer;
 use crate::disk::{Buffer, Direction, Request, Transfer};
 use crate::meter::Counter;
 use crate::store::format::chunk::Chunk;
 use crate::store::format::codec::Codec;
 use crate::store::format::stream::ChunkId;
-use crate::sys;
-
-use super::writer::Writer;
 
 /// Files that are written at once over a network.
 const ORDERED_LANES: usize = 4;
@@ -44,7 +39,9 @@ impl Writer {
             }
         }
         for ((number, tag), id) in strangers.into_iter().zip(self.hash_and_store(buffer, &their_spans, worker)?) {
-            tag.into_iter().for_each(|tag| recognition.learn(tag, id));
+            if let Some(tag) = tag {
+                recognition.learn(tag, id);
+            }
             ids[number] = id;
         }
         Ok(ids)
@@ -138,28 +135,5 @@ impl Writer {
             self.engine.submit(Request { direction: Direction::Write, buffer, transfers, done });
         }
         Ok(ids)
-    }
-
-    /// Whether storing the file would take more than `room`. It finds out by a pass that writes nothing.
-    pub fn needs_more_than(&self, room: u64, file: &File) -> Result<bool> {
-        let (seen, needed, exceeded) = (Mutex::new(HashSet::new()), AtomicU64::new(0), AtomicBool::new(false));
-        let may_compress = self.compression == Compression::Zstd
-            || (self.compression == Compression::Auto && !self.engine.is_inline());
-        let count = |mut buffer: Buffer, spans: &[Range<usize>], _| {
-            for span in spans {
-                let content = &mut buffer[span.clone()];
-                let mut chunk = Chunk::of(content);
-                if self.packs.lock().find(&chunk.hash).is_none() && seen.lock().insert(chunk.hash) {
-                    if may_compress {
-                        chunk.compress(Codec::suited_to(content), content);
-                    }
-                    needed.fetch_add(chunk.size() as u64, SeqCst);
-                }
-            }
-            exceeded.fetch_or(needed.load(SeqCst) > room, SeqCst);
-            Ok(Vec::new())
-        };
-        self.scan_into(count, file, &sys::files::data_ranges(file)?, Self::threads(), &exceeded)?;
-        Ok(exceeded.into_inner())
     }
 }

@@ -4,6 +4,7 @@
 pub mod arrival;
 pub mod compression;
 pub mod courtesy;
+mod dry_run;
 mod ingest;
 pub mod outflow;
 pub mod packs;

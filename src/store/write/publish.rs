@@ -7,12 +7,11 @@ use parking_lot::Mutex;
 
 use super::packs::Sealed;
 use super::scan::BUFFER;
+use super::writer::Writer;
 use crate::disk::{self, Direction, IoMethod, Transfer};
 use crate::store::format::manifest::{Facts, Lineage, Manifest, Sizes};
 use crate::store::format::stream::{ChunkId, Stream};
 use crate::workers::try_each_in_parallel;
-
-use super::writer::Writer;
 
 #[derive(Clone, Debug)]
 pub struct Totals {
@@ -31,12 +30,14 @@ impl Writer {
         let mut room = 0;
         for &id in ids {
             let size = self.packs.lock().get(id).0.size();
-            if size > room {
-                batches.push(Vec::new());
-                room = BUFFER;
+            match batches.last_mut() {
+                Some(batch) if size <= room => batch.push(id),
+                _ => {
+                    batches.push(vec![id]);
+                    room = BUFFER;
+                }
             }
             room -= size;
-            batches.last_mut().into_iter().for_each(|batch| batch.push(id));
         }
         let moved = Mutex::new(HashMap::new());
         // The reads block, so the threads are also the disk's queue.
@@ -67,7 +68,9 @@ impl Writer {
         let moved = self
             .move_chunks(&worth_moving)
             .context("cannot take over the parent's data; try again with --verify-parent")?;
-        streams.values_mut().flat_map(Stream::chunks_mut).for_each(|id| *id = moved.get(id).copied().unwrap_or(*id));
+        for id in streams.values_mut().flat_map(Stream::chunks_mut) {
+            *id = moved.get(id).copied().unwrap_or(*id);
+        }
         self.settle();
         self.check()?;
 

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use nix::libc::{ENOSYS, EOPNOTSUPP, EPERM};
 
 use crate::disk::{Directory, DiskFile};
+use crate::location::absolute_text_path;
 use crate::store::format::index::{self, PackName};
 use crate::store::format::manifest;
 use crate::sys::files::is_served;
@@ -37,7 +38,7 @@ impl Staging {
 
     /// With `kept`, those packs stay, now and after a failure, for a transfer to go on from.
     pub fn claim_keeping(path: &Path, kept: Option<&HashSet<String>>) -> Result<Self> {
-        let path = crate::sys::files::absolute_text_path(path)?;
+        let path = absolute_text_path(path)?;
         let shown = path.display();
         let unwritable = || format!("cannot write to {shown}; choose a directory that you can write to");
         let directory = Directory::ensure(&path).with_context(unwritable)?;

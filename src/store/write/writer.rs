@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 
 use super::compression::Compression;
@@ -18,7 +18,7 @@ use super::recognition::Recognition;
 use super::scan::BUFFER;
 use super::staging::Staging;
 use crate::disk::{Directory, Engine, Pool, Restrictions};
-use crate::host::Seat;
+use crate::host::{Role, Seat};
 use crate::store::format::index::is_stream_name;
 use crate::store::format::stream::Stream;
 use crate::sys;
@@ -32,6 +32,16 @@ pub struct Options {
     /// What the buffers must fit in, if that may be tight. They take at least 64 MiB.
     pub memory_limit: Option<u64>,
     pub seat: Seat,
+}
+
+impl Options {
+    /// With the user's settings, and a seat among the host's other checkpoints.
+    pub fn on_this_host(compression: Compression, parent: Option<&Path>, verify_parent: bool) -> Result<Self> {
+        let restrictions = Restrictions::from_settings()?;
+        let parent = parent.map(|path| Parent::open(path, verify_parent, restrictions));
+        let parent = parent.transpose().context("cannot use the parent")?;
+        Ok(Self { restrictions, compression, parent, memory_limit: None, seat: Seat::take(Role::Checkpoint) })
+    }
 }
 
 pub struct Writer {
@@ -67,16 +77,20 @@ impl Writer {
     ) -> Result<Self> {
         sys::files::raise_open_file_limit();
         let staging = Staging::claim(directory)?;
-        let (engine, mut packs) = (Engine::for_directory(&staging.directory.handle, restrictions)?, Packs::default());
-        parent.iter().try_for_each(|parent| parent.bequeath(&mut packs, &staging, &engine))?;
+        let engine = Engine::for_directory(&staging.directory.handle, restrictions)?;
+        let mut packs = Packs::default();
+        if let Some(parent) = &parent {
+            parent.bequeath(&mut packs, &staging, &engine)?;
+        }
         let outflow = Arc::<Outflow>::default();
         // On mounted object storage a sync can upload the whole file again, or end it.
-        let syncing = (!engine.is_inline() && !engine.is_ordered()).then(|| outflow.clone());
-        if syncing.is_none() {
+        let syncer = if engine.is_inline() || engine.is_ordered() {
             outflow.hurry();
-        }
-        let syncer =
-            syncing.map(|outflow| Background::spawn("sync", move |stop| outflow.keep_syncing(stop))).transpose()?;
+            None
+        } else {
+            let outflow = outflow.clone();
+            Some(Background::spawn("sync", move |stop| outflow.keep_syncing(stop))?)
+        };
         // One buffer for each worker, and 80 MiB for the disk's queue.
         let buffers =
             (Self::threads() + 20).min(memory_limit.map_or(usize::MAX, |limit| 16.max(limit as usize / BUFFER)));

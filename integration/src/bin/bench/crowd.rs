@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use runsnap_integration::{Sandbox, Spec, Testbed, Tool};
 
 use crate::Options;
-use crate::cycle::{peak_memory, seconds, warm_free_memory};
+use crate::measuring::{answer_from, peak_memory, seconds, warm_free_memory};
 use crate::storage::{self, Storage};
 use crate::table::Table;
 
@@ -59,16 +59,14 @@ pub fn restore_among_checkpoints(
         let checkpoints = begin_checkpoints(&others, storage)?;
         // They are in full swing by then.
         std::thread::sleep(std::time::Duration::from_millis(500));
-        let (time, _clone) = seconds(|| {
-            testbed
-                .restore(Tool::Runsnap, &image, &original.bundle, &[])
-                .and_then(|mut clone| clone.confirm("result").map(|_| clone))
-        })?;
+        let (time, _clone) = seconds(|| answer_from(testbed, Tool::Runsnap, &image, &original, &[], "result"))?;
         finish(checkpoints)?;
         if round > 0 {
             table.add(["dense/2", &storage.name, "restore alone against during 4 checkpoints (s)"], side, time);
         }
-        others.first().into_iter().try_for_each(|_| storage::remove(&storage.path("all")))?;
+        if !others.is_empty() {
+            storage::remove(&storage.path("all"))?;
+        }
     }
     storage::remove(&image)
 }

@@ -2,42 +2,20 @@
 //! from its own restores.
 
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use runsnap_integration::{Sandbox, Spec, Testbed, Tool, bytes_in, files_in, succeed};
+use runsnap_integration::{Sandbox, Spec, Testbed, Tool, bytes_in, succeed};
 use serde_json::Value;
 
-use crate::Options;
+use crate::measuring::{host_memory, peak, peak_memory, seconds, warm_free_memory, written_percent};
 use crate::storage::{self, Storage};
 use crate::table::{Table, median};
+use crate::{Options, stock};
 
-pub const NVIDIA_TOOL: &str = "/cuda-checkpoint";
+const OWN_WORK_SAMPLES: usize = 30;
 
 type Samples = Vec<(String, f64)>;
-
-pub fn seconds<T>(work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
-    let began = Instant::now();
-    work().map(|outcome| (began.elapsed().as_secs_f64(), outcome))
-}
-
-/// A virtual machine gives free memory back to its host within seconds, and the next user pays
-/// several times over for it. Touching it first takes that lottery out of both sides' restores.
-pub fn warm_free_memory(bytes: u64) -> Result<()> {
-    let mut memory = memmap2::MmapMut::map_anon(bytes as usize * 5 / 4)?;
-    let _ = memory.advise(memmap2::Advice::HugePage);
-    std::hint::black_box(&mut memory).chunks_mut(4096).for_each(|page| page[0] = 1);
-    Ok(())
-}
-
-/// What a checkpoint wrote, as a share of what a snapshot without a parent or compression holds.
-pub fn written_percent(report: &Value) -> f64 {
-    let [written, image, zeros] =
-        ["written_bytes", "image_bytes", "zero_bytes"].map(|field| report[field].as_f64().unwrap_or(f64::NAN));
-    100.0 * written / (image - zeros)
-}
 
 struct Side<'a> {
     testbed: &'a Testbed,
@@ -72,12 +50,10 @@ pub fn measure(
         side.has_gpu.then(|| table.add([name, "", "start, both sides at once (s)"], side.tool, time));
         side
     });
-    for (_, tool) in (0..4).flat_map(|_| options.turns()).filter(|_| spec.0["linux"]["devices"].is_array()) {
-        table.add(
-            [name, "", "its own work, before any snapshot (ms)"],
-            tool,
-            sides[usize::from(tool == Tool::Runsc)].own_work()?,
-        );
+    for _ in 0..OWN_WORK_SAMPLES {
+        for side in sides.iter_mut().filter(|_| name == "llm") {
+            table.add([name, "", "its own work, before any snapshot (ms)"], side.tool, side.own_work()?);
+        }
     }
     for (number, storage) in storages.iter().enumerate() {
         for (round, tool) in options.turns().filter(|(round, _)| *round > 0 || number == 0) {
@@ -132,9 +108,10 @@ impl Side<'_> {
         let (testbed, mut samples) = (self.testbed, Vec::new());
         let timelines = self.timelines.take();
         let flag_for = |verb| timelines.as_ref().map(|start| format!("--timeline={start}-{verb}.json"));
-        let (checkpoint, until_suspended) = seconds(|| match self.tool {
+        let before = host_memory();
+        let mut take = || match self.tool {
             Tool::Runsc => {
-                let times = stock_checkpoint(&self.sandbox, image, storage, self.has_gpu, flags)?;
+                let times = stock::checkpoint(&self.sandbox, image, storage, self.has_gpu, flags)?;
                 timelines
                     .iter()
                     .try_for_each(|start| std::fs::write(format!("{start}-checkpoint.json"), times.timeline()))?;
@@ -147,7 +124,8 @@ impl Side<'_> {
                 self.reports.push(report.clone());
                 Ok(["prepare", "suspend"].iter().filter_map(|phase| report["phases"][phase].as_f64()).sum())
             }
-        })?;
+        };
+        let (most, (checkpoint, until_suspended)) = peak(host_memory, || seconds(&mut take))?;
         succeed(testbed.command(Tool::Runsc, "delete").arg(&self.sandbox.id))?;
         storage::make_cold(image)?;
         if !self.has_gpu {
@@ -155,7 +133,7 @@ impl Side<'_> {
         }
 
         let flag =
-            if self.tool == Tool::Runsc { Some(stock_restore_flag(storage).into()) } else { flag_for("restore") };
+            if self.tool == Tool::Runsc { Some(stock::restore_flag(storage).into()) } else { flag_for("restore") };
         let began = Instant::now();
         let flags: Vec<_> = flag.as_deref().into_iter().chain(["--detach"]).collect();
         let mut restored = testbed.launch_restore(self.tool, image, &self.sandbox.bundle, &flags)?;
@@ -167,80 +145,15 @@ impl Side<'_> {
         let own_work = [self.own_work()?, self.own_work()?, self.own_work()?];
 
         samples.push(("checkpoint (s)", checkpoint));
+        // On a tmpfs the image would count too.
+        if self.has_gpu && !storage.is_tmpfs {
+            samples.push(("host memory added, at the checkpoint's peak (GB)", most - before));
+            samples.push(("host memory added, with the GPU back (GB)", host_memory() - before));
+        }
         samples.extend(self.has_gpu.then_some(("  until CUDA is suspended (s)", until_suspended)));
         samples.push(("restore to first result (s)", restore));
         samples.push(("image (GB)", bytes_in(image) as f64 / 1e9));
         samples.extend(median(&own_work).map(|time| ("its own work, after a restore (ms)", time)));
         Ok(samples.into_iter().map(|(measure, sample)| (measure.into(), sample)).collect())
     }
-}
-
-pub fn stock_restore_flag(storage: &Storage) -> &'static str {
-    if storage.is_tmpfs { "--direct-io=off" } else { "--direct-io=on" }
-}
-
-/// What can be seen of a stock checkpoint from outside, in seconds from its start.
-pub struct StockTimes {
-    first_page: f64,
-    returned: f64,
-    synced: f64,
-}
-
-impl StockTimes {
-    fn timeline(&self) -> String {
-        let slice = |(track, name, start, end): (&str, &str, f64, f64)| serde_json::json!({"ph": "X", "pid": 1, "tid": 1, "cat": track, "name": name, "ts": start * 1e6, "dur": (end - start) * 1e6});
-        let Self { first_page, returned, synced } = *self;
-        let slices = [
-            ("CUDA", "checkpoint", 0.0, first_page),
-            ("storage", "write", first_page, returned),
-            ("sync", "sync", returned, synced),
-        ];
-        serde_json::json!({"traceEvents": slices.map(slice)}).to_string()
-    }
-}
-
-pub fn stock_checkpoint(
-    sandbox: &Sandbox,
-    image: &Path,
-    storage: &Storage,
-    has_gpu: bool,
-    flags: &[&str],
-) -> Result<StockTimes> {
-    let mut flags = [flags, &["--compression=none", "--exclude-committed-zero-pages"]].concat();
-    flags.extend((!storage.is_tmpfs).then_some("--direct"));
-    flags.extend(has_gpu.then_some(["--cuda-checkpoint-path", NVIDIA_TOOL]).into_iter().flatten());
-    let began = Instant::now();
-    let mut child = sandbox.checkpoint_command(Tool::Runsc, image, &flags).stdin(Stdio::null()).spawn()?;
-    while has_gpu
-        && child.try_wait()?.is_none()
-        && !image.join("pages.img").metadata().is_ok_and(|facts| facts.len() > 0)
-    {
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    let first_page = began.elapsed().as_secs_f64();
-    ensure!(child.wait()?.success(), "runsc checkpoint failed");
-    let returned = began.elapsed().as_secs_f64();
-    storage::make_durable(image).map(|()| StockTimes { first_page, returned, synced: began.elapsed().as_secs_f64() })
-}
-
-/// The most that all processes of `program` had resident together during `work`, in MiB.
-pub fn peak_memory<T>(program: &Path, work: impl FnOnce() -> Result<T>) -> Result<f64> {
-    let resident_pages = |process: &PathBuf| -> Option<f64> {
-        (process.join("exe").read_link().ok()? == program).then_some(())?;
-        std::fs::read_to_string(process.join("statm")).ok()?.split(' ').nth(1)?.parse().ok()
-    };
-    let done = AtomicBool::new(false);
-    std::thread::scope(|scope| {
-        let watcher = scope.spawn(|| {
-            let mut peak = 0f64;
-            while !done.load(Relaxed) {
-                peak = peak.max(files_in(Path::new("/proc")).iter().filter_map(resident_pages).sum());
-                std::thread::sleep(Duration::from_millis(10));
-            }
-            peak / 256.0
-        });
-        let outcome = work();
-        done.store(true, Relaxed);
-        outcome.map(|_| watcher.join().expect("the watcher panicked"))
-    })
 }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use runsnap_integration::{Conversation, Testbed, Tool, build_directory, succeed};
 
 use crate::Options;
-use crate::cycle::seconds;
+use crate::measuring::seconds;
 use crate::table::Table;
 
 struct Process(Child, Conversation);

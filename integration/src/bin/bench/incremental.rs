@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use anyhow::Result;
-use runsnap_integration::{Sandbox, Spec, Testbed, Tool, bytes_in, files_in};
+use runsnap_integration::{Spec, Testbed, Tool, bytes_in, files_in};
 
-use crate::Options;
-use crate::cycle::{seconds, stock_checkpoint, stock_restore_flag, warm_free_memory, written_percent};
+use crate::measuring::{cold_restore, seconds, warm_free_memory, written_percent};
 use crate::storage::{self, Storage};
 use crate::table::Table;
+use crate::{Options, stock};
 
 const CHILDREN: usize = 50;
 const CLONES: u64 = 8;
@@ -21,7 +21,7 @@ pub fn pause(testbed: &Testbed, options: &Options, storage: &Storage, table: &mu
         sandbox.confirm("mutate 1")?;
         sandbox.ask("stall")?;
         let (total, ()) = seconds(|| match tool {
-            Tool::Runsc => stock_checkpoint(sandbox, &image, storage, false, &["--leave-running"]).map(drop),
+            Tool::Runsc => stock::checkpoint(sandbox, &image, storage, false, &["--leave-running"]).map(drop),
             Tool::Runsnap => sandbox.snapshot(&image, &["--leave-running"]).map(|report| table.reports.push(report)),
         })?;
         if round > 0 {
@@ -31,17 +31,6 @@ pub fn pause(testbed: &Testbed, options: &Options, storage: &Storage, table: &mu
         storage::remove(&image)?;
     }
     Ok(())
-}
-
-pub fn cold_restore(testbed: &Testbed, image: &Path, original: &Sandbox) -> Result<f64> {
-    storage::make_cold(image)?;
-    warm_free_memory(bytes_in(image))?;
-    let restore = || {
-        testbed
-            .restore(Tool::Runsnap, image, &original.bundle, &[])
-            .and_then(|mut clone| clone.confirm("result").map(|_| clone))
-    };
-    seconds(restore).map(|(time, _)| time)
 }
 
 pub fn lineage(testbed: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
@@ -67,7 +56,8 @@ pub fn lineage(testbed: &Testbed, options: &Options, storage: &Storage, table: &
     add("50th child: size against fresh", bytes_in(&last) as f64 / bytes_in(&fresh) as f64);
     for round in 0..=options.rounds {
         let images = if round % 2 == 0 { [&last, &fresh] } else { [&fresh, &last] };
-        let ratio = cold_restore(testbed, images[0], &sandbox)? / cold_restore(testbed, images[1], &sandbox)?;
+        let time = |image| cold_restore(testbed, Tool::Runsnap, image, &sandbox).map(|(time, _)| time);
+        let ratio = time(images[0])? / time(images[1])?;
         if round > 0 {
             add("50th child: restore time against fresh", if round % 2 == 0 { ratio } else { 1.0 / ratio });
         }
@@ -87,13 +77,7 @@ pub fn compression(testbed: &Testbed, options: &Options, storage: &Storage, tabl
                 sandbox
                     .snapshot(&image, &[if side == Tool::Runsc { "--compression=none" } else { "--compression=auto" }])
             })?;
-            storage::make_cold(&image)?;
-            warm_free_memory(options.size << 19)?;
-            let (restore, restored) = seconds(|| {
-                testbed
-                    .restore(Tool::Runsnap, &image, &sandbox.bundle, &[])
-                    .and_then(|mut clone| clone.confirm("result").map(|_| clone))
-            })?;
+            let (restore, restored) = cold_restore(testbed, Tool::Runsnap, &image, &sandbox)?;
             sandbox = restored;
             let samples = [
                 ("checkpoint (s)", checkpoint),
@@ -113,7 +97,7 @@ pub fn compression(testbed: &Testbed, options: &Options, storage: &Storage, tabl
 pub fn clones(testbed: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
     let original = testbed.start(Tool::Runsnap, &Spec::workload(&format!("--dense {}", options.size / CLONES)))?;
     let (stock, ours) = (storage.path("stock"), storage.path("ours"));
-    stock_checkpoint(&original, &stock, storage, false, &["--leave-running"])?;
+    stock::checkpoint(&original, &stock, storage, false, &["--leave-running"])?;
     original.snapshot(&ours, &[])?;
     for (measure, warm) in
         [("8 clones, cold, until all answer (s)", false), ("8 clones, warm, until all answer (s)", true)]
@@ -135,7 +119,7 @@ pub fn clones(testbed: &Testbed, options: &Options, storage: &Storage, table: &m
         };
         for (round, tool) in options.turns() {
             let time = match tool {
-                Tool::Runsc => restore_all(tool, &stock, stock_restore_flag(storage))?.min(restore_all(
+                Tool::Runsc => restore_all(tool, &stock, stock::restore_flag(storage))?.min(restore_all(
                     tool,
                     &stock,
                     "--direct-io=off",

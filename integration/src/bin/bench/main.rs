@@ -1,12 +1,15 @@
 //! Measures runsnap beside stock runsc. docs/performance.md explains the method.
 
+mod cores;
 mod crowd;
 mod cycle;
 mod driver;
 mod incremental;
+mod measuring;
 mod overheads;
 mod remote;
 mod shapes;
+mod stock;
 mod storage;
 mod table;
 
@@ -22,6 +25,8 @@ use table::Table;
 enum Scenario {
     /// The storage's own speed
     Storage,
+    /// How fast all cores hash, copy and allocate memory
+    Cores,
     /// 4 GiB of random memory
     Dense,
     /// Snapshot sizes of memory that is mostly zeros or fragmented
@@ -64,7 +69,7 @@ pub struct Options {
     /// Where snapshots go; give several to compare storage
     #[arg(default_value = "/var/tmp")]
     directories: Vec<PathBuf>,
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "storage,dense,sparse,hook")]
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "storage,cores,dense,sparse,hook")]
     scenarios: Vec<Scenario>,
     /// Measured rounds, after one that warms up
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
@@ -126,11 +131,12 @@ type OnStorage = fn(&Testbed, &Options, &Storage, &mut Table) -> Result<()>;
 
 fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &mut Table) -> Result<()> {
     let (testbed, size) = (Testbed::new()?, options.size);
-    let on_gpu = |spec: Spec| options.nvidia_tool().map(|tool| spec.with_gpu().bind(tool, cycle::NVIDIA_TOOL, "ro"));
+    let on_gpu = |spec: Spec| options.nvidia_tool().map(|tool| spec.with_gpu().bind(tool, stock::NVIDIA_TOOL, "ro"));
     let mut on_each =
         |scenario: OnStorage| storages.iter().try_for_each(|storage| scenario(&testbed, options, storage, table));
     let (name, spec) = match scenario {
         Scenario::Storage => return storages.iter().try_for_each(|storage| storage.measure(options, table)),
+        Scenario::Cores => return cores::measure(options, table),
         Scenario::Sparse => return shapes::sparse(&testbed, options, &storages[0], table),
         Scenario::Hook => return on_each(shapes::slow_hook),
         Scenario::Pause => return on_each(incremental::pause),

@@ -4,8 +4,7 @@ use anyhow::Result;
 use runsnap_integration::{Spec, Testbed, Tool, succeed};
 
 use crate::Options;
-use crate::cycle::{peak_memory, seconds};
-use crate::incremental::cold_restore;
+use crate::measuring::{cold_restore, peak_memory, seconds};
 use crate::storage::{self, Storage};
 use crate::table::Table;
 
@@ -15,7 +14,12 @@ pub fn scale(testbed: &Testbed, options: &Options, storage: &Storage, table: &mu
     for (round, side) in options.turns() {
         let size = if side == Tool::Runsc { options.size } else { options.size / 10 };
         let sandbox = testbed.start(Tool::Runsnap, &Spec::workload(&format!("--dense {size}")))?;
-        let cycle = || Ok([seconds(|| sandbox.snapshot(&image, &[]))?.0, cold_restore(testbed, &image, &sandbox)?]);
+        let cycle = || {
+            Ok([
+                seconds(|| sandbox.snapshot(&image, &[]))?.0,
+                cold_restore(testbed, Tool::Runsnap, &image, &sandbox)?.0,
+            ])
+        };
         let mut add = |measure, sample| {
             table.add(["dense", &storage.name, &format!("whole against a tenth: {measure}")], side, sample)
         };
@@ -37,13 +41,7 @@ pub fn wrapping(_: &Testbed, options: &Options, storage: &Storage, table: &mut T
         let sandbox = testbed.start(Tool::Runsc, &Spec::workload(&format!("--dense {}", options.size)))?;
         succeed(testbed.command(Tool::Runsnap, "prepare").arg(&image))?;
         let (checkpoint, _) = seconds(|| succeed(&mut sandbox.checkpoint_command(tool, &image, &[])))?;
-        storage::make_cold(&image)?;
-        crate::cycle::warm_free_memory(options.size << 20)?;
-        let (restore, _clone) = seconds(|| {
-            testbed
-                .restore(tool, &image, &sandbox.bundle, &[])
-                .and_then(|mut clone| clone.confirm("result").map(|_| clone))
-        })?;
+        let (restore, _clone) = cold_restore(&testbed, tool, &image, &sandbox)?;
         for (measure, time) in [("checkpoint", checkpoint), ("restore", restore)].into_iter().filter(|_| round > 0) {
             table.add(["dense", &storage.name, &format!("plain hook against runsnap: {measure} (s)")], tool, time);
         }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use runsnap_integration::{Link, Proxy, S3, Sandbox, Spec, Testbed, Tool, bytes_in, succeed};
 
 use crate::Options;
-use crate::cycle::{seconds, warm_free_memory};
+use crate::measuring::{answer_from, seconds, warm_free_memory};
 use crate::storage::{self, Storage};
 use crate::table::Table;
 
@@ -22,17 +22,6 @@ fn testbed_at(port: u16) -> Result<Testbed> {
 
 fn start<'a>(testbed: &'a Testbed, options: &Options) -> Result<Sandbox<'a>> {
     testbed.start(Tool::Runsnap, &Spec::workload(&format!("--dense {}", options.size / 4)))
-}
-
-fn answer_from<'a>(
-    testbed: &'a Testbed,
-    tool: Tool,
-    image: &Path,
-    original: &Sandbox,
-    flags: &[&str],
-    question: &str,
-) -> Result<Sandbox<'a>> {
-    testbed.restore(tool, image, &original.bundle, flags).and_then(|mut clone| clone.confirm(question).map(|_| clone))
 }
 
 /// rclone takes the stock column. Its download is synced, as ours is.

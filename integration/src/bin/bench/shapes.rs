@@ -3,10 +3,10 @@
 use anyhow::{Context, Result};
 use runsnap_integration::{Spec, Testbed, Tool, bytes_in};
 
-use crate::Options;
-use crate::cycle::{seconds, stock_checkpoint};
+use crate::measuring::seconds;
 use crate::storage::{self, Storage};
 use crate::table::Table;
+use crate::{Options, stock};
 
 const MAPPINGS: u64 = 30_000;
 
@@ -24,7 +24,7 @@ pub fn sparse(testbed: &Testbed, options: &Options, storage: &Storage, table: &m
         for tool in [Tool::Runsc, Tool::Runsnap] {
             let (sandbox, image) = (testbed.start(tool, &Spec::workload(&flags))?, storage.path("image"));
             match tool {
-                Tool::Runsc => stock_checkpoint(&sandbox, &image, storage, false, &[]).map(drop)?,
+                Tool::Runsc => stock::checkpoint(&sandbox, &image, storage, false, &[]).map(drop)?,
                 Tool::Runsnap => drop(sandbox.snapshot(&image, &[])?),
             }
             table.add(
@@ -49,7 +49,7 @@ pub fn slow_hook(testbed: &Testbed, options: &Options, storage: &Storage, table:
     for (_, tool) in options.turns().filter(|(round, _)| *round > 0) {
         let flags = ["--leave-running", &hook];
         let (total, report) = seconds(|| match tool {
-            Tool::Runsc => stock_checkpoint(&sandbox, &image, storage, false, &flags).map(|_| None),
+            Tool::Runsc => stock::checkpoint(&sandbox, &image, storage, false, &flags).map(|_| None),
             Tool::Runsnap => sandbox.snapshot(&image, &flags).map(Some),
         })?;
         table.add(["slow hook", &storage.name, "checkpoint beyond the hook's time (s)"], tool, total - 1.5 * plain);

@@ -1,0 +1,52 @@
+//! What the files of one save share.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result};
+use crossbeam_channel::{Sender, bounded};
+use parking_lot::Mutex;
+
+use crate::gofer::save::Companion;
+use crate::runsc::completeness::Sample;
+use crate::workers::Background;
+
+type Errand = Box<dyn FnOnce() + Send>;
+
+#[derive(Default)]
+pub struct Progress {
+    errands: Mutex<Option<Sender<Errand>>>,
+    pub sandbox: OnceLock<i32>,
+    pub precopy: Mutex<Option<Background<()>>>,
+    /// Each file that was opened, and once it is finalized, what is needed to check it.
+    pub files: Mutex<BTreeMap<&'static str, Option<Sample>>>,
+}
+
+impl Progress {
+    /// Before the process is confined. The sandbox's pid is known only after it has spoken, so one
+    /// thread keeps its rights until the pause.
+    pub fn start() -> Result<Self> {
+        let (errands, inbox) = bounded::<Errand>(0);
+        std::thread::Builder::new().spawn(move || inbox.into_iter().for_each(|errand| errand()))?;
+        Ok(Self { errands: Mutex::new(Some(errands)), ..Self::default() })
+    }
+
+    pub fn with_rights<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+        let (sender, outcome) = bounded(1);
+        let errands = self.errands.lock().clone().context("a file was opened after the pause")?;
+        errands.send(Box::new(move || drop(sender.send(work())))).ok().context("a thread of the gofer has crashed")?;
+        Ok(outcome.recv()?)
+    }
+}
+
+impl Companion for Progress {
+    fn paused(&self) -> Result<()> {
+        self.errands.lock().take();
+        self.precopy.lock().take();
+        Ok(())
+    }
+
+    fn before_release(&self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,33 @@
+//! Where loaded bytes go.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use anyhow::Result;
+
+/// Positions count from the start of the loaded range. Calls come from
+/// several threads, in any order, and never overlap.
+pub trait Target: Send + Sync {
+    fn write(&self, position: u64, bytes: &[u8]) -> Result<()>;
+
+    fn write_zeros(&self, range: Range<u64>) -> Result<()>;
+
+    /// Once this fails, what has not been read yet is not.
+    fn check_wanted(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// An empty file that takes a whole stream.
+pub struct NewFile(pub File);
+
+impl Target for NewFile {
+    fn write(&self, position: u64, bytes: &[u8]) -> Result<()> {
+        Ok(self.0.write_all_at(bytes, position)?)
+    }
+
+    fn write_zeros(&self, _: Range<u64>) -> Result<()> {
+        Ok(())
+    }
+}
