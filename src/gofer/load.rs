@@ -20,7 +20,7 @@ const STATE_LIMITS: Limits = Limits { io_bytes: 2 * MIB as u32, ranges: 1, paral
 /// Reads are large, so that few chunks straddle two and are loaded twice. A page that somebody
 /// waits for cannot be asked for until one of them has ended, so over a network they are smaller.
 const PAGES_LIMITS: Limits = Limits { io_bytes: 16 * MIB as u32, ranges: 1024, parallel: 8 };
-const REMOTE_LIMITS: Limits = Limits { io_bytes: 8 * MIB as u32, ranges: 1024, parallel: 16 };
+const REMOTE_LIMITS: Limits = Limits { io_bytes: 4 * MIB as u32, ranges: 1024, parallel: 24 };
 
 /// The refusal that tells the sentry that the image is compressed. It is no failure.
 #[derive(Debug, thiserror::Error)]

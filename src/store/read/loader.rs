@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, anyhow};
 use crossbeam_channel::{Sender, bounded};
 
-use super::elsewhere::Window;
+use super::fetcher::Fetcher;
 use super::job::{Job, Load, Priority};
 use super::pack_files::Files;
 use super::pipeline::{Pipeline, Source};
@@ -22,8 +22,9 @@ use crate::sys::{self, MIB};
 const BUFFER: usize = 2 * MIB;
 /// 64 MiB in all. During a restore this counts against the sandbox's memory limit.
 const BUFFERS: usize = 32;
-/// Over a network a request costs more, so it is larger: 128 MiB in all, where there is room.
-const REMOTE_BUFFER: usize = 4 * MIB;
+/// Over a network a request costs more. One of these takes 4 MiB and a whole chunk at either end.
+const REMOTE_BUFFER: usize = 6 * MIB;
+const REMOTE_BUDGET: usize = 128 * MIB;
 
 pub struct Loader {
     pipeline: Arc<Pipeline>,
@@ -43,10 +44,10 @@ impl Loader {
             }
             Home::Elsewhere(source) => {
                 let room = own_headroom().unwrap_or(u64::MAX).saturating_sub(snapshot.sizes().nonzero_bytes());
-                let is_tight = room < (4 * BUFFERS * REMOTE_BUFFER) as u64;
-                let buffers = if is_tight { BUFFERS * BUFFER / REMOTE_BUFFER } else { BUFFERS };
+                let is_tight = room < 4 * REMOTE_BUDGET as u64;
+                let buffers = if is_tight { BUFFERS * BUFFER } else { REMOTE_BUDGET } / REMOTE_BUFFER;
                 let shape = Shape { buffer: REMOTE_BUFFER, one_pack: false };
-                (Source::Elsewhere(source.clone(), Window::new()), shape, buffers, buffers)
+                (Source::Elsewhere(Fetcher::new(source.clone())), shape, buffers, buffers)
             }
         };
         let pool = Pool::new(buffers, shape.buffer)?;

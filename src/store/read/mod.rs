@@ -1,7 +1,9 @@
 //! From a snapshot to verified bytes: `snapshot` opens, `loader` takes a range and `plan` cuts it into jobs.
 //! The `pipeline` has `pack_files` or `elsewhere` read them, and checks and delivers to a `target`.
 
+mod edges;
 pub mod elsewhere;
+pub mod fetcher;
 pub mod job;
 pub mod loader;
 pub mod pack_check;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, select_biased, unbounded};
 
-use super::elsewhere::{Elsewhere, Part, Window};
+use super::fetcher::Fetcher;
 use super::job::{Job, Priority};
 use super::pack_files::Files;
 use super::plan::Read;
@@ -26,7 +26,7 @@ const HOLD_BACK: Duration = Duration::from_millis(2);
 
 pub enum Source {
     Files(Files),
-    Elsewhere(Arc<dyn Elsewhere>, Window),
+    Elsewhere(Fetcher),
 }
 
 pub struct Pipeline {
@@ -76,7 +76,7 @@ impl Pipeline {
                     let done = move |buffer, outcome| drop(steps.send(Step::Deliver(job, buffer, outcome)));
                     files.submit(buffer, reads, Box::new(done));
                 }
-                Source::Elsewhere(_, window) => {
+                Source::Elsewhere(Fetcher { window, .. }) => {
                     window.await_room();
                     let Some(job) = next_wanted(queues, || window.admits_background()) else { return };
                     window.enter(job.plan.buffer_used, job.priority == Priority::Awaited);
@@ -87,7 +87,7 @@ impl Pipeline {
     }
 
     fn reads(&self, job: &Job) -> Vec<Read> {
-        job.plan.reads(&self.snapshot.index.chunks)
+        job.plan.reads(&self.snapshot.index.chunks, |_| true)
     }
 
     fn work(&self, step: Step) {
@@ -101,26 +101,23 @@ impl Pipeline {
     }
 
     fn read_and_deliver(&self, job: &Job, mut buffer: Buffer) -> Result<()> {
-        let (source, window) = match &self.source {
+        let fetcher = match &self.source {
             Source::Files(files) => {
                 files.read_now(&mut buffer, self.reads(job)).map_err(read_failure)?;
                 return self.deliver(job, &buffer);
             }
-            Source::Elsewhere(source, window) => (source, window),
+            Source::Elsewhere(fetcher) => fetcher,
         };
-        let fetch = |mut rest: &mut [u8], afresh| {
-            let part = |Read { pack, offset, span }| {
-                Some(Part { pack: self.snapshot.index.packs[pack], offset, bytes: rest.split_off_mut(..span.len())? })
-            };
-            source.read(&mut self.reads(job).into_iter().filter_map(part).collect::<Vec<_>>(), afresh)
-        };
-        let began = Instant::now();
-        let fetched = fetch(&mut buffer, false);
-        window.leave(job.plan.buffer_used, began);
+        let (began, index) = (Instant::now(), &self.snapshot.index);
+        let fetched = fetcher.fetch(index, &job.plan, &mut buffer);
+        fetcher.window.leave(job.plan.buffer_used, began);
         fetched?;
         match self.deliver(job, &buffer) {
             // It may be the cache's or the network's. Delivering the intact chunks twice does no harm.
-            Err(error) if error.is::<Damage>() => fetch(&mut buffer, true).and_then(|()| self.deliver(job, &buffer)),
+            Err(error) if error.is::<Damage>() => {
+                fetcher.fetch_afresh(index, &job.plan, &mut buffer)?;
+                self.deliver(job, &buffer)
+            }
             outcome => outcome,
         }
     }

@@ -58,14 +58,25 @@ pub fn cut(extents: impl Iterator<Item = Extent>, chunks: &[Chunk], Shape { buff
 }
 
 impl Plan {
-    /// In the order of the buffer, which they fill without a gap.
-    pub fn reads(&self, chunks: &[Chunk]) -> Vec<Read> {
+    /// The chunks of which it needs only the end, first, or only the start, last. Each with its span in the buffer.
+    pub fn edges(&self, chunks: &[Chunk]) -> Vec<(ChunkId, Range<usize>)> {
+        let first = self.copies.first().filter(|(_, span, _)| span.start > 0);
+        let last = self.copies.last().filter(|(id, span, _)| span.end < chunks[*id as usize].len as usize);
+        let is_edge = |id: ChunkId| first.into_iter().chain(last).any(|(edge, ..)| *edge == id);
+        let span = |&(id, at): &(ChunkId, usize)| (id, at..at + chunks[id as usize].size());
+        self.chunks.iter().filter(|(id, _)| is_edge(*id)).map(span).collect()
+    }
+
+    /// For the wanted chunks, in the order of the buffer.
+    pub fn reads(&self, chunks: &[Chunk], wanted: impl Fn(ChunkId) -> bool) -> Vec<Read> {
         let mut reads = Vec::<Read>::new();
-        for &(id, at) in &self.chunks {
+        for &(id, at) in self.chunks.iter().filter(|(id, _)| wanted(*id)) {
             let chunk = &chunks[id as usize];
             let (pack, offset) = (chunk.pack as usize, u64::from(chunk.offset));
             match reads.last_mut() {
-                Some(last) if last.pack == pack && last.offset + last.span.len() as u64 == offset => {
+                Some(last)
+                    if last.pack == pack && last.span.end == at && last.offset + last.span.len() as u64 == offset =>
+                {
                     last.span.end += chunk.size()
                 }
                 _ => reads.push(Read { pack, offset, span: at..at + chunk.size() }),

@@ -1,3 +1,4 @@
+mod elsewhere;
 mod format;
 mod lineage;
 mod power_cut;

@@ -26,7 +26,17 @@ fn build((runs, cut): Recipe) -> Vec<u8> {
     bytes[..bytes.len().saturating_sub(cut)].to_vec()
 }
 
-struct Collector(Mutex<Vec<u8>>);
+pub struct Collector(Mutex<Vec<u8>>);
+
+impl Collector {
+    pub fn of(len: usize) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(vec![0xee; len])))
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        self.0.lock().clone()
+    }
+}
 
 impl Target for Arc<Collector> {
     fn write(&self, position: u64, bytes: &[u8]) -> Result<()> {
@@ -74,9 +84,9 @@ proptest! {
         prop_assert_eq!(files(directory.path()).len(), loader.snapshot().pack_count() + 2);
 
         let [a, b] = bounds.map(|bound| bound.index(memory.len() + 1));
-        let (part, collector) = (a.min(b)..a.max(b), Arc::new(Collector(Mutex::new(vec![0xee; a.abs_diff(b)]))));
+        let (part, collector) = (a.min(b)..a.max(b), Collector::of(a.abs_diff(b)));
         loader.load_and_wait(loader.snapshot().stream("memory").unwrap(), part.start as u64..part.end as u64, collector.clone()).unwrap();
-        prop_assert!(*collector.0.lock() == memory[part]);
+        prop_assert!(collector.bytes() == memory[part]);
     }
 }
 

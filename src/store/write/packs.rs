@@ -15,8 +15,7 @@ use crate::store::format::stream::{ChunkId, Stream};
 use crate::sys::MIB;
 use crate::workers::try_each_in_parallel;
 
-/// Packs start small, so that a small snapshot allocates little, and double up to the limit.
-const FIRST_PACK: u64 = 32 * MIB as u64;
+const SMALLEST_PACK: u64 = 32 * MIB as u64;
 const SYNC_THREADS: usize = 16;
 
 struct OpenPack {
@@ -110,9 +109,7 @@ impl Packs {
         let number = match current {
             Some((number, pack)) if !pack.is_full && pack.len + chunk.size() as u64 <= pack.capacity => number,
             _ => {
-                // tmpfs cannot cut a range out, so there a small pack keeps `keep_only` cheap.
-                let limit = if engine.is_inline() { FIRST_PACK } else { MAX_PACK };
-                let capacity = current.map_or(FIRST_PACK, |(_, full)| limit.min(2 * full.capacity));
+                let capacity = next_capacity(current.map(|(_, full)| full.capacity), engine);
                 let pack = create_pack(capacity, staging, engine).with_context(|| {
                     format!(
                         "cannot create a pack in {}; check the storage and its free space",
@@ -202,6 +199,19 @@ impl Packs {
             },
         )?;
         Ok(sealed)
+    }
+}
+
+fn next_capacity(last: Option<u64>, engine: &Engine) -> u64 {
+    if engine.is_inline() {
+        // tmpfs cannot cut a range out, so there a small pack keeps `keep_only` cheap.
+        SMALLEST_PACK
+    } else if engine.is_ordered() {
+        // Nothing is allocated ahead, and each file costs requests of its own.
+        MAX_PACK
+    } else {
+        // So that a small snapshot allocates little.
+        last.map_or(SMALLEST_PACK, |last| MAX_PACK.min(2 * last))
     }
 }
 

@@ -92,7 +92,7 @@ pub struct Options {
     /// A Python with torch and transformers, under /usr or /opt
     #[arg(long, default_value = "/usr/bin/python3")]
     python: String,
-    /// Keep the timelines of the last round of dense, gpu-dense and llm here
+    /// Keep the timelines of the last round of dense, gpu-dense, llm and url here
     #[arg(long, value_name = "DIR")]
     timelines: Option<PathBuf>,
     /// Write the JSON here instead of after the table

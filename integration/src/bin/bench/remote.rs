@@ -82,7 +82,11 @@ pub fn restore_from_url(_: &Testbed, options: &Options, storage: &Storage, table
             "a tenth: pull and restore against from the URL (s)",
         );
         add(whole, Tool::Runsc, bytes as f64 / speed);
-        add(whole, Tool::Runsnap, seconds(|| answer_from(&testbed, Tool::Runsnap, url, &original, &[], "result"))?.0);
+        let timeline = options.timelines.as_ref().map(|directory| directory.join(format!("url-{}.json", speed / 1e6)));
+        let flag = timeline.map(|path| format!("--timeline={}", path.display()));
+        let restore = || answer_from(&testbed, Tool::Runsnap, url, &original, flag.as_deref().as_slice(), "result");
+        add(whole, Tool::Runsnap, seconds(restore)?.0);
+        add("  downloaded (% of the stored bytes)", Tool::Runsnap, 100.0 * proxy.downloaded() as f64 / bytes as f64);
         let pull_and_restore = || {
             succeed(testbed.command(Tool::Runsnap, "pull").args([url, &image]))?;
             answer_from(&testbed, Tool::Runsnap, &image, &original, &[], "tenth")
@@ -105,14 +109,18 @@ pub fn restore_from_url(_: &Testbed, options: &Options, storage: &Storage, table
 pub fn fuse(testbed: &Testbed, options: &Options, table: &mut Table) -> Result<()> {
     let (s3, point) = (S3::start()?, testbed.path("mount"));
     let mount = || s3.mount(&point, &[]).inspect(|_| nix::unistd::sync());
-    for (round, tool) in options.turns().filter(|(round, _)| *round > 0) {
+    for (round, tool) in options.turns() {
         let (sandbox, image, mounted) = (start(testbed, options)?, point.join(format!("{round}-{tool:?}")), mount()?);
         let (checkpoint, ()) = seconds(|| {
             succeed(&mut sandbox.checkpoint_command(tool, &image, &[]))?;
             if tool == Tool::Runsc { storage::make_durable(&image) } else { Ok(()) }
         })?;
-        table.add(["dense/4", "rclone mount", "checkpoint (s)"], tool, checkpoint);
         drop(mounted);
+        // The server takes seconds to make its first volumes.
+        if round == 0 {
+            continue;
+        }
+        table.add(["dense/4", "rclone mount", "checkpoint (s)"], tool, checkpoint);
         let mut best = f64::INFINITY;
         for flag in if tool == Tool::Runsc { &["--direct-io=off", "--direct-io=on"][..] } else { &["--background"] } {
             let _mounted = mount()?;

@@ -1,0 +1,68 @@
+//! Filling a job's buffer from elsewhere.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::edges::{Edges, Share};
+use super::elsewhere::{Elsewhere, Part, Window};
+use super::plan::{Plan, Read};
+use crate::store::format::index::Index;
+use crate::store::format::stream::ChunkId;
+
+pub struct Fetcher {
+    source: Arc<dyn Elsewhere>,
+    pub window: Window,
+    edges: Edges,
+}
+
+impl Fetcher {
+    pub fn new(source: Arc<dyn Elsewhere>) -> Self {
+        Self { source, window: Window::new(), edges: Edges::default() }
+    }
+
+    pub fn fetch(&self, index: &Index, plan: &Plan, buffer: &mut [u8]) -> Result<()> {
+        let (mut to_give, mut to_take) = (Vec::new(), Vec::new());
+        for (id, span) in plan.edges(&index.chunks) {
+            match self.edges.share(id) {
+                Share::Give(give) => to_give.push((span, give)),
+                Share::Take(offer) => to_take.push((id, span, offer)),
+            }
+        }
+        let is_own = |id| to_take.iter().all(|(taken, ..)| *taken != id);
+        self.read(index, plan, buffer, is_own, false)?;
+        for (span, give) in to_give {
+            let _ = give.send(buffer[span].into());
+        }
+        for (id, span, offer) in to_take {
+            match offer.recv() {
+                Ok(bytes) => buffer[span].copy_from_slice(&bytes),
+                Err(_) => self.read(index, plan, buffer, |other| other == id, false)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Past any cache.
+    pub fn fetch_afresh(&self, index: &Index, plan: &Plan, buffer: &mut [u8]) -> Result<()> {
+        self.read(index, plan, buffer, |_| true, true)
+    }
+
+    fn read(
+        &self,
+        index: &Index,
+        plan: &Plan,
+        mut buffer: &mut [u8],
+        wanted: impl Fn(ChunkId) -> bool,
+        afresh: bool,
+    ) -> Result<()> {
+        let (mut parts, mut end) = (Vec::new(), 0);
+        for Read { pack, offset, span } in plan.reads(&index.chunks, wanted) {
+            let bytes;
+            (bytes, buffer) = buffer[span.start - end..].split_at_mut(span.len());
+            parts.push(Part { pack: index.packs[pack], offset, bytes });
+            end = span.end;
+        }
+        self.source.read(&mut parts, afresh)
+    }
+}
