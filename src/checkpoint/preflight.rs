@@ -27,7 +27,6 @@ const SAVE_MEMORY: u64 = 16 * MIB as u64;
 /// The container as it was found.
 pub struct Subject {
     pub state: State,
-    /// Empty if the bundle has been removed.
     pub spec: Spec,
     pub bundle: Option<Bundle>,
     pub runsc_version: String,
@@ -61,7 +60,7 @@ pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: Stri
         "{directory} already holds an image; choose another directory or remove it"
     );
     check_headroom(&state)?;
-    let spec = Spec::read(&state.bundle).unwrap_or(Spec(serde_json::Value::Null));
+    let spec = Spec::of_running(&state.bundle);
     let (mut flags, mut bundle) = (request.flags.clone(), None);
     if request.kind == Kind::Sandbox {
         bundle = Bundle::of(&state)?;

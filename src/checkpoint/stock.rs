@@ -31,7 +31,7 @@ pub async fn prepare(runsc: &Runsc, request: &Request) -> Result<(String, Flags)
     let state = runsc.state(&request.id).await?;
     let mut flags = request.flags.clone();
     if request.kind == Kind::Sandbox {
-        let spec = Spec::read(&state.bundle).unwrap_or(Spec(serde_json::Value::Null));
+        let spec = Spec::of_running(&state.bundle);
         flags = with_cuda_tool(runsc, &state, &spec, Bundle::of(&state)?.as_ref(), &flags)?;
     }
     Ok((state.id, flags.with("image-path", directory).with("leave-running", leave_running.to_string())))

@@ -5,6 +5,7 @@ mod buffer;
 mod directory;
 mod file;
 pub mod history;
+mod request;
 #[cfg(test)]
 mod tests;
 #[allow(unsafe_code)]
@@ -12,7 +13,6 @@ mod uring;
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -24,63 +24,10 @@ pub use blocking::transfer_now;
 pub use buffer::{Buffer, Pool};
 pub use directory::Directory;
 pub use file::DiskFile;
+pub use request::{Direction, Done, Request, Transfer, TransferError};
 
 use crate::meter::Counter;
 use crate::watchdog::Wait;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Direction {
-    Read,
-    Write,
-}
-
-/// One run of bytes, page-aligned in both the file and the buffer.
-#[derive(Clone)]
-pub struct Transfer {
-    pub file: Arc<DiskFile>,
-    pub position: u64,
-    pub span: Range<usize>,
-}
-
-pub type Done = Box<dyn FnOnce(Buffer, Result<(), TransferError>) + Send>;
-
-/// The engine owns the buffer until it calls `done`, which it does once, after every transfer
-/// has ended. Short transfers are continued. `done` runs on the engine's thread and must not block.
-pub struct Request {
-    pub direction: Direction,
-    pub buffer: Buffer,
-    pub transfers: Vec<Transfer>,
-    pub done: Done,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot {verb} {} at offset {position}: {cause}", path.display())]
-pub struct TransferError {
-    verb: &'static str,
-    pub path: PathBuf,
-    pub position: u64,
-    pub cause: io::Error,
-}
-
-impl Transfer {
-    /// Joins it to the last one if it continues that in both the file and the buffer.
-    pub fn append_to(self, transfers: &mut Vec<Self>) {
-        let continues = |last: &Self| {
-            Arc::ptr_eq(&last.file, &self.file)
-                && last.span.end == self.span.start
-                && last.position + last.span.len() as u64 == self.position
-        };
-        match transfers.last_mut() {
-            Some(last) if continues(last) => last.span.end = self.span.end,
-            _ => transfers.push(self),
-        }
-    }
-
-    fn error(&self, direction: Direction, cause: io::Error) -> TransferError {
-        let verb = if direction == Direction::Read { "read" } else { "write" };
-        TransferError { verb, path: self.file.path.clone(), position: self.position, cause }
-    }
-}
 
 /// What the user rules out with the setting `io`.
 #[derive(Clone, Copy, Default)]
@@ -174,7 +121,8 @@ impl Engine {
     }
 
     pub fn submit(&self, mut request: Request) {
-        let (done, wait) = (request.done, request.transfers.first().map(|first| Wait::for_storage(&first.file.path)));
+        let done = request.done;
+        let wait = request.transfers.first().map(|first| Wait::for_storage(&first.file.path));
         let writes = request.transfers.iter().filter(|_| cfg!(test) && request.direction == Direction::Write);
         let writes: Vec<_> = writes.cloned().collect();
         Counter::QueuedRequests.add(1);

@@ -19,7 +19,7 @@ const OWN_CHECKPOINT_TOOL: &str = "dev.gvisor.internal.checkpoint.cuda-checkpoin
 #[derive(Clone)]
 pub struct Spec(pub Value);
 
-fn items(list: &Value) -> impl DoubleEndedIterator<Item = &Value> {
+pub(super) fn items(list: &Value) -> impl DoubleEndedIterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
@@ -36,6 +36,11 @@ impl Spec {
         let path = bundle.join("config.json");
         let read = || -> Result<Value> { super::go_json::parse_spec(&std::fs::read(&path)?) };
         read().map(Self).with_context(|| format!("cannot read {}; check --bundle", path.display()))
+    }
+
+    /// Empty if the bundle has been removed since the container started.
+    pub fn of_running(bundle: &Path) -> Self {
+        Self::read(bundle).unwrap_or(Self(Value::Null))
     }
 
     pub fn annotation(&self, name: &str) -> Option<&str> {

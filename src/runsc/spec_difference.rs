@@ -8,7 +8,7 @@ use std::path::Path;
 use runsc_hooks::control::{EXCHANGE_DIRECTORY, PROGRAMS_DIRECTORY};
 use serde_json::{Map, Value, json};
 
-use super::spec::Spec;
+use super::spec::{Spec, items};
 
 /// Each field that must match, as a pointer, and whether its order is free.
 const FIELDS: [(&str, bool); 19] = [
@@ -52,10 +52,6 @@ fn normal(value: &Value, unordered: bool) -> Value {
         _ if [json!([]), json!(""), json!(0), json!(false)].contains(value) => Value::Null,
         _ => value.clone(),
     }
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 /// Everything that is compared, by the name under which it is reported.

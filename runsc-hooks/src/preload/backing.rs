@@ -67,8 +67,10 @@ impl Backing {
         if answer == Answer::NoRoom as u64 {
             return Err(NoRoom);
         }
-        let granted = answer == Answer::NewFile as u64 || answer == Answer::KeptFile as u64;
-        let file = granted.then(|| File::in_exchange(FileName { token, slot: Some(slot) }, sys::O_RDWR).ok()).flatten();
+        if answer != Answer::NewFile as u64 && answer != Answer::KeptFile as u64 {
+            return Ok(None);
+        }
+        let file = File::in_exchange(FileName { token, slot: Some(slot) }, sys::O_RDWR).ok();
         let Some(mut backing) = file.and_then(|file| Self::map(len, Some(&file))) else { return Ok(None) };
         if answer == Answer::KeptFile as u64 {
             (0..backing.capacity / BLOCK).for_each(|block| backing.note_written(block));

@@ -44,7 +44,9 @@ pub fn node(root: &str, pid: u64) -> Option<(u64, [u64; CPU_WORDS])> {
     for descriptor in os::list(format_args!("{root}/proc/{pid}/fd")) {
         let target = os::read_link(format_args!("{root}/proc/{pid}/fd/{descriptor}"));
         let minor = target.and_then(|target| target.strip_prefix("/dev/nvidia")?.parse::<usize>().ok());
-        minor.and_then(|minor| uses.get_mut(minor)).into_iter().for_each(|count| *count += 1);
+        if let Some(count) = minor.and_then(|minor| uses.get_mut(minor)) {
+            *count += 1;
+        }
     }
     let minor = (0..uses.len()).filter(|&minor| uses[minor] > 0).max_by_key(|&minor| uses[minor])?;
     let has_minor = |address: &String| {

@@ -47,7 +47,7 @@ impl Loader {
                 let is_tight = room < 4 * REMOTE_BUDGET as u64;
                 let buffers = if is_tight { BUFFERS * BUFFER } else { REMOTE_BUDGET } / REMOTE_BUFFER;
                 let shape = Shape { buffer: REMOTE_BUFFER, one_pack: false };
-                (Source::Elsewhere(Fetcher::new(source.clone())), shape, buffers, buffers)
+                (Source::Elsewhere(Fetcher::new(source.clone()).into()), shape, buffers, buffers)
             }
         };
         let pool = Pool::new(buffers, shape.buffer)?;

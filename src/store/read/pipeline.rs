@@ -1,4 +1,4 @@
-//! The loader's threads. One picks jobs and starts their reads; the others verify and deliver. A chunk
+//! The loader's threads. A dispatcher keeps reads in flight, and workers verify and deliver. A chunk
 //! goes into a private buffer, is checked against its hash, and only then is copied to its target.
 
 use std::io::ErrorKind;
@@ -8,7 +8,7 @@ use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, select_biased, unbounded};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, select_biased, unbounded};
 
 use super::fetcher::Fetcher;
 use super::job::{Job, Priority};
@@ -26,7 +26,7 @@ const HOLD_BACK: Duration = Duration::from_millis(2);
 
 pub enum Source {
     Files(Files),
-    Elsewhere(Fetcher),
+    Elsewhere(Arc<Fetcher>),
 }
 
 pub struct Pipeline {
@@ -36,53 +36,72 @@ pub struct Pipeline {
     pub seat: OnceLock<Seat>,
 }
 
+/// By priority.
+type Queues = [Receiver<Job>; 3];
+
 enum Step {
-    /// The worker reads too: from memory, or from elsewhere.
-    Read(Job),
+    Fetch(Arc<Fetcher>, Job),
     Deliver(Job, Buffer, Result<(), TransferError>),
 }
 
 impl Pipeline {
     /// Returns a queue for each priority. The threads end when those are dropped and done.
     pub fn start(self: &Arc<Self>, workers: usize) -> Result<[Sender<Job>; 3]> {
-        // Where the workers read, a job is picked only when one of them is free for it.
-        let is_in_memory = matches!(&self.source, Source::Files(files) if files.in_memory);
-        let (steps, ready) = if is_in_memory { bounded(workers / 2) } else { unbounded() };
-        for _ in 0..workers {
-            let (pipeline, ready) = (self.clone(), ready.clone());
-            Builder::new().name("verify".into()).spawn(move || ready.iter().for_each(|step| pipeline.work(step)))?;
-        }
         let channels = [(); 3].map(|()| unbounded());
-        let (pipeline, inboxes) = (self.clone(), channels.clone().map(|(_, inbox)| inbox));
-        Builder::new().name("dispatch".into()).spawn(move || pipeline.dispatch(&inboxes, &steps))?;
-        Ok(channels.map(|(queue, _)| queue))
+        let queues = channels.clone().map(|(_, queue)| queue);
+        let (steps, ready) = unbounded();
+        for _ in 0..workers {
+            let (pipeline, queues, ready) = (self.clone(), queues.clone(), ready.clone());
+            Builder::new().name("verify".into()).spawn(move || match &pipeline.source {
+                Source::Files(files) if files.in_memory => pipeline.work_from_memory(files, &queues),
+                _ => ready.iter().for_each(|step| pipeline.work(step)),
+            })?;
+        }
+        let pipeline = self.clone();
+        Builder::new().name("dispatch".into()).spawn(move || match &pipeline.source {
+            Source::Files(files) if files.in_memory => {}
+            Source::Files(files) => pipeline.dispatch_reads(files, &queues, &steps),
+            Source::Elsewhere(fetcher) => pipeline.dispatch_fetches(fetcher, &queues, &steps),
+        })?;
+        Ok(channels.map(|(sender, _)| sender))
+    }
+
+    fn take_buffer(&self) -> Buffer {
+        if let Some(seat) = self.seat.get() {
+            self.pool.share_with(seat.others(Role::Restore), MIN_BUFFERS);
+        }
+        self.pool.take()
+    }
+
+    /// Nothing needs to be in flight, so each worker picks its own jobs.
+    fn work_from_memory(&self, files: &Files, queues: &Queues) {
+        while let Some(job) = next_wanted(queues, || true) {
+            // Taken only now, the buffer is the one that this core has just used.
+            let mut buffer = self.take_buffer();
+            let read = files.read_now(&mut buffer, self.reads(&job));
+            self.work(Step::Deliver(job, buffer, read));
+        }
     }
 
     /// Waits for room before it picks a job, so that an awaited one can overtake until the last moment.
-    fn dispatch(&self, queues: &[Receiver<Job>; 3], steps: &Sender<Step>) {
+    fn dispatch_reads(&self, files: &Files, queues: &Queues, steps: &Sender<Step>) {
         loop {
-            if let Some(seat) = self.seat.get() {
-                self.pool.share_with(seat.others(Role::Restore), MIN_BUFFERS);
-            }
-            match &self.source {
-                Source::Files(files) if files.in_memory => {
-                    let Some(job) = next_wanted(queues, || true) else { return };
-                    let _ = steps.send(Step::Read(job));
-                }
-                Source::Files(files) => {
-                    let buffer = self.pool.take();
-                    let Some(job) = next_wanted(queues, || true) else { return };
-                    let (reads, steps) = (self.reads(&job), steps.clone());
-                    let done = move |buffer, outcome| drop(steps.send(Step::Deliver(job, buffer, outcome)));
-                    files.submit(buffer, reads, Box::new(done));
-                }
-                Source::Elsewhere(Fetcher { window, .. }) => {
-                    window.await_room();
-                    let Some(job) = next_wanted(queues, || window.admits_background()) else { return };
-                    window.enter(job.plan.buffer_used, job.priority == Priority::Awaited);
-                    let _ = steps.send(Step::Read(job));
-                }
-            }
+            let buffer = self.take_buffer();
+            let Some(job) = next_wanted(queues, || true) else { return };
+            let (reads, steps) = (self.reads(&job), steps.clone());
+            let done = move |buffer, outcome| drop(steps.send(Step::Deliver(job, buffer, outcome)));
+            files.submit(buffer, reads, Box::new(done));
+        }
+    }
+
+    /// The same, with room on the link.
+    fn dispatch_fetches(&self, fetcher: &Arc<Fetcher>, queues: &Queues, steps: &Sender<Step>) {
+        let window = &fetcher.window;
+        loop {
+            window.await_room();
+            let Some(job) = next_wanted(queues, || window.admits_background()) else { return };
+            window.enter(job.plan.buffer_used, job.priority == Priority::Awaited);
+            let _ = steps.send(Step::Fetch(fetcher.clone(), job));
         }
     }
 
@@ -95,20 +114,13 @@ impl Pipeline {
             Step::Deliver(job, buffer, read) => {
                 job.load.note(read.map_err(read_failure).and_then(|()| self.deliver(&job, &buffer)));
             }
-            // Taken only now, the buffer is the one that this core has just used.
-            Step::Read(job) => job.load.note(self.read_and_deliver(&job, self.pool.take())),
+            Step::Fetch(fetcher, job) => job.load.note(self.fetch_and_deliver(&fetcher, &job)),
         }
     }
 
-    fn read_and_deliver(&self, job: &Job, mut buffer: Buffer) -> Result<()> {
-        let fetcher = match &self.source {
-            Source::Files(files) => {
-                files.read_now(&mut buffer, self.reads(job)).map_err(read_failure)?;
-                return self.deliver(job, &buffer);
-            }
-            Source::Elsewhere(fetcher) => fetcher,
-        };
-        let (began, index) = (Instant::now(), &self.snapshot.index);
+    fn fetch_and_deliver(&self, fetcher: &Fetcher, job: &Job) -> Result<()> {
+        let (mut buffer, index) = (self.take_buffer(), &self.snapshot.index);
+        let began = Instant::now();
         let fetched = fetcher.fetch(index, &job.plan, &mut buffer);
         fetcher.window.leave(job.plan.buffer_used, began);
         fetched?;
@@ -138,7 +150,7 @@ impl Pipeline {
 }
 
 /// The most urgent job. None once the queues are closed and empty.
-fn next_wanted([awaited, background, last]: &[Receiver<Job>; 3], admits_background: impl Fn() -> bool) -> Option<Job> {
+fn next_wanted([awaited, background, last]: &Queues, admits_background: impl Fn() -> bool) -> Option<Job> {
     loop {
         let next = match (!admits_background()).then(|| awaited.recv_timeout(HOLD_BACK)) {
             Some(Ok(job)) => Ok(job),

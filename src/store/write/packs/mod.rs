@@ -1,22 +1,22 @@
-//! The packs of a snapshot in the making: placing new chunks, and at the end shedding unused ones.
+//! The packs of a snapshot in the making: finding chunks, and placing new ones.
 
-use std::collections::{BTreeMap, HashMap};
+mod sealing;
+
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::parent::{Usage, packs_to_rewrite};
 use super::staging::Staging;
 use crate::disk::{DiskFile, Engine};
 use crate::store::format::chunk::Chunk;
-use crate::store::format::index::{Index, MAX_PACK, Pack, PackName};
-use crate::store::format::stream::{ChunkId, Stream};
+use crate::store::format::index::{MAX_PACK, Pack, PackName};
+use crate::store::format::stream::ChunkId;
 use crate::sys::MIB;
-use crate::workers::try_each_in_parallel;
+pub use sealing::Sealed;
 
 const SMALLEST_PACK: u64 = 32 * MIB as u64;
-const SYNC_THREADS: usize = 16;
 
 struct OpenPack {
     name: PackName,
@@ -36,16 +36,6 @@ pub struct Packs {
     chunks: Vec<Chunk>,
     /// By the hash's first bytes, to save memory. A match is confirmed against the whole hash.
     known: HashMap<u64, ChunkId>,
-}
-
-pub struct Sealed {
-    pub index: Index,
-    /// The length of the inherited packs.
-    pub shared_bytes: u64,
-    /// What the streams use of those.
-    pub inherited_bytes: u64,
-    /// What they use of the new chunks among the first `early`.
-    pub early_bytes: u64,
 }
 
 fn key(hash: &[u8; 32]) -> u64 {
@@ -124,81 +114,6 @@ impl Packs {
         let offset = self.packs[number].len as u32;
         self.packs[number].len += chunk.size() as u64;
         Ok(self.add(Chunk { pack: number as u32, offset, ..chunk }))
-    }
-
-    /// The chunks that the streams use, by pack, each list in the order of its offsets.
-    fn used_by(&self, streams: &mut BTreeMap<String, Stream>) -> Vec<Vec<usize>> {
-        let mut is_used = vec![false; self.chunks.len()];
-        streams.values_mut().flat_map(Stream::chunks_mut).for_each(|id| is_used[*id as usize] = true);
-        let mut used = vec![Vec::new(); self.packs.len()];
-        (0..self.chunks.len()).filter(|&id| is_used[id]).for_each(|id| used[self.chunks[id].pack as usize].push(id));
-        used
-    }
-
-    fn size_of(&self, ids: impl IntoIterator<Item = usize>) -> u64 {
-        ids.into_iter().map(|id| self.chunks[id].size() as u64).sum()
-    }
-
-    /// The inherited chunks that should be written anew.
-    pub fn worth_moving(&self, streams: &mut BTreeMap<String, Stream>) -> Vec<ChunkId> {
-        let used = self.used_by(streams);
-        let usage =
-            |pack: usize| Usage { pack, len: self.packs[pack].len, used: self.size_of(used[pack].iter().copied()) };
-        let inherited = (0..self.packs.len()).filter(|&pack| self.packs[pack].inherited.is_some()).map(usage).collect();
-        let rewritten = packs_to_rewrite(inherited, self.size_of(used.iter().flatten().copied()));
-        rewritten.into_iter().flat_map(|pack| &used[pack]).map(|&id| id as ChunkId).collect()
-    }
-
-    /// Cuts the unused chunks out of our own packs, and syncs what remains. No write may be in flight.
-    pub fn seal(self, staging: &Staging, mut streams: BTreeMap<String, Stream>, early: usize) -> Result<Sealed> {
-        let mut sealed = Sealed { index: Index::default(), shared_bytes: 0, inherited_bytes: 0, early_bytes: 0 };
-        let mut new_ids = vec![0; self.chunks.len()];
-        let mut kept: Vec<Vec<Range<u64>>> = vec![Vec::new(); self.packs.len()];
-        let mut all_by_pack = vec![Vec::new(); self.packs.len()];
-        for (id, chunk) in self.chunks.iter().enumerate().filter(|_| staging.is_append_only) {
-            all_by_pack[chunk.pack as usize].push(id);
-        }
-        for ((pack, mut ids), kept) in self.packs.iter().zip(self.used_by(&mut streams)).zip(&mut kept) {
-            if ids.is_empty() {
-                continue;
-            } else if let Some(all) = pack.inherited.clone() {
-                sealed.shared_bytes += pack.len;
-                sealed.inherited_bytes += self.size_of(std::mem::replace(&mut ids, all.collect()));
-            } else {
-                sealed.early_bytes += self.size_of(ids.iter().copied().filter(|&id| id < early));
-                if staging.is_append_only {
-                    ids = std::mem::take(&mut all_by_pack[self.chunks[ids[0]].pack as usize]);
-                }
-            }
-            let (index, mut len) = (&mut sealed.index, 0);
-            for id in ids {
-                let chunk = Chunk { pack: index.packs.len() as u32, offset: len as u32, ..self.chunks[id] };
-                crate::ranges::push_merged(kept, self.chunks[id].span());
-                len = chunk.span().end;
-                new_ids[id] = index.chunks.len() as ChunkId;
-                index.chunks.push(chunk);
-            }
-            index.packs.push(Pack { name: pack.name, len });
-        }
-        streams.values_mut().flat_map(Stream::chunks_mut).for_each(|id| *id = new_ids[*id as usize]);
-        sealed.index.streams = streams;
-
-        try_each_in_parallel(
-            self.packs.iter().zip(&kept),
-            SYNC_THREADS,
-            |(OpenPack { name, file, inherited, .. }, kept)| {
-                let outcome = match kept.as_slice() {
-                    [] => staging.directory.remove(&name.file_name()),
-                    // The parent may be a copy that nobody has synced.
-                    _ if inherited.is_some() || staging.is_append_only => file.sync(),
-                    kept => file.keep_only(kept).and_then(|()| file.sync()),
-                };
-                outcome.with_context(|| {
-                    format!("cannot finish {}; check the storage and its free space", file.path.display())
-                })
-            },
-        )?;
-        Ok(sealed)
     }
 }
 

@@ -3,10 +3,12 @@
 //! Each pack is a sparse file, whose holes are what has not been downloaded. Every byte read from
 //! it is verified as if it came from the network, so it needs no journal and no sync.
 
+mod eviction;
+
 use std::collections::HashMap;
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{DirBuilder, File, TryLockError};
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -79,7 +81,7 @@ impl Cache {
         let turn = File::open(directory).with_context(unusable)?;
         eventually(|| !matches!(turn.try_lock(), Err(TryLockError::WouldBlock)));
         let _wait = Wait::for_storage(directory);
-        make_room(settings, &turn, packs)?;
+        eviction::make_room(settings, &turn, packs)?;
         let open = |pack: &Pack| -> Result<_> {
             let mut options = File::options();
             options
@@ -144,48 +146,6 @@ impl Cache {
 
 fn range_of(part: &Part) -> Range<u64> {
     part.offset..part.offset + part.bytes.len() as u64
-}
-
-/// A pack counts with its whole length from the moment that it is reserved.
-fn make_room(CacheSettings { directory, size }: &CacheSettings, handle: &File, packs: &[Pack]) -> Result<()> {
-    let (ours, mut others): (HashMap<_, _>, _) =
-        (packs.iter().map(|pack| (file_name(pack), pack.len)).collect(), Vec::new());
-    let needed: u64 = ours.values().sum();
-    let mut to_download = needed;
-    for entry in fs::read_dir(directory)?.flatten() {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        match entry.metadata().ok().filter(|facts| facts.is_file() && name.ends_with(SUFFIX)) {
-            Some(facts) if ours.contains_key(&name) => to_download = to_download.saturating_sub(facts.blocks() * 512),
-            Some(facts) => {
-                others.push((facts.mtime(), facts.mtime_nsec(), entry.path(), facts.len(), facts.blocks() * 512))
-            }
-            None => {}
-        }
-    }
-    others.sort();
-    let mut used: u64 = others.iter().map(|(.., len, _)| len).sum();
-    let mut free = nix::sys::statvfs::fstatvfs(handle)
-        .map_or(u64::MAX, |facts| facts.blocks_available().saturating_mul(facts.fragment_size()));
-    let mut evicted = Vec::new();
-    for (.., path, len, stored) in others {
-        if (used + needed > *size || to_download > free) && File::open(&path).is_ok_and(|file| file.try_lock().is_ok())
-        {
-            (used, free) = (used - len, free.saturating_add(stored));
-            evicted.push(path);
-        }
-    }
-    let mib = |bytes: u64| bytes.div_ceil(1 << 20);
-    ensure!(
-        used + needed <= *size && to_download <= free,
-        "the cache {} is full: this snapshot needs {} MiB, other restores are using {} MiB, the limit is {} MiB and its disk has {} MiB; \
-         raise --cache-size, free some space, or restore without a cache",
-        directory.display(),
-        mib(needed),
-        mib(used),
-        mib(*size),
-        mib(free)
-    );
-    Ok(evicted.iter().try_for_each(fs::remove_file)?)
 }
 
 #[cfg(test)]
