@@ -10,6 +10,12 @@ pub fn total(ranges: &[Range<u64>]) -> u64 {
     ranges.iter().map(len).sum()
 }
 
+/// Pieces of `step`, and a shorter last one.
+pub fn split(range: &Range<u64>, step: u64) -> impl Iterator<Item = Range<u64>> + use<> {
+    let end = range.end;
+    range.clone().step_by(step as usize).map(move |start| start..end.min(start + step))
+}
+
 /// Appends a range, extending the last one if this continues it.
 pub fn push_merged(ranges: &mut Vec<Range<u64>>, range: Range<u64>) {
     match ranges.last_mut() {

@@ -17,7 +17,7 @@ use crate::sys::MIB;
 
 const STATE_LIMITS: Limits = Limits { io_bytes: 2 * MIB as u32, ranges: 1, parallel: 4 };
 
-/// Reads are large, so that few chunks straddle two and are loaded twice. A page that somebody
+/// Reads are large, so that few chunks straddle two and are verified twice. A page that somebody
 /// waits for cannot be asked for until one of them has ended, so over a network they are smaller.
 const PAGES_LIMITS: Limits = Limits { io_bytes: 16 * MIB as u32, ranges: 1024, parallel: 8 };
 const REMOTE_LIMITS: Limits = Limits { io_bytes: 4 * MIB as u32, ranges: 1024, parallel: 24 };

@@ -84,9 +84,7 @@ fn run(
 /// write in any case, and a whole pass would only double the hashing.
 fn is_mostly_known(writer: &Writer, memory: &File, data: &[Range<u64>], threads: usize, stop: &Stop) -> Result<bool> {
     const WINDOW: u64 = 16 * MIB as u64;
-    let windows = data
-        .iter()
-        .flat_map(|range| range.clone().step_by(WINDOW as usize).map(|start| start..range.end.min(start + WINDOW)));
+    let windows = data.iter().flat_map(|range| ranges::split(range, WINDOW));
     let windows: Vec<_> = windows.filter(|window| ranges::len(window) == WINDOW).collect();
     let windows: Vec<_> = windows.iter().step_by(windows.len().div_ceil(8).max(1)).cloned().collect();
     let before = writer.written_bytes();

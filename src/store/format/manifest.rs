@@ -57,7 +57,7 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    /// What a restore puts into memory.
+    /// What a restore has to load.
     pub fn nonzero_bytes(&self) -> u64 {
         self.image_bytes - self.zero_bytes
     }

@@ -5,10 +5,12 @@ use std::collections::VecDeque;
 use crossbeam_channel::{Receiver, Sender, bounded};
 use parking_lot::Mutex;
 
+use crate::store::format::chunker::MAX_CHUNK;
 use crate::store::format::stream::ChunkId;
 
 /// How many may wait for their second load, which for some never comes.
-const KEPT: usize = 32;
+const KEPT: usize = 16;
+pub const MAX_BYTES: usize = KEPT * MAX_CHUNK;
 
 /// Stored bytes, not verified yet.
 type Bytes = Vec<u8>;

@@ -62,10 +62,10 @@ impl Window {
         state.last_awaited = if is_awaited { Some(Instant::now()) } else { state.last_awaited };
     }
 
-    /// Grows by what arrives in time, and shrinks by half of what is late.
-    pub fn leave(&self, bytes: usize, began: Instant) {
+    /// Grows by what arrives in time, and shrinks by half of what is late. `fetched` is the part that was requested.
+    pub fn leave(&self, bytes: usize, fetched: usize, began: Instant) {
         let (mut state, time) = (self.state.lock(), began.elapsed());
-        state.quickest = state.quickest.min(if bytes >= MIB { time } else { Duration::MAX });
+        state.quickest = state.quickest.min(if fetched >= MIB { time } else { Duration::MAX });
         let is_in_time = time <= HORIZON.max(state.quickest.saturating_mul(2));
         let change = if is_in_time { bytes as f64 } else { -0.5 * bytes as f64 };
         state.size = (state.size + change)

@@ -1,6 +1,7 @@
 //! Filling a job's buffer from elsewhere.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -9,6 +10,9 @@ use super::elsewhere::{Elsewhere, Part, Window};
 use super::plan::{Plan, Read};
 use crate::store::format::index::Index;
 use crate::store::format::stream::ChunkId;
+
+/// After this, a shared chunk is fetched again: the other job may be in its retries.
+const NEIGHBOUR_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Fetcher {
     source: Arc<dyn Elsewhere>,
@@ -21,6 +25,7 @@ impl Fetcher {
         Self { source, window: Window::new(), edges: Edges::default() }
     }
 
+    /// The plan must have entered the window, and leaves it here.
     pub fn fetch(&self, index: &Index, plan: &Plan, buffer: &mut [u8]) -> Result<()> {
         let (mut to_give, mut to_take) = (Vec::new(), Vec::new());
         for (id, span) in plan.edges(&index.chunks) {
@@ -30,12 +35,16 @@ impl Fetcher {
             }
         }
         let is_own = |id| to_take.iter().all(|(taken, ..)| *taken != id);
-        self.read(index, plan, buffer, is_own, false)?;
+        let own_bytes = plan.buffer_used - to_take.iter().map(|(_, span, _)| span.len()).sum::<usize>();
+        let began = Instant::now();
+        let outcome = self.read(index, plan, buffer, is_own, false);
+        self.window.leave(plan.buffer_used, own_bytes, began);
+        outcome?;
         for (span, give) in to_give {
             let _ = give.send(buffer[span].into());
         }
         for (id, span, offer) in to_take {
-            match offer.recv() {
+            match offer.recv_timeout(NEIGHBOUR_PATIENCE) {
                 Ok(bytes) => buffer[span].copy_from_slice(&bytes),
                 Err(_) => self.read(index, plan, buffer, |other| other == id, false)?,
             }

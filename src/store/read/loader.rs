@@ -4,9 +4,10 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use crossbeam_channel::{Sender, bounded};
 
+use super::edges;
 use super::fetcher::Fetcher;
 use super::job::{Job, Load, Priority};
 use super::pack_files::Files;
@@ -24,7 +25,7 @@ const BUFFER: usize = 2 * MIB;
 const BUFFERS: usize = 32;
 /// Over a network a request costs more. One of these takes 4 MiB and a whole chunk at either end.
 const REMOTE_BUFFER: usize = 6 * MIB;
-const REMOTE_BUDGET: usize = 128 * MIB;
+const REMOTE_BUDGET: usize = 160 * MIB;
 
 pub struct Loader {
     pipeline: Arc<Pipeline>,
@@ -45,7 +46,8 @@ impl Loader {
             Home::Elsewhere(source) => {
                 let room = own_headroom().unwrap_or(u64::MAX).saturating_sub(snapshot.sizes().nonzero_bytes());
                 let is_tight = room < 4 * REMOTE_BUDGET as u64;
-                let buffers = if is_tight { BUFFERS * BUFFER } else { REMOTE_BUDGET } / REMOTE_BUFFER;
+                let budget = if is_tight { BUFFERS * BUFFER } else { REMOTE_BUDGET };
+                let buffers = (budget - edges::MAX_BYTES) / REMOTE_BUFFER;
                 let shape = Shape { buffer: REMOTE_BUFFER, one_pack: false };
                 (Source::Elsewhere(Fetcher::new(source.clone()).into()), shape, buffers, buffers)
             }
@@ -85,10 +87,11 @@ impl Loader {
         target: impl Target + 'static,
         done: impl FnOnce(Result<()>) + Send + 'static,
     ) {
-        let load = Arc::new(Load::new(target, done));
-        for plan in plan::cut(stream.extents_in(range), &self.snapshot().index.chunks, self.shape) {
-            let sent = self.queues[priority as usize].send(Job { plan, priority, load: load.clone() });
-            load.note(sent.map_err(|_| anyhow!("the loader has stopped")));
+        let plans = plan::cut(stream.extents_in(range), &self.snapshot().index.chunks, self.shape);
+        let load = Arc::new(Load::new(plans.len(), target, done));
+        for plan in plans {
+            // If the threads are gone, the dropped job fails the load.
+            let _ = self.queues[priority as usize].send(Job { plan, priority, load: load.clone() });
         }
     }
 

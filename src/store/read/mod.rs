@@ -1,5 +1,5 @@
 //! From a snapshot to verified bytes: `snapshot` opens, `loader` takes a range and `plan` cuts it into jobs.
-//! The `pipeline` has `pack_files` or `elsewhere` read them, and checks and delivers to a `target`.
+//! The `pipeline` has `pack_files` or the `fetcher` read them, and checks and delivers to a `target`.
 
 mod edges;
 pub mod elsewhere;

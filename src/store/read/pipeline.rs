@@ -1,11 +1,11 @@
-//! The loader's threads. A dispatcher keeps reads in flight, and workers verify and deliver. A chunk
-//! goes into a private buffer, is checked against its hash, and only then is copied to its target.
+//! The loader's threads. Workers verify and deliver, and a dispatcher keeps any disk or network busy.
+//! A chunk goes into a private buffer, is checked against its hash, and only then is copied to its target.
 
 use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::thread::Builder;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, select_biased, unbounded};
@@ -59,6 +59,7 @@ impl Pipeline {
         }
         let pipeline = self.clone();
         Builder::new().name("dispatch".into()).spawn(move || match &pipeline.source {
+            // The workers have the queues.
             Source::Files(files) if files.in_memory => {}
             Source::Files(files) => pipeline.dispatch_reads(files, &queues, &steps),
             Source::Elsewhere(fetcher) => pipeline.dispatch_fetches(fetcher, &queues, &steps),
@@ -112,18 +113,20 @@ impl Pipeline {
     fn work(&self, step: Step) {
         match step {
             Step::Deliver(job, buffer, read) => {
-                job.load.note(read.map_err(read_failure).and_then(|()| self.deliver(&job, &buffer)));
+                let outcome = read.map_err(read_failure).and_then(|()| self.deliver(&job, &buffer));
+                drop(buffer);
+                job.finish(outcome);
             }
-            Step::Fetch(fetcher, job) => job.load.note(self.fetch_and_deliver(&fetcher, &job)),
+            Step::Fetch(fetcher, job) => {
+                let outcome = self.fetch_and_deliver(&fetcher, &job);
+                job.finish(outcome);
+            }
         }
     }
 
     fn fetch_and_deliver(&self, fetcher: &Fetcher, job: &Job) -> Result<()> {
         let (mut buffer, index) = (self.take_buffer(), &self.snapshot.index);
-        let began = Instant::now();
-        let fetched = fetcher.fetch(index, &job.plan, &mut buffer);
-        fetcher.window.leave(job.plan.buffer_used, began);
-        fetched?;
+        fetcher.fetch(index, &job.plan, &mut buffer)?;
         match self.deliver(job, &buffer) {
             // It may be the cache's or the network's. Delivering the intact chunks twice does no harm.
             Err(error) if error.is::<Damage>() => {

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use anyhow::Result;
 
 /// Positions count from the start of the loaded range. Calls come from
-/// several threads, in any order, and never overlap.
+/// several threads, in any order, and overlap only to repeat the same bytes.
 pub trait Target: Send + Sync {
     fn write(&self, position: u64, bytes: &[u8]) -> Result<()>;
 

@@ -20,13 +20,16 @@ use crate::ranges;
 use crate::store::format::chunker::{MAX_CHUNK, ends_chunk, fingerprint};
 use crate::store::format::stream::{ChunkId, Content, Extent, Stream};
 use crate::sys::files::read_up_to;
-use crate::sys::{MIB, PAGE};
+use crate::sys::{KIB, MIB, PAGE};
 use crate::workers::in_parallel;
 
 pub const BUFFER: usize = 4 * MIB;
 /// A batch is read in after this much room, which takes the pages that are handed over.
 const HEADROOM: usize = MAX_CHUNK;
 const BATCH: u64 = (BUFFER - HEADROOM) as u64;
+
+/// Small enough to be still in the core's own cache when its pages are looked at.
+const READ_STEP: u64 = 256 * KIB as u64;
 
 /// Consecutive pages of the file that are consecutive in one chunk.
 #[derive(Clone, Copy)]
@@ -203,8 +206,8 @@ fn read_and_cut(file: &File, batch: Batch, buffer: &mut [u8]) -> std::io::Result
 /// It uses `pread`, because reading a hole through a mapping would allocate it.
 fn read_nonzero_pages(file: &File, ranges: &[Range<u64>], buffer: &mut [u8]) -> std::io::Result<Vec<(u64, u64)>> {
     let (mut pages, mut zeros) = (Vec::with_capacity(buffer.len() / PAGE), 0);
-    for range in ranges {
-        let (start, len) = (pages.len() * PAGE, ranges::len(range) as usize);
+    for range in ranges.iter().flat_map(|range| ranges::split(range, READ_STEP)) {
+        let (start, len) = (pages.len() * PAGE, ranges::len(&range) as usize);
         if read_up_to(file, &mut buffer[start..start + len], range.start)? < len {
             return Err(std::io::Error::other("the file has shrunk"));
         }

@@ -138,7 +138,7 @@ impl Writer {
         self.outflow.started_bytes()
     }
 
-    /// Leaves all syncing to `publish`, so that a write cache can shorten a pause.
+    /// For a pause: yields to nobody, and leaves all syncing to `publish`, so that a write cache can take the bytes.
     pub fn hurry(&self) {
         self.outflow.hurry();
         self.courtesy.stop_yielding();

@@ -61,7 +61,7 @@ pub fn measure(
             let name_in = |directory: &PathBuf| {
                 directory.join(format!("{name}-{number}-{tool:?}").to_lowercase()).display().to_string()
             };
-            side.timelines = options.timelines.iter().filter(|_| round == options.rounds).map(name_in).next();
+            side.timelines = options.timelines.as_ref().map(name_in);
             // Watching costs processor time, so it is done in the round that does not count.
             let samples = match (round, tool) {
                 (0, Tool::Runsnap) => vec![(

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use runsnap_integration::{Spec, Testbed, Tool, bytes_in, files_in};
 
-use crate::measuring::{cold_restore, seconds, warm_free_memory, written_percent};
+use crate::measuring::{answer_from, cold_restore, seconds, warm_free_memory, written_percent};
 use crate::storage::{self, Storage};
 use crate::table::Table;
 use crate::{Options, stock};
@@ -77,7 +77,10 @@ pub fn compression(testbed: &Testbed, options: &Options, storage: &Storage, tabl
                 sandbox
                     .snapshot(&image, &[if side == Tool::Runsc { "--compression=none" } else { "--compression=auto" }])
             })?;
-            let (restore, restored) = cold_restore(testbed, Tool::Runsnap, &image, &sandbox)?;
+            storage::make_cold(&image)?;
+            // Not by the image's size, which is smaller on one side.
+            warm_free_memory(options.size << 19)?;
+            let (restore, restored) = seconds(|| answer_from(testbed, Tool::Runsnap, &image, &sandbox, &[], "result"))?;
             sandbox = restored;
             let samples = [
                 ("checkpoint (s)", checkpoint),

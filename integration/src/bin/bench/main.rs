@@ -14,12 +14,20 @@ mod storage;
 mod table;
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
 use runsnap_integration::{Spec, Testbed, Tool};
 use storage::Storage;
 use table::Table;
+
+/// After a signal no new turn begins, so that the sandboxes are removed and the table is printed.
+static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+fn goes_on() -> bool {
+    !IS_INTERRUPTED.load(Relaxed)
+}
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Scenario {
@@ -92,7 +100,7 @@ pub struct Options {
     /// A Python with torch and transformers, under /usr or /opt
     #[arg(long, default_value = "/usr/bin/python3")]
     python: String,
-    /// Keep the timelines of the last round of dense, gpu-dense, llm and url here
+    /// Keep the latest timelines of dense, gpu-dense, llm and url here
     #[arg(long, value_name = "DIR")]
     timelines: Option<PathBuf>,
     /// Write the JSON here instead of after the table
@@ -108,22 +116,30 @@ impl Options {
     /// Round 0 warms up. The sides take turns to go first.
     fn turns(&self) -> impl Iterator<Item = (u16, Tool)> {
         let order = [[Tool::Runsc, Tool::Runsnap], [Tool::Runsnap, Tool::Runsc]];
-        (0..=self.rounds).flat_map(move |round| order[usize::from(round % 2)].map(|tool| (round, tool)))
+        (0..=self.rounds)
+            .flat_map(move |round| order[usize::from(round % 2)].map(|tool| (round, tool)))
+            .take_while(|_| goes_on())
     }
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
+    ctrlc::set_handler(|| IS_INTERRUPTED.store(true, Relaxed))?;
     let storages =
         options.directories.iter().map(|directory| Storage::in_directory(directory)).collect::<Result<Vec<_>>>()?;
     let mut table = Table::default();
     // What was measured is printed even if a later scenario fails.
-    let outcome = options.scenarios.iter().try_for_each(|scenario| measure(*scenario, &options, &storages, &mut table));
+    let outcome = options
+        .scenarios
+        .iter()
+        .take_while(|_| goes_on())
+        .try_for_each(|scenario| measure(*scenario, &options, &storages, &mut table));
     print!("{table}");
     match &options.json {
         Some(path) => std::fs::write(path, table.json()?)?,
         None => println!("{}", table.json()?),
     }
+    ensure!(goes_on(), "interrupted; the table has what was measured until then");
     outcome
 }
 

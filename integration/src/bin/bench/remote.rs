@@ -73,7 +73,11 @@ pub fn restore_from_url(_: &Testbed, options: &Options, storage: &Storage, table
     succeed(testbed.command(Tool::Runsnap, "push").args([&image, url]))?;
     let bytes = bytes_in(&image);
     storage::remove(&image)?;
-    for (speed, round) in LINKS.into_iter().flat_map(|speed| (0..options.rounds).map(move |round| (speed, round))) {
+    for (speed, round) in LINKS
+        .into_iter()
+        .flat_map(|speed| (0..options.rounds).map(move |round| (speed, round)))
+        .take_while(|_| crate::goes_on())
+    {
         proxy.set(Link { delay: DELAY, bytes_per_second: Some(speed), fault: None });
         let link = format!("{} MB/s", speed / 1e6);
         let mut add = |measure, tool, time| table.add(["dense/2", &link, measure], tool, time);
