@@ -14,9 +14,12 @@ use crate::meter::Counter;
 use crate::store::format::chunk::Chunk;
 use crate::store::format::codec::Codec;
 use crate::store::format::stream::ChunkId;
+use crate::sys::MIB;
 
 /// Files that are written at once over a network.
 const ORDERED_LANES: usize = 4;
+/// The probe stops the writes, and every sandbox has a little memory that compresses.
+const WORTH_A_PROBE: usize = 32 * MIB;
 
 impl Writer {
     /// From now on a pass costs more the first time, and less when it meets the same bytes again.
@@ -67,7 +70,7 @@ impl Writer {
         for (chunk, start) in chunks.iter_mut().filter(|(chunk, _)| self.packs.lock().find(&chunk.hash).is_none()) {
             let content = &mut buffer[*start..*start + chunk.len as usize];
             let codec = Codec::suited_to(content);
-            if codec != Codec::None && (self.compression == Compression::Zstd || self.probe_storage()) {
+            if codec != Codec::None && (self.compression == Compression::Zstd || self.pays_to_compress(content.len())) {
                 chunk.compress(codec, content);
             }
             let target = end.unwrap_or(*start);
@@ -78,11 +81,14 @@ impl Writer {
         }
     }
 
+    /// Asked for each compressible chunk.
+    fn pays_to_compress(&self, len: usize) -> bool {
+        self.engine.is_ordered()
+            || (self.compressible_bytes.fetch_add(len, SeqCst) >= WORTH_A_PROBE && self.probe_storage())
+    }
+
     fn probe_storage(&self) -> bool {
         *self.restore_keeps_up.get_or_init(|| {
-            if self.engine.is_ordered() {
-                return true;
-            }
             // Holding the lock keeps new writes back, so that the reads have the disk alone.
             let packs = self.packs.lock();
             self.outflow.drain();

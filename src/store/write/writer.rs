@@ -56,6 +56,7 @@ pub struct Writer {
     pub(super) outflow: Arc<Outflow>,
     pub(super) syncer: Mutex<Option<Background<()>>>,
     pub(super) compression: Compression,
+    pub(super) compressible_bytes: AtomicUsize,
     pub(super) restore_keeps_up: OnceLock<bool>,
     /// Whether there is a parent, and it was read.
     pub(super) parent_verified: Option<bool>,
@@ -106,6 +107,7 @@ impl Writer {
             outflow,
             syncer: Mutex::new(syncer),
             compression,
+            compressible_bytes: AtomicUsize::new(0),
             restore_keeps_up: OnceLock::new(),
             parent_verified: parent.as_ref().map(Parent::is_verified),
             mark: Mutex::default(),
