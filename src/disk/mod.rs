@@ -5,6 +5,7 @@ mod buffer;
 mod directory;
 mod file;
 pub mod history;
+mod probe;
 mod request;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,7 @@ pub use blocking::transfer_now;
 pub use buffer::{Buffer, Pool};
 pub use directory::Directory;
 pub use file::DiskFile;
+pub use probe::Probe;
 pub use request::{Direction, Done, Request, Transfer, TransferError};
 
 use crate::meter::Counter;

@@ -2,17 +2,17 @@
 
 use std::fs::File;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 
 use super::Finding;
-use crate::disk::{Direction, DiskFile, Engine, Pool, Request, Restrictions, Transfer};
+use crate::disk::{Direction, Engine, Probe, Restrictions};
 use crate::sys::MIB;
 
 const BLOCK: usize = 4 * MIB;
-const BLOCKS: usize = 64;
+const DEPTH: usize = 16;
+const BYTES: usize = 256 * MIB;
 const SLOW_GB_PER_SECOND: f64 = 0.5;
 
 pub fn examine(directory: Option<&Path>) -> Vec<Finding> {
@@ -26,7 +26,7 @@ pub fn examine(directory: Option<&Path>) -> Vec<Finding> {
         )
     };
     let measured = directory.map(|directory| {
-        let hint = || format!("cannot write {} MiB to {}", BLOCKS * BLOCK / MIB, directory.display());
+        let hint = || format!("cannot write {} MiB to {}", BYTES / MIB, directory.display());
         let remedy = "choose a directory that you can write to, with room for a snapshot";
         measure(directory)
             .with_context(hint)
@@ -52,10 +52,12 @@ fn measure(directory: &Path) -> Result<Vec<Finding>> {
         )]);
     }
     let file = engine.adopt(tempfile::tempfile_in(directory)?, directory.into());
-    file.grow((BLOCKS * BLOCK) as u64)?;
-    let write = speed(&engine, &file, Direction::Write)?;
-    let _ = crate::sys::cache::evict(&file.file);
-    let (read, method) = (speed(&engine, &file, Direction::Read)?, engine.method());
+    file.grow(BYTES as u64)?;
+    let (probe, began) = (Probe::new(DEPTH, BLOCK)?, Instant::now());
+    probe.time(&engine, &file, Direction::Write, BYTES as u64)?;
+    file.sync()?;
+    let times = [began.elapsed(), probe.time(&engine, &file, Direction::Read, BYTES as u64)?];
+    let ([write, read], method) = (times.map(|time| BYTES as f64 / 1e9 / time.as_secs_f64()), engine.method());
 
     let direct = if method.direct || method.engine != "io_uring" && method.engine != "threads" {
         Finding::ok("O_DIRECT", if method.direct { "in use" } else { "not needed on this file system" })
@@ -76,23 +78,4 @@ fn measure(directory: &Path) -> Result<Vec<Finding>> {
             Finding::ok("storage", finding)
         },
     ])
-}
-
-/// In GB/s.
-fn speed(engine: &Engine, file: &Arc<DiskFile>, direction: Direction) -> Result<f64> {
-    const DEPTH: usize = 16;
-    let (pool, (sender, outcomes)) = (Pool::new(DEPTH, BLOCK)?, crossbeam_channel::unbounded());
-    // Noise, since some storage compresses.
-    let mut noise = blake3::Hasher::new().finalize_xof();
-    (0..DEPTH).map(|_| pool.take()).collect::<Vec<_>>().into_iter().for_each(|mut buffer| noise.fill(&mut buffer));
-    let began = Instant::now();
-    for block in 0..BLOCKS {
-        let (transfer, sender) =
-            (Transfer { file: file.clone(), position: (block * BLOCK) as u64, span: 0..BLOCK }, sender.clone());
-        let done = Box::new(move |_, outcome| drop(sender.send(outcome)));
-        engine.submit(Request { direction, buffer: pool.take(), transfers: vec![transfer], done });
-    }
-    outcomes.iter().take(BLOCKS).collect::<Result<(), _>>()?;
-    file.sync()?;
-    Ok((BLOCKS * BLOCK) as f64 / 1e9 / began.elapsed().as_secs_f64())
 }

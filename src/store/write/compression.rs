@@ -5,11 +5,11 @@
 //! once that the cores can decompress faster than this storage reads.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::disk::{Direction, DiskFile, Engine, Pool, Request, Transfer};
+use crate::disk::{Direction, DiskFile, Engine, Probe};
 use crate::store::Loader;
-use crate::sys::{self, MIB};
+use crate::sys::MIB;
 
 /// Bytes a second that one core decompresses, verifies and places in new memory.
 const RESTORE_SPEED_PER_CORE: f64 = 0.6e9;
@@ -44,14 +44,12 @@ impl Compression {
 
 /// Times reading the start of a pack back, which needs an idle disk.
 pub fn restore_keeps_up(engine: &Engine, pack: &Arc<DiskFile>) -> std::io::Result<bool> {
-    let pool = Pool::new(PROBE_BLOCKS, PROBE_BLOCK)?;
-    // Otherwise the buffers' page faults would be timed too.
-    (0..PROBE_BLOCKS).map(|_| pool.take()).collect::<Vec<_>>().iter_mut().for_each(|buffer| buffer.fill(0));
+    let probe = Probe::new(PROBE_BLOCKS, PROBE_BLOCK)?;
     if !engine.is_direct() {
         pack.sync()?;
     }
     let cores_speed = Loader::threads() as f64 * RESTORE_SPEED_PER_CORE;
-    Ok(is_slower_than(cores_speed, || time_reading(engine, pack, &pool)))
+    Ok(is_slower_than(cores_speed, || probe.time(engine, pack, Direction::Read, PROBE_BYTES).ok()))
 }
 
 /// False after a failed read.
@@ -62,20 +60,6 @@ fn is_slower_than(bytes_per_second: f64, mut probe: impl FnMut() -> Option<Durat
         spent += time;
         spent > allowed
     })
-}
-
-fn time_reading(engine: &Engine, pack: &Arc<DiskFile>, pool: &Pool) -> Option<Duration> {
-    if !engine.is_direct() {
-        let _ = sys::cache::evict(&pack.file);
-    }
-    let (began, (sender, outcomes)) = (Instant::now(), crossbeam_channel::unbounded());
-    for position in (0..PROBE_BYTES).step_by(PROBE_BLOCK) {
-        let transfers = vec![Transfer { file: pack.clone(), position, span: 0..PROBE_BLOCK }];
-        let sender = sender.clone();
-        let done = Box::new(move |_, outcome| drop(sender.send(outcome)));
-        engine.submit(Request { direction: Direction::Read, buffer: pool.take(), transfers, done });
-    }
-    outcomes.iter().take(PROBE_BLOCKS).all(|outcome| outcome.is_ok()).then(|| began.elapsed())
 }
 
 #[cfg(test)]
