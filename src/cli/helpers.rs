@@ -36,6 +36,7 @@ pub fn run(program: &OsStr, words: &[OsString]) -> Option<Result<u8>> {
 }
 
 fn act_as_gofer(words: &[OsString]) -> Result<()> {
+    crate::sys::files::grow_descriptor_table();
     let flags =
         || words.iter().filter_map(|word| word.to_str()?.strip_prefix('-')).map(|word| word.trim_start_matches('-'));
     let descriptor = |flag: &str| {

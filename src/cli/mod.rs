@@ -49,8 +49,9 @@ impl Invocation<'_> {
         Err(wrapper::hand_over(&self.runsc()?, self.words))
     }
 
-    /// Until the result is dropped, a stall ends the command.
+    /// Until the result is dropped, a stall ends the command. This starts its first thread.
     fn watch(&self) -> Result<Background<()>> {
+        crate::sys::files::grow_descriptor_table();
         let globals = self.globals.clone();
         watchdog::start(move |error| std::process::exit(fail(&error, &globals).into()))
     }
@@ -58,7 +59,6 @@ impl Invocation<'_> {
 
 /// Returns the exit status.
 pub fn main() -> u8 {
-    crate::sys::files::grow_descriptor_table();
     let mut words = std::env::args_os();
     let (program, words) = (words.next().unwrap_or_default(), words.collect::<Vec<_>>());
     let outcome = helpers::run(&program, &words).unwrap_or_else(|| {

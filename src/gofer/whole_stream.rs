@@ -9,6 +9,7 @@ use crossbeam_channel::{Receiver, bounded};
 
 use super::load::Source;
 use super::{ClientFile, ImageFile, Submission};
+use crate::ranges;
 use crate::store::Loader;
 
 /// `memory` is an empty file of the stream's length, which has huge pages of itself if `huge`.
@@ -28,13 +29,13 @@ pub fn load_into(
         page_advice: huge.then_some((0..size, true)).into_iter().collect(),
     })?;
 
-    let mut offsets = (0..size).step_by(limits.io_bytes as usize);
+    let mut pieces = ranges::split(&(0..size), limits.io_bytes.into());
     let mut flying: VecDeque<(u64, Receiver<Result<u64>>)> = VecDeque::new();
     loop {
-        for offset in offsets.by_ref().take(limits.parallel as usize - flying.len()) {
-            let (range, (sender, outcome)) = (offset..size.min(offset + u64::from(limits.io_bytes)), bounded(1));
+        for range in pieces.by_ref().take(limits.parallel as usize - flying.len()) {
+            let (sender, outcome) = bounded(1);
             flying.push_back((range.end, outcome));
-            let read = Submission { id: 0, client_file: 0, offset, ranges: vec![range] };
+            let read = Submission { id: 0, client_file: 0, offset: range.start, ranges: vec![range] };
             source.read(&read, move |outcome| drop(sender.send(outcome)));
         }
         let Some((end, outcome)) = flying.pop_front() else { return Ok(()) };
