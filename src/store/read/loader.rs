@@ -40,8 +40,9 @@ impl Loader {
             Home::Directory { index_file, .. } => {
                 let files = Files::open(&snapshot, index_file, restrictions)?;
                 let shape = Shape { buffer: BUFFER, one_pack: files.engine.is_ordered() };
+                let source = if files.in_memory { Source::Memory(files.into()) } else { Source::Disk(files.into()) };
                 // More workers than cores, since making a huge page sleeps in the kernel.
-                (Source::Files(files), shape, BUFFERS, (2 * Self::threads()).clamp(6, BUFFERS / 2))
+                (source, shape, BUFFERS, (2 * Self::threads()).clamp(6, BUFFERS / 2))
             }
             Home::Elsewhere(source) => {
                 let room = own_headroom().unwrap_or(u64::MAX).saturating_sub(snapshot.sizes().nonzero_bytes());
@@ -72,8 +73,8 @@ impl Loader {
 
     pub fn io_method(&self) -> IoMethod {
         match &self.pipeline.source {
-            Source::Files(files) if files.in_memory => IoMethod { engine: "memory".into(), direct: false },
-            Source::Files(files) => files.engine.method(),
+            Source::Memory(_) => IoMethod { engine: "memory".into(), direct: false },
+            Source::Disk(files) => files.engine.method(),
             Source::Elsewhere(..) => IoMethod { engine: "network".into(), direct: false },
         }
     }

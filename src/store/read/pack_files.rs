@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::plan::Read;
 use super::snapshot::Snapshot;
 use crate::disk::{self, Buffer, Direction, DiskFile, Done, Engine, Request, Restrictions, Transfer, TransferError};
+use crate::store::format::chunk::Chunk;
 use crate::sys::cache::{Readership, cached_share};
 
 pub struct Files {
@@ -37,11 +38,8 @@ impl Files {
         }
     }
 
-    fn transfers(&self, reads: Vec<Read>) -> Vec<Transfer> {
-        reads
-            .into_iter()
-            .map(|Read { pack, offset, span }| Transfer { file: self.packs[pack].clone(), position: offset, span })
-            .collect()
+    fn transfer(&self, Read { pack, offset, span }: Read) -> Transfer {
+        Transfer { file: self.packs[pack].clone(), position: offset, span }
     }
 
     pub fn submit(&self, buffer: Buffer, reads: Vec<Read>, done: Done) {
@@ -49,11 +47,14 @@ impl Files {
         if self.engine.is_direct() && self.readership.has_others() {
             self.go_buffered();
         }
-        self.engine.submit(Request { direction: Direction::Read, buffer, transfers: self.transfers(reads), done });
+        let transfers = reads.into_iter().map(|read| self.transfer(read)).collect();
+        self.engine.submit(Request { direction: Direction::Read, buffer, transfers, done });
     }
 
-    pub fn read_now(&self, buffer: &mut Buffer, reads: Vec<Read>) -> Result<(), TransferError> {
-        disk::transfer_now(Direction::Read, buffer, &self.transfers(reads))
+    /// Into the start of the buffer.
+    pub fn read_now(&self, chunk: &Chunk, buffer: &mut Buffer) -> Result<(), TransferError> {
+        let read = Read { pack: chunk.pack as usize, offset: chunk.offset.into(), span: 0..chunk.size() };
+        disk::transfer_now(Direction::Read, buffer, &[self.transfer(read)])
     }
 }
 

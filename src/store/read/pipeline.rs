@@ -13,19 +13,21 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, select_biased, unbou
 use super::fetcher::Fetcher;
 use super::job::{Job, Priority};
 use super::pack_files::Files;
-use super::plan::Read;
 use super::snapshot::Snapshot;
 use crate::disk::{Buffer, Pool, TransferError};
 use crate::error::Damage;
 use crate::host::{Role, Seat};
 use crate::meter::Counter;
+use crate::store::format::stream::ChunkId;
 
 /// What a restore keeps, however many others there are.
 const MIN_BUFFERS: usize = 8;
 const HOLD_BACK: Duration = Duration::from_millis(2);
 
 pub enum Source {
-    Files(Files),
+    /// A tmpfs or the page cache, where a read is only a copy.
+    Memory(Arc<Files>),
+    Disk(Arc<Files>),
     Elsewhere(Arc<Fetcher>),
 }
 
@@ -49,22 +51,33 @@ impl Pipeline {
     pub fn start(self: &Arc<Self>, workers: usize) -> Result<[Sender<Job>; 3]> {
         let channels = [(); 3].map(|()| unbounded());
         let queues = channels.clone().map(|(_, queue)| queue);
-        let (steps, ready) = unbounded();
-        for _ in 0..workers {
-            let (pipeline, queues, ready) = (self.clone(), queues.clone(), ready.clone());
-            Builder::new().name("verify".into()).spawn(move || match &pipeline.source {
-                Source::Files(files) if files.in_memory => pipeline.work_from_memory(files, &queues),
-                _ => ready.iter().for_each(|step| pipeline.work(step)),
-            })?;
+        match &self.source {
+            Source::Memory(files) => {
+                let files = files.clone();
+                self.spawn("verify", workers, move |pipeline| pipeline.work_from_memory(&files, &queues))?;
+            }
+            Source::Disk(files) => {
+                let (files, steps) = (files.clone(), self.start_workers(workers)?);
+                self.spawn("dispatch", 1, move |pipeline| pipeline.dispatch_reads(&files, &queues, &steps))?;
+            }
+            Source::Elsewhere(fetcher) => {
+                let (fetcher, steps) = (fetcher.clone(), self.start_workers(workers)?);
+                self.spawn("dispatch", 1, move |pipeline| pipeline.dispatch_fetches(&fetcher, &queues, &steps))?;
+            }
         }
-        let pipeline = self.clone();
-        Builder::new().name("dispatch".into()).spawn(move || match &pipeline.source {
-            // The workers have the queues.
-            Source::Files(files) if files.in_memory => {}
-            Source::Files(files) => pipeline.dispatch_reads(files, &queues, &steps),
-            Source::Elsewhere(fetcher) => pipeline.dispatch_fetches(fetcher, &queues, &steps),
-        })?;
         Ok(channels.map(|(sender, _)| sender))
+    }
+
+    fn start_workers(self: &Arc<Self>, count: usize) -> Result<Sender<Step>> {
+        let (steps, ready) = unbounded();
+        self.spawn("verify", count, move |pipeline| ready.iter().for_each(|step| pipeline.work(step))).map(|()| steps)
+    }
+
+    fn spawn(self: &Arc<Self>, name: &str, count: usize, work: impl Fn(&Self) + Clone + Send + 'static) -> Result<()> {
+        for (pipeline, work) in std::iter::repeat_n((self.clone(), work), count) {
+            Builder::new().name(name.into()).spawn(move || work(&pipeline))?;
+        }
+        Ok(())
     }
 
     fn take_buffer(&self) -> Buffer {
@@ -79,8 +92,9 @@ impl Pipeline {
         while let Some(job) = next_wanted(queues, || true) {
             // Taken only now, the buffer is the one that this core has just used.
             let mut buffer = self.take_buffer();
-            let read = files.read_now(&mut buffer, self.reads(&job));
-            self.work(Step::Deliver(job, buffer, read));
+            let outcome = self.read_and_deliver(files, &job, &mut buffer);
+            drop(buffer);
+            job.finish(outcome);
         }
     }
 
@@ -89,7 +103,7 @@ impl Pipeline {
         loop {
             let buffer = self.take_buffer();
             let Some(job) = next_wanted(queues, || true) else { return };
-            let (reads, steps) = (self.reads(&job), steps.clone());
+            let (reads, steps) = (job.plan.reads(&self.snapshot.index.chunks, |_| true), steps.clone());
             let done = move |buffer, outcome| drop(steps.send(Step::Deliver(job, buffer, outcome)));
             files.submit(buffer, reads, Box::new(done));
         }
@@ -106,10 +120,6 @@ impl Pipeline {
         }
     }
 
-    fn reads(&self, job: &Job) -> Vec<Read> {
-        job.plan.reads(&self.snapshot.index.chunks, |_| true)
-    }
-
     fn work(&self, step: Step) {
         match step {
             Step::Deliver(job, buffer, read) => {
@@ -122,6 +132,15 @@ impl Pipeline {
                 job.finish(outcome);
             }
         }
+    }
+
+    /// One chunk at a time, so that each stays in the core's cache from its read to its copy.
+    fn read_and_deliver(&self, files: &Files, job: &Job, buffer: &mut Buffer) -> Result<()> {
+        for &(id, _) in &job.plan.chunks {
+            files.read_now(&self.snapshot.index.chunks[id as usize], buffer).map_err(read_failure)?;
+            self.deliver_chunk(job, id, buffer)?;
+        }
+        complete_delivery(job)
     }
 
     fn fetch_and_deliver(&self, fetcher: &Fetcher, job: &Job) -> Result<()> {
@@ -137,19 +156,27 @@ impl Pipeline {
         }
     }
 
-    fn deliver(&self, Job { plan, load, .. }: &Job, buffer: &[u8]) -> Result<()> {
-        for &(id, at) in &plan.chunks {
-            let chunk = &self.snapshot.index.chunks[id as usize];
-            let mut copies = plan.copies.iter().filter(|(of, ..)| *of == id);
-            let place = |content: &[u8]| {
-                copies.try_for_each(|(_, span, position)| load.target.write(*position, &content[span.clone()]))
-            };
-            let named = |damage| Damage { file: self.snapshot.pack_path(chunk.pack), ..damage };
-            chunk.open(&buffer[at..at + chunk.size()], Path::new(""), place).map_err(named)??;
-        }
-        Counter::Loaded.add(plan.copied as u64);
-        plan.zeros.iter().try_for_each(|range| load.target.write_zeros(range.clone()))
+    fn deliver(&self, job: &Job, buffer: &[u8]) -> Result<()> {
+        job.plan.chunks.iter().try_for_each(|&(id, at)| self.deliver_chunk(job, id, &buffer[at..]))?;
+        complete_delivery(job)
     }
+
+    /// `stored` begins with the chunk as it lies in its pack.
+    fn deliver_chunk(&self, Job { plan, load, .. }: &Job, id: ChunkId, stored: &[u8]) -> Result<()> {
+        let chunk = &self.snapshot.index.chunks[id as usize];
+        let mut copies = plan.copies.iter().filter(|(of, ..)| *of == id);
+        let place = |content: &[u8]| {
+            copies.try_for_each(|(_, span, position)| load.target.write(*position, &content[span.clone()]))
+        };
+        let named = |damage| Damage { file: self.snapshot.pack_path(chunk.pack), ..damage };
+        chunk.open(&stored[..chunk.size()], Path::new(""), place).map_err(named)?
+    }
+}
+
+/// What remains once a job's chunks are in place.
+fn complete_delivery(Job { plan, load, .. }: &Job) -> Result<()> {
+    Counter::Loaded.add(plan.copied as u64);
+    plan.zeros.iter().try_for_each(|range| load.target.write_zeros(range.clone()))
 }
 
 /// The most urgent job. None once the queues are closed and empty.
