@@ -12,8 +12,10 @@ use crate::sys::MIB;
 use crate::workers::Stop;
 
 const SYNC_STEP: u64 = 64 * MIB as u64;
-/// Half of the buffers that the disk's queue may hold.
-const LONG_QUEUE: u64 = 40 * MIB as u64;
+/// In requests, each of which holds a buffer however well it has compressed. The queue may hold 20.
+const LONG_QUEUE: usize = 12;
+/// A throttled disk takes its writes in bursts, so a long queue counts until it has all but run dry.
+const SHORT_QUEUE: usize = 2;
 const LONG_FLUSH: u64 = 4 * SYNC_STEP;
 
 #[derive(Default)]
@@ -26,6 +28,8 @@ pub struct Outflow {
 struct State {
     started_bytes: u64,
     flying_bytes: u64,
+    flying_requests: usize,
+    has_long_queue: bool,
     synced_bytes: u64,
     unsynced_files: Vec<Arc<DiskFile>>,
     /// Set while somebody waits for the writes but not for the sync.
@@ -42,9 +46,13 @@ impl Outflow {
         let (outflow, mut state) = (self.clone(), self.state.lock());
         state.started_bytes += bytes;
         state.flying_bytes += bytes;
+        state.flying_requests += 1;
+        state.has_long_queue |= state.flying_requests >= LONG_QUEUE;
         Box::new(move |_buffer, outcome| {
             let mut state = outflow.state.lock();
             state.flying_bytes -= bytes;
+            state.flying_requests -= 1;
+            state.has_long_queue &= state.flying_requests > SHORT_QUEUE;
             Counter::Written.add(bytes);
             files.retain(|file| !state.unsynced_files.iter().rev().take(64).any(|listed| Arc::ptr_eq(listed, file)));
             state.unsynced_files.extend(files);
@@ -82,7 +90,7 @@ impl Outflow {
     /// Whether the storage is what the snapshot waits for, so that the cores have time to spare.
     pub fn is_backed_up(&self) -> bool {
         let state = self.state.lock();
-        state.flying_bytes >= LONG_QUEUE || (!state.hurrying && state.started_bytes - state.synced_bytes >= LONG_FLUSH)
+        state.has_long_queue || (!state.hurrying && state.started_bytes - state.synced_bytes >= LONG_FLUSH)
     }
 
     pub fn hurry(&self) {
@@ -115,5 +123,23 @@ fn explain(error: &TransferError) -> String {
     match error.cause.kind() {
         StorageFull | QuotaExceeded => format!("{error}; free some space or choose another directory"),
         _ => format!("{error}; check the storage or choose another directory"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::disk::Pool;
+
+    #[test]
+    fn a_long_queue_counts_until_it_has_all_but_run_dry() {
+        let (outflow, pool) = (Arc::<Outflow>::default(), Pool::new(1, MIB).unwrap());
+        let mut flying: Vec<_> = (1..LONG_QUEUE).map(|_| outflow.begin(&[])).collect();
+        assert!(!outflow.is_backed_up());
+        flying.push(outflow.begin(&[]));
+        while let Some(done) = flying.pop() {
+            done(pool.take(), Ok(()));
+            assert_eq!(outflow.is_backed_up(), flying.len() > SHORT_QUEUE);
+        }
     }
 }
