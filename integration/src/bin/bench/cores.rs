@@ -10,7 +10,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use runsnap_integration::Tool;
 
 use crate::Options;
-use crate::measuring::{seconds, warm_free_memory};
+use crate::measuring::{on_each, seconds, warm_free_memory};
 use crate::table::Table;
 
 /// An average chunk.
@@ -25,7 +25,7 @@ pub fn measure(options: &Options, table: &mut Table) -> Result<()> {
         let files = files.collect::<Result<Vec<_>>>()?;
         let positions = || (0..bytes as u64).step_by(BLOCK);
         let mut add = |measure, work: &(dyn Fn(&File, &mut [u8]) -> Result<()> + Sync)| {
-            let (time, ()) = seconds(|| on_each(&files, work))?;
+            let (time, ()) = seconds(|| on_each(&files, |file| work(file, &mut vec![1; BLOCK])))?;
             table.add(["limit", "all cores", measure], Tool::Runsc, (bytes * cores) as f64 / 1e9 / time);
             anyhow::Ok(())
         };
@@ -52,12 +52,4 @@ pub fn measure(options: &Options, table: &mut Table) -> Result<()> {
         })?;
     }
     Ok(())
-}
-
-/// A thread and a block for each file.
-fn on_each(files: &[File], work: &(dyn Fn(&File, &mut [u8]) -> Result<()> + Sync)) -> Result<()> {
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = files.iter().map(|file| scope.spawn(move || work(file, &mut vec![1; BLOCK]))).collect();
-        threads.into_iter().try_for_each(|thread| thread.join().expect("a thread panicked"))
-    })
 }

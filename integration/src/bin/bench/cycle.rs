@@ -101,7 +101,14 @@ impl Side<'_> {
             add("uncompressed", self.cycle(storage, &other, &["--compression=none"])?);
             storage::remove(&other)?;
         }
-        storage::remove(&image).map(|()| samples)
+        let stored = bytes_in(&image);
+        storage::remove(&image)?;
+        // In the same round and for the same bytes, since a shared disk's speed depends on both.
+        if self.tool == Tool::Runsnap && !storage.is_tmpfs {
+            let measures = ["the disk alone: write and sync (s)", "the disk alone: read (s)"];
+            samples.extend(measures.map(String::from).into_iter().zip(storage.time_alone(stored)?));
+        }
+        Ok(samples)
     }
 
     fn cycle(&mut self, storage: &Storage, image: &Path, flags: &[&str]) -> Result<Samples> {
@@ -125,7 +132,12 @@ impl Side<'_> {
                 Ok(["prepare", "suspend"].iter().filter_map(|phase| report["phases"][phase].as_f64()).sum())
             }
         };
-        let (most, (checkpoint, until_suspended)) = peak(host_memory, || seconds(&mut take))?;
+        // On a tmpfs the image would count too.
+        let (most, (checkpoint, until_suspended)) = if self.has_gpu && !storage.is_tmpfs {
+            peak(host_memory, || seconds(&mut take)).map(|(most, taken)| (Some(most), taken))?
+        } else {
+            (None, seconds(&mut take)?)
+        };
         succeed(testbed.command(Tool::Runsc, "delete").arg(&self.sandbox.id))?;
         storage::make_cold(image)?;
         if !self.has_gpu {
@@ -145,8 +157,7 @@ impl Side<'_> {
         let own_work = [self.own_work()?, self.own_work()?, self.own_work()?];
 
         samples.push(("checkpoint (s)", checkpoint));
-        // On a tmpfs the image would count too.
-        if self.has_gpu && !storage.is_tmpfs {
+        if let Some(most) = most {
             samples.push(("host memory added, at the checkpoint's peak (GB)", most - before));
             samples.push(("host memory added, with the GPU back (GB)", host_memory() - before));
         }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use runsnap_integration::{Spec, Testbed, Tool, bytes_in, files_in};
 
-use crate::measuring::{answer_from, cold_restore, seconds, warm_free_memory, written_percent};
+use crate::measuring::{cold_restore, seconds, warm_free_memory, written_percent};
 use crate::storage::{self, Storage};
 use crate::table::Table;
 use crate::{Options, stock};
@@ -56,7 +56,7 @@ pub fn lineage(testbed: &Testbed, options: &Options, storage: &Storage, table: &
     add("50th child: size against fresh", bytes_in(&last) as f64 / bytes_in(&fresh) as f64);
     for round in 0..=options.rounds {
         let images = if round % 2 == 0 { [&last, &fresh] } else { [&fresh, &last] };
-        let time = |image| cold_restore(testbed, Tool::Runsnap, image, &sandbox).map(|(time, _)| time);
+        let time = |image| cold_restore(testbed, Tool::Runsnap, image, &sandbox, options.size).map(|(time, _)| time);
         let ratio = time(images[0])? / time(images[1])?;
         if round > 0 {
             add("50th child: restore time against fresh", if round % 2 == 0 { ratio } else { 1.0 / ratio });
@@ -77,10 +77,7 @@ pub fn compression(testbed: &Testbed, options: &Options, storage: &Storage, tabl
                 sandbox
                     .snapshot(&image, &[if side == Tool::Runsc { "--compression=none" } else { "--compression=auto" }])
             })?;
-            storage::make_cold(&image)?;
-            // Not by the image's size, which is smaller on one side.
-            warm_free_memory(options.size << 19)?;
-            let (restore, restored) = seconds(|| answer_from(testbed, Tool::Runsnap, &image, &sandbox, &[], "result"))?;
+            let (restore, restored) = cold_restore(testbed, Tool::Runsnap, &image, &sandbox, options.size / 2)?;
             sandbox = restored;
             let samples = [
                 ("checkpoint (s)", checkpoint),

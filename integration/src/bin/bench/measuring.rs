@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use runsnap_integration::{Sandbox, Testbed, Tool, bytes_in, files_in};
+use runsnap_integration::{Sandbox, Testbed, Tool, files_in};
 use serde_json::Value;
 
 use crate::storage;
@@ -13,6 +13,14 @@ use crate::storage;
 pub fn seconds<T>(work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
     let began = Instant::now();
     work().map(|outcome| (began.elapsed().as_secs_f64(), outcome))
+}
+
+/// A thread for each item.
+pub fn on_each<T: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().expect("a thread panicked"))
+    })
 }
 
 /// A virtual machine gives free memory back to its host within seconds, and the next user pays
@@ -44,15 +52,16 @@ pub fn answer_from<'a>(
     clone.confirm(question).map(|_| clone)
 }
 
-/// The seconds to the first result, and the clone.
+/// The seconds to the first result, and the clone, which has `mib` of memory.
 pub fn cold_restore<'a>(
     testbed: &'a Testbed,
     tool: Tool,
     image: &Path,
     original: &Sandbox,
+    mib: u64,
 ) -> Result<(f64, Sandbox<'a>)> {
     storage::make_cold(image)?;
-    warm_free_memory(bytes_in(image))?;
+    warm_free_memory(mib << 20)?;
     seconds(|| answer_from(testbed, tool, image, original, &[], "result"))
 }
 

@@ -17,7 +17,7 @@ pub fn scale(testbed: &Testbed, options: &Options, storage: &Storage, table: &mu
         let cycle = || {
             Ok([
                 seconds(|| sandbox.snapshot(&image, &[]))?.0,
-                cold_restore(testbed, Tool::Runsnap, &image, &sandbox)?.0,
+                cold_restore(testbed, Tool::Runsnap, &image, &sandbox, size)?.0,
             ])
         };
         let mut add = |measure, sample| {
@@ -41,7 +41,7 @@ pub fn wrapping(_: &Testbed, options: &Options, storage: &Storage, table: &mut T
         let sandbox = testbed.start(Tool::Runsc, &Spec::workload(&format!("--dense {}", options.size)))?;
         succeed(testbed.command(Tool::Runsnap, "prepare").arg(&image))?;
         let (checkpoint, _) = seconds(|| succeed(&mut sandbox.checkpoint_command(tool, &image, &[])))?;
-        let (restore, _clone) = cold_restore(&testbed, tool, &image, &sandbox)?;
+        let (restore, _clone) = cold_restore(&testbed, tool, &image, &sandbox, options.size)?;
         for (measure, time) in [("checkpoint", checkpoint), ("restore", restore)].into_iter().filter(|_| round > 0) {
             table.add(["dense", &storage.name, &format!("plain hook against runsnap: {measure} (s)")], tool, time);
         }

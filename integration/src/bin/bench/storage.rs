@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use anyhow::{Context, Result};
 use memmap2::{Advice, MmapMut};
@@ -12,9 +11,11 @@ use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use runsnap_integration::{Tool, files_in};
 
 use crate::Options;
+use crate::measuring::{on_each, seconds};
 use crate::table::Table;
 
 const BLOCK: usize = 4 << 20;
+const PAGE: u64 = 4096;
 const THREADS: u64 = 16;
 
 pub struct Storage {
@@ -56,43 +57,48 @@ impl Storage {
         self.scratch.path().join(name)
     }
 
-    /// Plain O_DIRECT transfers from many threads, with no hashing and none of runsnap's code.
     pub fn measure(&self, options: &Options, table: &mut Table) -> Result<()> {
-        let (directory, share) = (self.path("limit"), (options.size << 20) / THREADS);
+        let bytes = options.size << 20;
         for _ in 0..options.rounds {
-            fs::create_dir(&directory)?;
-            for (measure, writing) in [("write and sync (GB/s)", true), ("read (GB/s)", false)] {
-                let began = Instant::now();
-                std::thread::scope(|scope| {
-                    let paths = (0..THREADS).map(|number| directory.join(number.to_string()));
-                    let threads: Vec<_> =
-                        paths.map(|path| scope.spawn(move || self.transfer(&path, share, writing))).collect();
-                    threads.into_iter().try_for_each(|thread| thread.join().expect("a transfer panicked"))
-                })?;
-                table.add(
-                    ["limit", &self.name, measure],
-                    Tool::Runsc,
-                    (share * THREADS) as f64 / 1e9 / began.elapsed().as_secs_f64(),
-                );
-                make_cold(&directory)?;
+            for (measure, time) in ["write and sync (GB/s)", "read (GB/s)"].into_iter().zip(self.time_alone(bytes)?) {
+                table.add(["limit", &self.name, measure], Tool::Runsc, bytes as f64 / 1e9 / time);
             }
-            remove(&directory)?;
         }
         Ok(())
     }
 
-    fn transfer(&self, path: &Path, len: u64, writing: bool) -> Result<()> {
+    /// The seconds to write and sync `bytes`, and to read them cold: plain O_DIRECT transfers from
+    /// many threads, with no hashing and none of runsnap's code.
+    pub fn time_alone(&self, bytes: u64) -> Result<[f64; 2]> {
+        let (directory, share) = (self.path("limit"), (bytes / THREADS).next_multiple_of(PAGE));
+        let mut blocks = (0..THREADS).map(|_| filled_block()).collect::<Result<Vec<_>>>()?;
+        fs::create_dir(&directory)?;
+        let mut time = |writing| {
+            let files = (0..THREADS).map(|number| directory.join(number.to_string())).zip(&mut blocks);
+            let (time, ()) = seconds(|| on_each(files, |(path, block)| self.transfer(&path, share, block, writing)))?;
+            make_cold(&directory).map(|()| time)
+        };
+        let times = [time(true)?, time(false)?];
+        remove(&directory).map(|()| times)
+    }
+
+    fn transfer(&self, path: &Path, len: u64, block: &mut [u8], writing: bool) -> Result<()> {
         let file = File::options().read(true).write(true).create(writing).truncate(false).open(path)?;
-        let mut block = MmapMut::map_anon(BLOCK)?;
-        let _ = block.advise(Advice::HugePage);
-        block.iter_mut().enumerate().for_each(|(at, byte)| *byte = (at.wrapping_mul(at) >> 7) as u8);
         if !self.is_tmpfs {
             let _ = fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT));
             let _ = fallocate(&file, FallocateFlags::empty(), 0, len as i64);
         }
         for position in (0..len).step_by(BLOCK) {
-            if writing { file.write_all_at(&block, position) } else { file.read_exact_at(&mut block, position) }?;
+            let part = &mut block[..BLOCK.min((len - position) as usize)];
+            if writing { file.write_all_at(part, position) } else { file.read_exact_at(part, position) }?;
         }
         Ok(file.sync_all()?)
     }
+}
+
+fn filled_block() -> Result<MmapMut> {
+    let mut block = MmapMut::map_anon(BLOCK)?;
+    let _ = block.advise(Advice::HugePage);
+    blake3::Hasher::new().finalize_xof().fill(&mut block);
+    Ok(block)
 }
