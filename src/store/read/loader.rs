@@ -21,8 +21,11 @@ use crate::store::format::stream::Stream;
 use crate::sys::{self, MIB};
 
 const BUFFER: usize = 2 * MIB;
-/// 64 MiB in all. During a restore this counts against the sandbox's memory limit.
-const BUFFERS: usize = 32;
+/// During a restore the buffers count against the sandbox's memory limit, so it gets more only where there is room.
+const LEAST_BUDGET: usize = 64 * MIB;
+/// A buffer that is being verified is not in the disk's queue, so more cores need more of them.
+const BUDGET_PER_CORE: usize = 12 * MIB;
+const MAX_THREADS: usize = 16;
 /// Over a network a request costs more. One of these takes 4 MiB and a whole chunk at either end.
 const REMOTE_BUFFER: usize = 6 * MIB;
 const REMOTE_BUDGET: usize = 160 * MIB;
@@ -36,19 +39,18 @@ pub struct Loader {
 
 impl Loader {
     pub fn start(snapshot: Arc<Snapshot>, restrictions: Restrictions) -> Result<Self> {
+        let room = || own_headroom().unwrap_or(u64::MAX).saturating_sub(snapshot.sizes().nonzero_bytes());
         let (source, shape, buffers, workers) = match &snapshot.home {
             Home::Directory { index_file, .. } => {
                 let files = Files::open(&snapshot, index_file, restrictions)?;
                 let shape = Shape { buffer: BUFFER, one_pack: files.engine.is_ordered() };
                 let source = if files.in_memory { Source::Memory(files.into()) } else { Source::Disk(files.into()) };
+                let buffers = budget(Self::threads() * BUDGET_PER_CORE, room) / BUFFER;
                 // More workers than cores, since making a huge page sleeps in the kernel.
-                (source, shape, BUFFERS, (2 * Self::threads()).clamp(6, BUFFERS / 2))
+                (source, shape, buffers, (2 * Self::threads()).clamp(6, MAX_THREADS))
             }
             Home::Elsewhere(source) => {
-                let room = own_headroom().unwrap_or(u64::MAX).saturating_sub(snapshot.sizes().nonzero_bytes());
-                let is_tight = room < 4 * REMOTE_BUDGET as u64;
-                let budget = if is_tight { BUFFERS * BUFFER } else { REMOTE_BUDGET };
-                let buffers = (budget - edges::MAX_BYTES) / REMOTE_BUFFER;
+                let buffers = (budget(REMOTE_BUDGET, room) - edges::MAX_BYTES) / REMOTE_BUFFER;
                 let shape = Shape { buffer: REMOTE_BUFFER, one_pack: false };
                 (Source::Elsewhere(Fetcher::new(source.clone()).into()), shape, buffers, buffers)
             }
@@ -59,7 +61,7 @@ impl Loader {
     }
 
     pub(in crate::store) fn threads() -> usize {
-        sys::cores().min(BUFFERS / 2)
+        sys::cores().min(MAX_THREADS)
     }
 
     /// From now on it shares the host with the other restores.
@@ -107,5 +109,22 @@ impl Loader {
         let stream = self.snapshot().stream(name)?;
         file.set_len(stream.len())?;
         self.load_and_wait(stream, 0..stream.len(), NewFile(file)).with_context(|| format!("cannot load {name}"))
+    }
+}
+
+/// `room` is what would be left with the snapshot in memory.
+fn budget(wish: usize, room: impl FnOnce() -> u64) -> usize {
+    if wish > LEAST_BUDGET && room() >= 4 * wish as u64 { wish } else { LEAST_BUDGET }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buffers_beyond_the_least_need_room() {
+        assert_eq!(budget(192 * MIB, || 768 << 20), 192 * MIB);
+        assert_eq!(budget(192 * MIB, || 767 << 20), 64 * MIB);
+        assert_eq!(budget(24 * MIB, || u64::MAX), 64 * MIB);
     }
 }
