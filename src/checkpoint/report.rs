@@ -35,7 +35,7 @@ pub struct Report {
 pub struct Phases {
     /// From the start until the sandbox is paused, the hook included.
     pub prepare: f64,
-    /// From then until the memory is final: the GPU's checkpoint.
+    /// From then until the memory is final: the GPU's checkpoint, and runsc's sync of the open files.
     pub suspend: f64,
     /// Reading and hashing the paused sandbox.
     pub save: f64,
@@ -57,17 +57,38 @@ impl Phases {
     pub fn bottleneck(
         &self,
         Preparations { precopy, hook }: &Preparations,
-        has_gpu: bool,
+        gpu: &[record::Process],
         waiting_share: f64,
     ) -> &'static str {
         let (passes, around) = (self.save + precopy, self.suspend + self.release);
+        // After the driver, runsc syncs each open file, and each sync waits behind our writes.
+        let after_driver = (self.suspend - gpu.iter().map(record::Process::suspend_seconds).sum::<f64>()).max(0.0);
+        let (stalled, for_runsc) = if gpu.is_empty() { (0.0, around) } else { (after_driver * waiting_share, 0.0) };
         let parts = [
-            ("storage", self.publish + passes * waiting_share),
+            ("storage", self.publish + passes * waiting_share + stalled),
             ("cores", passes * (1.0 - waiting_share)),
             ("hook", *hook),
-            ("gpu", if has_gpu { around } else { 0.0 }),
-            ("runsc", self.prepare - precopy - hook + if has_gpu { 0.0 } else { around }),
+            ("gpu", around - stalled - for_runsc),
+            ("runsc", self.prepare - precopy - hook + for_runsc),
         ];
         parts.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map_or("runsc", |(name, _)| name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_suspend_is_the_gpus_only_if_the_driver_took_the_time() {
+        let phases = Phases { prepare: 0.02, suspend: 7.9, save: 0.4, publish: 0.02, release: 0.07 };
+        let with_driver = |seconds| {
+            let steps = vec![record::Timing { name: "checkpoint", start_unix_seconds: 1.0, seconds }];
+            let process = record::Process { pid: 1, buffer: "host", buffer_bytes: 0, zero_bytes: 0, steps };
+            phases.bottleneck(&Preparations::default(), &[process], 0.7)
+        };
+        assert_eq!(with_driver(0.8), "storage");
+        assert_eq!(with_driver(7.8), "gpu");
+        assert_eq!(phases.bottleneck(&Preparations::default(), &[], 0.7), "runsc");
     }
 }

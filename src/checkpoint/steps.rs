@@ -71,7 +71,7 @@ impl Checkpoint<'_> {
             },
             seconds: began.elapsed().as_secs_f64(),
             pause_seconds: phases.suspend + phases.save + if leave_running { phases.release } else { phases.publish },
-            bottleneck: phases.bottleneck(&preparations, !gpu.is_empty(), meter::waiting_share()),
+            bottleneck: phases.bottleneck(&preparations, &gpu, meter::waiting_share()),
             phases,
             sizes: totals.sizes,
             scanned_bytes: Counter::Scanned.get(),

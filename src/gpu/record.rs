@@ -26,6 +26,13 @@ pub struct Process {
     pub steps: Vec<Timing>,
 }
 
+impl Process {
+    /// `allocate` and `copy` are parts of `checkpoint`.
+    pub fn suspend_seconds(&self) -> f64 {
+        self.steps.iter().filter(|step| ["lock", "checkpoint"].contains(&step.name)).map(|step| step.seconds).sum()
+    }
+}
+
 #[derive(Debug, Serialize)]
 pub struct Timing {
     pub name: &'static str,
