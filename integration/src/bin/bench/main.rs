@@ -4,6 +4,7 @@ mod cores;
 mod crowd;
 mod cycle;
 mod driver;
+mod first;
 mod incremental;
 mod measuring;
 mod overheads;
@@ -37,6 +38,8 @@ enum Scenario {
     Cores,
     /// 4 GiB of random memory
     Dense,
+    /// The first checkpoint of dense, before any restore
+    First,
     /// Snapshot sizes of memory that is mostly zeros or fragmented
     Sparse,
     /// How much is stored during a slow hook
@@ -154,6 +157,7 @@ fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &
         Scenario::Storage => return storages.iter().try_for_each(|storage| storage.measure(options, table)),
         Scenario::Cores => return cores::measure(options, table),
         Scenario::Sparse => return shapes::sparse(&testbed, options, &storages[0], table),
+        Scenario::First => return on_each(first::checkpoint),
         Scenario::Hook => return on_each(shapes::slow_hook),
         Scenario::Pause => return on_each(incremental::pause),
         Scenario::Lineage => return on_each(incremental::lineage),
