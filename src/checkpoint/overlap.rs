@@ -25,7 +25,7 @@ pub struct Overlap {
     catching_up: crossbeam_channel::Receiver<()>,
     gpu: Option<Announcement>,
     exchange: Option<Exchange>,
-    memory: Option<File>,
+    memory: Mutex<Option<File>>,
     paused_at: OnceLock<Instant>,
 }
 
@@ -55,7 +55,8 @@ impl Overlap {
             }
         }
         let exchange = subject.bundle.as_ref().map(Bundle::exchange);
-        Ok(Self { precopy: Mutex::new(precopy), catching_up, gpu, exchange, memory, paused_at: OnceLock::new() })
+        let (precopy, memory) = (Mutex::new(precopy), Mutex::new(memory));
+        Ok(Self { precopy, catching_up, gpu, exchange, memory, paused_at: OnceLock::new() })
     }
 
     /// Blocks until more pre-copying would not shorten the pause.
@@ -65,7 +66,7 @@ impl Overlap {
 
     /// About what a pass over the sandbox has to read.
     pub fn memory_bytes(&self) -> u64 {
-        let on_host = self.memory.iter().flat_map(committed_bytes).sum::<u64>();
+        let on_host = self.memory.lock().iter().flat_map(committed_bytes).sum::<u64>();
         on_host + self.gpu.as_ref().map_or(0, Announcement::buffer_bytes)
     }
 
@@ -88,6 +89,8 @@ impl Overlap {
 
     pub fn stop(&self) {
         self.precopy.lock().take();
+        // Whoever closes the memory file last frees its pages, which must not be left to our exit.
+        self.memory.lock().take();
         if let Some(gpu) = &self.gpu {
             gpu.withdraw();
         }
