@@ -89,7 +89,7 @@ impl Overlap {
 
     pub fn stop(&self) {
         self.precopy.lock().take();
-        // Whoever closes the memory file last frees its pages, which must not be left to our exit.
+        // Whoever closes the memory file last frees its pages. At our exit, the report would miss that time.
         self.memory.lock().take();
         if let Some(gpu) = &self.gpu {
             gpu.withdraw();
