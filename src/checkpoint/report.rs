@@ -61,14 +61,19 @@ impl Phases {
         waiting_share: f64,
     ) -> &'static str {
         let (passes, around) = (self.save + precopy, self.suspend + self.release);
-        // After the driver, runsc syncs each open file, and each sync waits behind our writes.
-        let after_driver = (self.suspend - gpu.iter().map(record::Process::suspend_seconds).sum::<f64>()).max(0.0);
-        let (stalled, for_runsc) = if gpu.is_empty() { (0.0, around) } else { (after_driver * waiting_share, 0.0) };
+        let (for_gpu, for_runsc, stalled) = if gpu.is_empty() {
+            (0.0, around, 0.0)
+        } else {
+            // After the driver, runsc syncs each open file, and each sync waits behind our writes.
+            let in_driver: f64 = gpu.iter().map(record::Process::suspend_seconds).sum();
+            let stalled = (self.suspend - in_driver).max(0.0) * waiting_share;
+            (around - stalled, 0.0, stalled)
+        };
         let parts = [
             ("storage", self.publish + passes * waiting_share + stalled),
             ("cores", passes * (1.0 - waiting_share)),
             ("hook", *hook),
-            ("gpu", around - stalled - for_runsc),
+            ("gpu", for_gpu),
             ("runsc", self.prepare - precopy - hook + for_runsc),
         ];
         parts.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map_or("runsc", |(name, _)| name)

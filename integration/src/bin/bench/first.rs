@@ -2,21 +2,18 @@
 //! free than the huge ones that runsnap's restore leaves.
 
 use anyhow::Result;
-use runsnap_integration::{Spec, Testbed, Tool};
+use runsnap_integration::{Spec, Testbed};
 
-use crate::measuring::seconds;
+use crate::Options;
+use crate::measuring::{checkpoint_with, seconds};
 use crate::storage::{self, Storage};
 use crate::table::Table;
-use crate::{Options, stock};
 
 pub fn checkpoint(testbed: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
     let image = storage.path("image");
     for (round, tool) in options.turns() {
         let sandbox = testbed.start(tool, &Spec::workload(&format!("--dense {}", options.size)))?;
-        let (time, report) = seconds(|| match tool {
-            Tool::Runsc => stock::checkpoint(&sandbox, &image, storage, false, &[]).map(|_| None),
-            Tool::Runsnap => sandbox.snapshot(&image, &[]).map(Some),
-        })?;
+        let (time, report) = seconds(|| checkpoint_with(tool, &sandbox, &image, storage, &[]))?;
         if round > 0 {
             table.add(["dense", &storage.name, "first checkpoint after its start (s)"], tool, time);
             table.reports.extend(report);

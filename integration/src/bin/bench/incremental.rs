@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use runsnap_integration::{Spec, Testbed, Tool, bytes_in, files_in};
 
-use crate::measuring::{cold_restore, seconds, warm_free_memory, written_percent};
+use crate::measuring::{checkpoint_with, cold_restore, seconds, warm_free_memory, written_percent};
 use crate::storage::{self, Storage};
 use crate::table::Table;
 use crate::{Options, stock};
@@ -20,10 +20,8 @@ pub fn pause(testbed: &Testbed, options: &Options, storage: &Storage, table: &mu
         let sandbox = &mut sides[usize::from(tool == Tool::Runsc)];
         sandbox.confirm("mutate 1")?;
         sandbox.ask("stall")?;
-        let (total, ()) = seconds(|| match tool {
-            Tool::Runsc => stock::checkpoint(sandbox, &image, storage, false, &["--leave-running"]).map(drop),
-            Tool::Runsnap => sandbox.snapshot(&image, &["--leave-running"]).map(|report| table.reports.push(report)),
-        })?;
+        let (total, report) = seconds(|| checkpoint_with(tool, sandbox, &image, storage, &["--leave-running"]))?;
+        table.reports.extend(report);
         if round > 0 {
             table.add(["dense", &storage.name, "--leave-running: pause (s)"], tool, sandbox.ask("stall")?.parse()?);
             table.add(["dense", &storage.name, "--leave-running: checkpoint (s)"], tool, total);

@@ -8,7 +8,8 @@ use anyhow::Result;
 use runsnap_integration::{Sandbox, Testbed, Tool, files_in};
 use serde_json::Value;
 
-use crate::storage;
+use crate::stock;
+use crate::storage::{self, Storage};
 
 pub fn seconds<T>(work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
     let began = Instant::now();
@@ -37,6 +38,20 @@ pub fn written_percent(report: &Value) -> f64 {
     let [written, image, zeros] =
         ["written_bytes", "image_bytes", "zero_bytes"].map(|field| report[field].as_f64().unwrap_or(f64::NAN));
     100.0 * written / (image - zeros)
+}
+
+/// A durable checkpoint without a GPU. Only runsnap gives a report.
+pub fn checkpoint_with(
+    tool: Tool,
+    sandbox: &Sandbox,
+    image: &Path,
+    storage: &Storage,
+    flags: &[&str],
+) -> Result<Option<Value>> {
+    match tool {
+        Tool::Runsc => stock::checkpoint(sandbox, image, storage, false, flags).map(|_| None),
+        Tool::Runsnap => sandbox.snapshot(image, flags).map(Some),
+    }
 }
 
 /// Restores, and waits for the clone's answer to `question`.

@@ -3,10 +3,10 @@
 use anyhow::{Context, Result};
 use runsnap_integration::{Spec, Testbed, Tool, bytes_in};
 
-use crate::measuring::seconds;
+use crate::Options;
+use crate::measuring::{checkpoint_with, seconds};
 use crate::storage::{self, Storage};
 use crate::table::Table;
-use crate::{Options, stock};
 
 const MAPPINGS: u64 = 30_000;
 
@@ -23,10 +23,7 @@ pub fn sparse(testbed: &Testbed, options: &Options, storage: &Storage, table: &m
     ] {
         for tool in [Tool::Runsc, Tool::Runsnap] {
             let (sandbox, image) = (testbed.start(tool, &Spec::workload(&flags))?, storage.path("image"));
-            match tool {
-                Tool::Runsc => stock::checkpoint(&sandbox, &image, storage, false, &[]).map(drop)?,
-                Tool::Runsnap => drop(sandbox.snapshot(&image, &[])?),
-            }
+            checkpoint_with(tool, &sandbox, &image, storage, &[])?;
             table.add(
                 [name, &storage.name, "size (% of the non-zero bytes)"],
                 tool,
@@ -48,10 +45,7 @@ pub fn slow_hook(testbed: &Testbed, options: &Options, storage: &Storage, table:
     let hook = format!("--save-restore-exec-argv=/workload hook --sleep {}", 1.5 * plain);
     for (_, tool) in options.turns().filter(|(round, _)| *round > 0) {
         let flags = ["--leave-running", &hook];
-        let (total, report) = seconds(|| match tool {
-            Tool::Runsc => stock::checkpoint(&sandbox, &image, storage, false, &flags).map(|_| None),
-            Tool::Runsnap => sandbox.snapshot(&image, &flags).map(Some),
-        })?;
+        let (total, report) = seconds(|| checkpoint_with(tool, &sandbox, &image, storage, &flags))?;
         table.add(["slow hook", &storage.name, "checkpoint beyond the hook's time (s)"], tool, total - 1.5 * plain);
         if let Some(report) = report {
             let share =
