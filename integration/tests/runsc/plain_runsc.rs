@@ -27,10 +27,13 @@ fn unchanged_runsc_commands_get_overlap_a_parent_and_verification() {
     let mut original = testbed.start(Tool::Runsc, &Spec::workload("--dense 64 --churn 8 --file /copy")).unwrap();
     let (expected, first) = (original.confirm("check").unwrap(), prepared(&testbed, &testbed.path("first"), &[]));
     let flags = ["--leave-running", "--save-restore-exec-argv=/workload hook --sleep 3"];
+    // runsc returns before the hook's second half ends, and a save fails until then.
+    let mut resumed = testbed.command(Tool::Runsc, "wait").args(["--checkpoint", &original.id]).spawn().unwrap();
     let mut checkpoint = original.checkpoint_command(Tool::Runsc, &first, &flags).spawn().unwrap();
     eventually("the pre-copy writes", || packs(&first).len() > 1);
     original.confirm("peek").unwrap();
     assert!(!first.join("manifest.json").exists() && exit_code(&mut checkpoint) == Some(0));
+    assert_eq!(exit_code(&mut resumed), Some(0));
     fails(&mut original.checkpoint_command(Tool::Runsc, &first, &[]), 128, &["already holds a snapshot"]);
 
     let second = prepared(&testbed, &testbed.path("second"), &["--parent", first.to_str().unwrap()]);

@@ -56,6 +56,8 @@ pub fn slow_hook(testbed: &Testbed, options: &Options, storage: &Storage, table:
                 100.0 * share.context("no sizes")?,
             );
         }
+        // Plain runsc returns before the hook's second half ends, and a save fails until then.
+        std::thread::sleep(std::time::Duration::from_secs(1));
         storage::remove(&image)?;
     }
     Ok(())
