@@ -6,15 +6,17 @@ mod preflight;
 mod recovery;
 mod report;
 mod saver;
+mod settle;
 pub mod standalone;
 mod steps;
 pub mod stock;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -37,6 +39,7 @@ const HOOK_FLAGS: [&str; 2] = ["save-restore-exec-argv", "save-restore-exec-time
 const CUDA_FLAGS: [&str; 2] = ["cuda-checkpoint-path", "cuda-checkpoint-sequential"];
 /// Dying of these would leave the container paused, so they fail the save instead.
 const INTERRUPTIONS: [Signal; 5] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGXFSZ];
+const INTERRUPTED: &str = "the checkpoint was interrupted";
 
 pub struct Request {
     pub kind: Kind,
@@ -66,14 +69,13 @@ struct Checkpoint<'a> {
 pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
     let began = Instant::now();
     meter::begin_phase("prepare", 0);
-    let listeners = INTERRUPTIONS.map(|kind| signal(SignalKind::from_raw(kind as i32)));
-    let checkpoint = Checkpoint::prepare(runsc, request).await?;
-    for listener in listeners {
-        let (mut listener, writer) = (listener?, checkpoint.writer.clone());
-        tokio::spawn(
-            async move { listener.recv().await.map(|()| writer.fail("the checkpoint was interrupted".into())) },
-        );
-    }
+    let mut interruption = listen_for_interruption()?;
+    let checkpoint = Checkpoint::prepare(runsc, request, &mut interruption).await?;
+    let writer = checkpoint.writer.clone();
+    tokio::spawn(async move {
+        interruption.await;
+        writer.fail(INTERRUPTED.into());
+    });
     checkpoint.arrange_rescue(runsc);
     let outcome = checkpoint.take(began).await;
     checkpoint.overlap.stop();
@@ -90,11 +92,25 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
     outcome
 }
 
+fn listen_for_interruption() -> Result<impl Future<Output = ()> + Unpin> {
+    let listeners = INTERRUPTIONS.into_iter().map(|kind| signal(SignalKind::from_raw(kind as i32)));
+    let mut listeners = listeners.collect::<Result<Vec<_>, _>>()?;
+    Ok(std::future::poll_fn(move |context| {
+        let has_come = listeners.iter_mut().any(|listener| listener.poll_recv(context).is_ready());
+        if has_come { Poll::Ready(()) } else { Poll::Pending }
+    }))
+}
+
 impl<'a> Checkpoint<'a> {
     /// Everything that can be refused before the workload is touched.
-    async fn prepare(runsc: &Runsc, request: &'a Request) -> Result<Self> {
-        let (runsc_version, state, ()) =
-            tokio::join!(runsc.version(), runsc.state(&request.id), recovery::sweep(runsc));
+    async fn prepare(runsc: &Runsc, request: &'a Request, interruption: impl Future<Output = ()>) -> Result<Self> {
+        let state = async {
+            tokio::select! {
+                state = settle::state_after_restore(runsc, &request.id) => state,
+                () = interruption => bail!(INTERRUPTED),
+            }
+        };
+        let (runsc_version, state, ()) = tokio::join!(runsc.version(), state, recovery::sweep(runsc));
         let (runsc_version, mut state) = (runsc_version?, state?);
         preflight::check_status(&state)?;
         let journal = Arc::new(Journal::lock(runsc, &state)?);

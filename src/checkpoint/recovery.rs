@@ -14,7 +14,7 @@ use crate::runsc::{Runsc, State};
 use crate::watchdog::Wait;
 
 /// runsc's default for a hook, which sticks to the sandbox, and the drop-in's longest wait.
-const RESUME_PATIENCE: Duration = Duration::from_secs(1200);
+pub(super) const RESUME_PATIENCE: Duration = Duration::from_secs(1200);
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Returns once the GPU is back and the hook has run.

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use super::journal::Debt;
 use super::preflight::Subject;
 use super::report::{Phases, Preparations, Report};
+use super::settle::explain_unfinished_hook;
 use super::{CUDA_FLAGS, Checkpoint, HOOK_FLAGS, Request, recovery};
 use crate::error::WorkloadStuck;
 use crate::facts::Facts;
@@ -178,7 +179,7 @@ impl Checkpoint<'_> {
         if !outcome.as_ref().is_err_and(|error| error.is::<Killed>()) {
             self.writer.check()?;
         }
-        outcome?;
+        outcome.map_err(explain_unfinished_hook)?;
         ensure!(kind.is_whole(|name| self.writer.has_stream(name)), "runsc did not write a whole image");
         Ok(())
     }

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::Request;
 use super::preflight::with_cuda_tool;
+use super::settle::state_after_restore;
 use crate::gofer::Kind;
 use crate::runsc::bundle::Bundle;
 use crate::runsc::flags::Flags;
@@ -28,7 +29,7 @@ pub async fn prepare(runsc: &Runsc, request: &Request) -> Result<(String, Flags)
     let Request { directory, leave_running, .. } = request;
     let is_taken = directory.join(MANIFEST_FILE).exists() || stock_image::exists(directory);
     ensure!(!is_taken, "{} already holds a snapshot; choose another directory or remove it", directory.display());
-    let state = runsc.state(&request.id).await?;
+    let state = state_after_restore(runsc, &request.id).await?;
     let mut flags = request.flags.clone();
     if request.kind == Kind::Sandbox {
         let spec = Spec::of_running(&state.bundle);

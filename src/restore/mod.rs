@@ -144,6 +144,5 @@ async fn start(
 /// The gofer and the drop-in have the deadlines.
 async fn wait_for_gpu(runsc: &Runsc, id: &str) -> Result<()> {
     meter::rename_phase("GPU and last pages");
-    let command = runsc.command("wait", &Flags::default().with("restore", "true"), id);
-    runsc.start(command, Duration::MAX).await?.finish().await.map(drop)
+    runsc.start(runsc.wait_for_restore(id), Duration::MAX).await?.finish().await.map(drop)
 }

@@ -120,6 +120,11 @@ impl Runsc {
         command
     }
 
+    /// Ends when the last page is loaded, the GPU is back and the hook has run.
+    pub(crate) fn wait_for_restore(&self, id: &str) -> Command {
+        self.command("wait", &Flags::default().with("restore", "true"), id)
+    }
+
     pub async fn start(&self, command: Command, extra: Duration) -> Result<Call> {
         Call::start(command, self.tether.as_deref(), extra).await
     }

@@ -23,3 +23,4 @@ mod refusals;
 mod remote;
 mod sharing;
 mod support;
+mod too_soon;

@@ -13,6 +13,9 @@ pub enum Hook {
         /// Seconds that a save takes
         #[arg(long, default_value_t = 0.0)]
         sleep: f64,
+        /// In the other modes, wait for as long as this file exists
+        #[arg(long)]
+        hold: Option<PathBuf>,
         /// Append each mode to this file, or with --toggle what the toggles complain of
         #[arg(long)]
         log: Option<PathBuf>,
@@ -32,7 +35,7 @@ pub enum Hook {
 
 impl Hook {
     pub fn run(&self) -> Result<()> {
-        let Self::Hook { sleep, log, fail, skip, toggle, sequential } = self;
+        let Self::Hook { sleep, hold, log, fail, skip, toggle, sequential } = self;
         let mode = std::env::var("GVISOR_SAVE_RESTORE_AUTO_EXEC_MODE")?;
         let note = |line: &[u8]| {
             log.iter()
@@ -40,6 +43,9 @@ impl Hook {
         };
         if toggle.is_none() {
             note(format!("{mode}\n").as_bytes())?;
+        }
+        while mode != "save" && hold.as_ref().is_some_and(|file| file.exists()) {
+            std::thread::sleep(Duration::from_millis(10));
         }
         ensure!(fail.as_ref() != Some(&mode), "told to fail");
         if mode == "save" {
