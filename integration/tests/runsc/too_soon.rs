@@ -43,10 +43,11 @@ fn waiting_checkpoint(testbed: &Testbed, sandbox: &Sandbox, flags: &[&str]) -> C
     let mut checkpoint = command.stderr(Stdio::piped()).spawn().unwrap();
     // Gives one that does not wait the time to go wrong.
     std::thread::sleep(Duration::from_secs(2));
-    if checkpoint.try_wait().unwrap().is_some() {
+    if checkpoint.try_wait().unwrap().is_some() || status(sandbox) != "running" {
+        // A held hook would also hold the sandbox's removal.
+        release(testbed);
         panic!("it did not wait: {:?}", checkpoint.wait_with_output());
     }
-    assert_eq!(status(sandbox), "running");
     checkpoint
 }
 
