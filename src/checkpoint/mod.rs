@@ -13,12 +13,10 @@ pub mod stock;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use nix::sys::signal::Signal;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::error::WorkloadStuck;
 use crate::gofer::{Kind, memory};
@@ -27,6 +25,7 @@ use crate::runsc::Runsc;
 use crate::runsc::call::Killed;
 use crate::runsc::flags::Flags;
 use crate::store::{Compression, Options, Writer};
+use crate::sys::signals::Signals;
 use crate::{gpu, watchdog};
 use journal::Journal;
 use overlap::Overlap;
@@ -69,11 +68,11 @@ struct Checkpoint<'a> {
 pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
     let began = Instant::now();
     meter::begin_phase("prepare", 0);
-    let mut interruption = listen_for_interruption()?;
-    let checkpoint = Checkpoint::prepare(runsc, request, &mut interruption).await?;
+    let mut interruptions = Signals::listen(&INTERRUPTIONS)?;
+    let checkpoint = Checkpoint::prepare(runsc, request, &mut interruptions).await?;
     let writer = checkpoint.writer.clone();
     tokio::spawn(async move {
-        interruption.await;
+        interruptions.arrival().await;
         writer.fail(INTERRUPTED.into());
     });
     checkpoint.arrange_rescue(runsc);
@@ -92,22 +91,13 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
     outcome
 }
 
-fn listen_for_interruption() -> Result<impl Future<Output = ()> + Unpin> {
-    let listeners = INTERRUPTIONS.into_iter().map(|kind| signal(SignalKind::from_raw(kind as i32)));
-    let mut listeners = listeners.collect::<Result<Vec<_>, _>>()?;
-    Ok(std::future::poll_fn(move |context| {
-        let has_come = listeners.iter_mut().any(|listener| listener.poll_recv(context).is_ready());
-        if has_come { Poll::Ready(()) } else { Poll::Pending }
-    }))
-}
-
 impl<'a> Checkpoint<'a> {
     /// Everything that can be refused before the workload is touched.
-    async fn prepare(runsc: &Runsc, request: &'a Request, interruption: impl Future<Output = ()>) -> Result<Self> {
+    async fn prepare(runsc: &Runsc, request: &'a Request, interruptions: &mut Signals) -> Result<Self> {
         let state = async {
             tokio::select! {
                 state = settle::state_after_restore(runsc, &request.id) => state,
-                () = interruption => bail!(INTERRUPTED),
+                _ = interruptions.arrival() => bail!(INTERRUPTED),
             }
         };
         let (runsc_version, state, ()) = tokio::join!(runsc.version(), state, recovery::sweep(runsc));

@@ -1,18 +1,16 @@
 //! Running runsc so that the caller cannot tell that we stand in between.
 
 use std::ffi::OsString;
-use std::future::poll_fn;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
-use std::task::Poll;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::Runsc;
 use crate::sys::process::{die_by_signal, die_with_parent};
+use crate::sys::signals::Signals;
 
 const FORWARDED: [Signal; 7] = [
     Signal::SIGHUP,
@@ -32,20 +30,13 @@ pub fn hand_over(runsc: &Runsc, words: &[OsString]) -> anyhow::Error {
 
 /// For when there is something to clean up afterwards. The child gets our streams and signals.
 pub async fn run(mut command: Command) -> Result<ExitStatus> {
-    let listen = |kind: Signal| Ok((kind, signal(SignalKind::from_raw(kind as i32))?));
-    let mut listeners = FORWARDED.into_iter().map(listen).collect::<Result<Vec<_>>>()?;
+    let mut signals = Signals::listen(&FORWARDED)?;
     die_with_parent(&mut command);
     let mut child = tokio::process::Command::from(command).spawn().context("cannot run runsc")?;
     loop {
-        let arrival = poll_fn(|context| {
-            let arrived = listeners
-                .iter_mut()
-                .find_map(|(kind, listener)| listener.poll_recv(context).is_ready().then_some(*kind));
-            arrived.map_or(Poll::Pending, Poll::Ready)
-        });
         tokio::select! {
             status = child.wait() => return Ok(status?),
-            kind = arrival => {
+            kind = signals.arrival() => {
                 if let Some(pid) = child.id() {
                     let _ = kill(Pid::from_raw(pid as i32), kind);
                 }

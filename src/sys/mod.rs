@@ -1,4 +1,4 @@
-//! Safe wrappers over the kernel interfaces that need `unsafe`, and small file helpers.
+//! Safe wrappers over the kernel interfaces that need `unsafe`, and small helpers for files and signals.
 
 #[allow(unsafe_code)]
 mod bus_errors;
@@ -13,6 +13,7 @@ pub mod locks;
 pub mod process;
 #[allow(unsafe_code)]
 pub mod shared_memory;
+pub mod signals;
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;

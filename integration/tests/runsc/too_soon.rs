@@ -55,26 +55,26 @@ fn waiters(testbed: &Testbed) -> usize {
     processes(testbed).into_iter().filter(|pid| has_word(*pid, "wait")).count()
 }
 
+fn waits_and_then_succeeds(testbed: &Testbed, spec: &Spec, hook: &str, flags: &[&str]) {
+    let (clone, expected) = half_restored(testbed, spec, hook);
+    let mut checkpoint = waiting_checkpoint(testbed, &clone, flags);
+    release(testbed);
+    assert_eq!(exit_code(&mut checkpoint), Some(0));
+    restored(testbed, &testbed.path("second"), &clone.bundle, &expected);
+}
+
 #[test]
 fn a_checkpoint_waits_for_the_restore_hook() {
     for flags in [&[][..], &["--compression=flate-best-speed"]] {
         let testbed = testbed();
-        let (clone, expected) = half_restored(&testbed, &plain_spec(&testbed), HOOK);
-        let mut checkpoint = waiting_checkpoint(&testbed, &clone, flags);
-        release(&testbed);
-        assert_eq!(exit_code(&mut checkpoint), Some(0));
-        restored(&testbed, &testbed.path("second"), &clone.bundle, &expected);
+        waits_and_then_succeeds(&testbed, &plain_spec(&testbed), HOOK, flags);
     }
 }
 
 #[test]
 fn a_checkpoint_waits_for_the_gpu_to_come_back() {
     let testbed = testbed();
-    let (clone, expected) = half_restored(&testbed, &gpu_spec(&testbed, "--fake-gpu 32", KNOWN_DRIVER), TOGGLE);
-    let mut checkpoint = waiting_checkpoint(&testbed, &clone, &[TOGGLE]);
-    release(&testbed);
-    assert_eq!(exit_code(&mut checkpoint), Some(0));
-    restored(&testbed, &testbed.path("second"), &clone.bundle, &expected);
+    waits_and_then_succeeds(&testbed, &gpu_spec(&testbed, "--fake-gpu 32", KNOWN_DRIVER), TOGGLE, &[TOGGLE]);
 }
 
 #[test]
