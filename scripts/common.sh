@@ -16,5 +16,5 @@ built=$(realpath "${CARGO_TARGET_DIR:-target}")/release
 
 # Sandboxes need root. Building does not, so only what starts them goes through sudo.
 as_root=(env)
-((EUID == 0)) || as_root=(sudo "--preserve-env=RUNSNAP_RUNSC,RUNSNAP_OLD_GLIBC,RUNSNAP_S3_TOOLS,RUNSNAP_FAULTS,RUNSNAP_FAULT_KIND,RUNSNAP_FAULT_SEED,RUNSNAP_CYCLES,LD_LIBRARY_PATH" env)
+((EUID == 0)) || as_root=(sudo "--preserve-env=RUNSNAP_RUNSC,RUNSNAP_OLD_GLIBC,RUNSNAP_S3_TOOLS,RUNSNAP_FAULTS,RUNSNAP_FAULT_KIND,RUNSNAP_FAULT_SEED,RUNSNAP_CYCLES,RUNSNAP_PYTHON,RUNSNAP_LIBCUDAS,LD_LIBRARY_PATH" env)
 export built as_root

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Damage, Incompatible, printable};
+use crate::fallback::Fallback;
 use crate::meter::Readings;
 use crate::meter::timeline::Interval;
 use crate::workers::Background;
@@ -27,6 +28,7 @@ pub enum Message {
     Damage(Damage),
     Incompatible(String),
     Failure(String),
+    Fallbacks(Vec<Fallback>),
     Readings(Readings),
     Timeline(Vec<Interval>),
 }

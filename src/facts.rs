@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Damage, Incompatible};
+use crate::fallback::Fallback;
 use crate::gofer::Kind;
 use crate::gpu::Buffers;
 use crate::gpu::topology::Gpu;
@@ -29,6 +30,10 @@ pub struct Facts {
     pub gpus: Vec<Gpu>,
     pub driver_version: Option<String>,
     pub gpu_buffers: Option<Buffers>,
+    /// Whether `--cuda-checkpoint-sequential` was given, which holds for the restore too.
+    pub cuda_sequential: bool,
+    /// What the GPU's checkpoint did without, and so its restore will.
+    pub gpu_fallbacks: Vec<Fallback>,
     /// Whether it was published without seeing runsc's exit status.
     pub unconfirmed: bool,
 }

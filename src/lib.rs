@@ -10,6 +10,7 @@ mod disk;
 mod doctor;
 mod error;
 mod facts;
+mod fallback;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod gofer;

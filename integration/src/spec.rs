@@ -52,6 +52,17 @@ impl Spec {
         self
     }
 
+    /// Puts a directory with another `libcuda.so.1` first on the library path. Only after `with_gpu`.
+    pub fn with_libcuda(self, directory: &Path) -> Self {
+        let mut spec = self.bind(directory, "/libcuda", "ro");
+        for entry in spec.0["process"]["env"].as_array_mut().expect("the spec has this list") {
+            if let Some(path) = entry.as_str().and_then(|entry| entry.strip_prefix("LD_LIBRARY_PATH=")) {
+                *entry = format!("LD_LIBRARY_PATH=/libcuda:{path}").into();
+            }
+        }
+        spec
+    }
+
     /// The host's first GPU, with no container toolkit.
     pub fn with_gpu(mut self) -> Self {
         let card = (0..64).map(|number| format!("/dev/nvidia{number}")).find(|path| Path::new(path).exists());

@@ -5,7 +5,7 @@
 //! application nothing at start, and travels in a snapshot with the process.
 
 /// The last byte is the layout's version. A drop-in that finds no match takes the slow path.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"rsnpchn1");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"rsnpchn2");
 pub const CPU_WORDS: usize = 16;
 pub const WORDS: usize = Word::FirstCpus as usize + CPU_WORDS;
 
@@ -19,8 +19,9 @@ pub enum Word {
     /// The driver's thread, the only one whose mapping may be the buffer.
     Thread,
     Workers,
-    /// 1 if this driver is known to touch its buffer through `memcpy` alone.
-    KnownDriver,
+    /// The addresses at which libcuda is loaded.
+    DriverStart,
+    DriverEnd,
     Keep,
     /// The NUMA node plus one, or 0.
     Node,
@@ -30,15 +31,59 @@ pub enum Word {
     // Written by the library.
     /// A `control::Placement`.
     Placement,
+    /// A `control::Fallback`, or 0.
+    Fallback,
     BufferBytes,
+    /// What the driver has put into the buffer through `memcpy`, zeros included.
+    CopiedBytes,
     ZeroBytes,
     AllocateNanoseconds,
     CopyNanoseconds,
     WaitNanoseconds,
     /// Changes for as long as the driver gets on.
     Progress,
+    /// A `Guard`. The drop-in asks, and the library answers.
+    Guard,
+    /// What `cuDriverGetVersion` said at the last export.
+    DriverVersion,
+    /// For each `Special`, how much of it the process has.
+    FirstSpecial,
     /// Written by the drop-in: the mask of the node's CPUs, or zeros.
-    FirstCpus,
+    FirstCpus = Word::FirstSpecial as isize + Special::ALL.len() as isize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Guard {
+    Asked = 1,
+    /// From now on, whatever touches an unloaded part of the buffer waits for it.
+    Raised,
+    Unavailable,
+}
+
+/// The kinds of GPU memory that a checkpoint may be unable to bring back.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Special {
+    Managed,
+    /// Through `cuIpcOpenMemHandle`.
+    IpcImport,
+    IpcExport,
+    /// Through a descriptor or a fabric handle: an allocation, or a whole pool.
+    HandleImport,
+    HandleExport,
+    FabricExport,
+    Multicast,
+}
+
+impl Special {
+    pub const ALL: [Self; 7] = [
+        Self::Managed,
+        Self::IpcImport,
+        Self::IpcExport,
+        Self::HandleImport,
+        Self::HandleExport,
+        Self::FabricExport,
+        Self::Multicast,
+    ];
 }
 
 #[derive(Clone, Copy, PartialEq)]

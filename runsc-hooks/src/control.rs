@@ -1,7 +1,8 @@
 //! The control file: what runsnap on the host shares with the programs in the sandbox.
 //!
 //! It is an array of 64-bit words, each with one writer. A snapshot brings its own programs
-//! along, so a released layout must be served for good: a change needs a new `VERSION`.
+//! along, so a released layout must be served for good. A word may be added where zero means what
+//! older programs do without it; any other change needs a new `VERSION`.
 
 pub const VERSION: u64 = 1;
 
@@ -12,6 +13,11 @@ pub const DROP_IN: &str = "cuda-checkpoint";
 /// Under this name it is meant for runsc, and the first toggle acts for all processes.
 pub const GROUP_TOGGLE: &str = "cuda-checkpoint-group";
 pub const LIBRARY: &str = "librunsnap-preload.so";
+pub const LIBRARY_PATH: &core::ffi::CStr = c"/dev/.runsnap/librunsnap-preload.so";
+/// While this file is beside the programs, driver calls are made on one process at a time.
+pub const SEQUENTIAL_FILE: &str = "sequential";
+/// Makes the drop-in give up the buffers of processes that have died.
+pub const RELEASE_FLAG: &str = "--release-dead-buffers";
 
 /// The mount with the control file and the buffers. It cannot be listed, and their names start
 /// with a token that only root can read, which keeps the container's other users out.
@@ -46,6 +52,8 @@ pub enum Header {
     DevicePairs,
     /// Host: for each GPU, its old and its new UUID, as two little-endian words each.
     FirstDevicePair,
+    /// Host: 1 if the driver is not to begin before its buffers are loaded whole.
+    LoadFirst = Header::FirstDevicePair as isize + 4 * MAX_GPUS as isize,
 }
 
 impl Header {
@@ -61,7 +69,7 @@ pub enum Slot {
     Wanted,
     /// Host: an `Answer`.
     Answer,
-    /// Library: 1 while it has the buffer's file mapped.
+    /// Library: 1 while it has the buffer's file mapped. The drop-in clears it for a dead process.
     Held,
     /// Library: how far the driver has filled the buffer.
     Filled,
@@ -75,6 +83,8 @@ pub enum Slot {
     ZeroBytes,
     /// For each `Step`, its start in Unix nanoseconds and its duration.
     FirstStep,
+    /// A `Fallback`, or 0.
+    Fallback = 24,
 }
 
 impl Slot {
@@ -103,6 +113,25 @@ pub enum Placement {
     Refused,
 }
 
+/// Why a process did not get the fastest path.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Fallback {
+    NoLibrary = 1,
+    /// The driver made a buffer of its own, or a second one beside ours.
+    NotRecognised,
+    /// The host did not answer in time, or its file could not be mapped.
+    NoHostBuffer,
+    /// The driver moves most of its bytes by other means than `memcpy`.
+    NoMemcpy,
+    /// The buffer could not be guarded, so the restore waited for all of it.
+    NoGuard,
+}
+
+impl Fallback {
+    pub const ALL: [Self; 5] =
+        [Self::NoLibrary, Self::NotRecognised, Self::NoHostBuffer, Self::NoMemcpy, Self::NoGuard];
+}
+
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Step {
     Lock,
@@ -126,6 +155,7 @@ impl Step {
 
 pub const READY_UNIT: u64 = 1 << 20;
 pub const ALL_READY: u32 = u32::MAX;
+pub const ALL_READY_BYTES: u64 = ALL_READY as u64 * READY_UNIT;
 
 /// The host writes with `pwrite`, which can tear a word, so the count comes with its complement.
 pub const fn encode_ready(units: u32) -> u64 {
@@ -153,5 +183,6 @@ impl core::fmt::Display for FileName {
     }
 }
 
-const _: () = assert!(Header::FirstDevicePair.word() + 4 * MAX_GPUS <= HEADER_WORDS);
-const _: () = assert!(Step::Unlock.word(0) + 2 <= Slot::Wanted.word(1));
+const _: () = assert!(Header::LoadFirst.word() < HEADER_WORDS);
+const _: () = assert!(Step::Unlock.word(0) + 2 <= Slot::Fallback.word(0));
+const _: () = assert!(Slot::Fallback.word(0) < Slot::Wanted.word(1));

@@ -1,4 +1,4 @@
-//! The symbols of the two programs, and what a program without `std` must bring itself.
+//! What a program without `std` must bring itself, and the drop-in's entry.
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
@@ -18,7 +18,6 @@ core::arch::global_asm!(
 
 #[cfg(program = "tool")]
 mod tool {
-    use alloc::string::String;
     use alloc::vec::Vec;
     use core::alloc::{GlobalAlloc, Layout};
     use core::ffi::{CStr, c_char, c_int};
@@ -62,48 +61,7 @@ mod tool {
     #[unsafe(no_mangle)]
     unsafe extern "C" fn main(count: c_int, words: *const *const c_char) -> c_int {
         // SAFETY: libc passes `count` NUL-terminated strings.
-        let word = |index| String::from_utf8_lossy(unsafe { CStr::from_ptr(*words.add(index)) }.to_bytes()).into();
-        crate::tool::main(&(1..count as usize).map(word).collect::<Vec<String>>()).into()
-    }
-}
-
-#[cfg(program = "preload")]
-mod library {
-    use core::ffi::{c_char, c_int};
-
-    use crate::preload;
-
-    #[used]
-    #[unsafe(link_section = ".init_array")]
-    static CONSTRUCTOR: extern "C" fn() = preload::find_next_definitions;
-
-    #[unsafe(no_mangle)]
-    unsafe extern "C" fn mmap(at: usize, len: usize, access: c_int, flags: c_int, file: c_int, offset: i64) -> usize {
-        // SAFETY: the caller keeps the C function's contract.
-        unsafe { preload::map(at, len, access, flags, file, offset) }
-    }
-
-    #[unsafe(no_mangle)]
-    unsafe extern "C" fn mmap64(at: usize, len: usize, access: c_int, flags: c_int, file: c_int, offset: i64) -> usize {
-        // SAFETY: the caller keeps the C function's contract.
-        unsafe { preload::map(at, len, access, flags, file, offset) }
-    }
-
-    #[unsafe(no_mangle)]
-    unsafe extern "C" fn munmap(address: usize, len: usize) -> c_int {
-        // SAFETY: the caller keeps the C function's contract.
-        unsafe { preload::unmap(address, len) }
-    }
-
-    #[unsafe(no_mangle)]
-    unsafe extern "C" fn memcpy(target: *mut u8, source: *const u8, len: usize) -> *mut u8 {
-        // SAFETY: the caller keeps the C function's contract.
-        unsafe { preload::copy(target, source, len) }
-    }
-
-    /// AddressSanitizer otherwise refuses to start behind any preloaded library.
-    #[unsafe(no_mangle)]
-    extern "C" fn __asan_default_options() -> *const c_char {
-        c"verify_asan_link_order=0".as_ptr()
+        let word = |index| unsafe { CStr::from_ptr(*words.add(index)) };
+        crate::tool::main(&(1..count as usize).map(word).collect::<Vec<_>>()).into()
     }
 }

@@ -1,16 +1,20 @@
 //! System calls, made directly so that they work on any libc and leave `errno` alone.
 
 use core::arch::asm;
+use core::ffi::CStr;
 use core::fmt::{self, Write};
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use core::time::Duration;
 
 use crate::control::{self, FileName, Header};
 
+pub const PAGE: usize = 4096;
+
 pub type Errno = i32;
 pub const EINTR: Errno = 4;
 pub const ENOMEM: Errno = 12;
 const ENAMETOOLONG: Errno = 36;
+pub const ENOSYS: Errno = 38;
 
 pub const O_RDONLY: usize = 0;
 pub const O_RDWR: usize = 2;
@@ -25,6 +29,7 @@ pub const MAP_FIXED: usize = 0x10;
 pub const MAP_ANONYMOUS: usize = 0x20;
 pub const MAP_NORESERVE: usize = 0x4000;
 pub const MAP_POPULATE: usize = 0x8000;
+pub const MADV_DONTNEED: usize = 4;
 pub const MADV_DONTFORK: usize = 10;
 pub const MADV_HUGEPAGE: usize = 14;
 
@@ -35,8 +40,12 @@ pub mod number {
     pub const CLOSE: usize = 3;
     pub const LSEEK: usize = 8;
     pub const MMAP: usize = 9;
+    pub const MPROTECT: usize = 10;
     pub const MUNMAP: usize = 11;
     pub const SIGPROCMASK: usize = 14;
+    pub const PREAD: usize = 17;
+    pub const ACCESS: usize = 21;
+    pub const MREMAP: usize = 25;
     pub const MADVISE: usize = 28;
     pub const NANOSLEEP: usize = 35;
     pub const GETPID: usize = 39;
@@ -51,6 +60,7 @@ pub mod number {
     pub const GETDENTS64: usize = 217;
     pub const CLOCK_GETTIME: usize = 228;
     pub const EXIT_GROUP: usize = 231;
+    pub const TGKILL: usize = 234;
     pub const MBIND: usize = 237;
     pub const PROCESS_VM_READV: usize = 310;
     pub const PROCESS_VM_WRITEV: usize = 311;
@@ -117,6 +127,12 @@ pub fn write_all(descriptor: usize, mut bytes: &[u8]) {
     }
 }
 
+pub fn is_readable(path: &CStr) -> bool {
+    const READ: usize = 4;
+    // SAFETY: the path is NUL-terminated.
+    unsafe { call(number::ACCESS, [path.as_ptr() as usize, READ]) }.is_ok()
+}
+
 /// A NUL-terminated path, formatted without allocating.
 pub struct Path {
     bytes: [u8; 512],
@@ -156,6 +172,12 @@ impl File {
         Self::open(format_args!("{}/{name}", control::EXCHANGE_DIRECTORY), flags)
     }
 
+    /// Whether all of `bytes` could be read.
+    pub fn read_at(&self, bytes: &mut [u8], offset: usize) -> bool {
+        // SAFETY: the kernel writes within `bytes`.
+        (unsafe { call(number::PREAD, [self.0, bytes.as_mut_ptr() as usize, bytes.len(), offset]) }) == Ok(bytes.len())
+    }
+
     pub fn holds_at_least(&self, bytes: usize) -> bool {
         // SAFETY: takes only integers.
         unsafe { call(number::LSEEK, [self.0, 0, 2]) }.is_ok_and(|len| len >= bytes)
@@ -181,6 +203,22 @@ impl Mapping {
         // SAFETY: without MAP_FIXED a new mapping disturbs nothing.
         let address = unsafe { call(number::MMAP, [0, len, protection, flags & !MAP_FIXED, descriptor, 0]) }?;
         Ok(Self { address, len })
+    }
+
+    /// Inaccessible addresses that start at a multiple of `alignment`.
+    pub fn reserve(len: usize, alignment: usize) -> Result<Self, Errno> {
+        let len = len.checked_next_multiple_of(PAGE).ok_or(ENOMEM)?;
+        let padded = len.checked_add(alignment).ok_or(ENOMEM)?;
+        let whole = Self::new(padded, 0, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, None)?.leak();
+        let address = whole.next_multiple_of(alignment);
+        drop(Self { address: whole, len: address - whole });
+        drop(Self { address: address + len, len: whole + padded - (address + len) });
+        Ok(Self { address, len })
+    }
+
+    /// Leaves it mapped, and returns its address.
+    pub fn leak(self) -> usize {
+        core::mem::ManuallyDrop::new(self).address
     }
 
     /// A forked child that kept one of our files mapped would tie its snapshots to that file.

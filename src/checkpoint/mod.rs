@@ -1,5 +1,6 @@
 //! Taking a snapshot: setting it up, and giving the container back if it fails.
 
+mod fallbacks;
 mod journal;
 mod overlap;
 mod preflight;
@@ -20,8 +21,10 @@ use nix::sys::signal::Signal;
 
 use crate::error::WorkloadStuck;
 use crate::gofer::{Kind, memory};
+use crate::host::huge_pages;
 use crate::meter;
 use crate::runsc::Runsc;
+use crate::runsc::bundle::Bundle;
 use crate::runsc::call::Killed;
 use crate::runsc::flags::Flags;
 use crate::store::{Compression, Options, Writer};
@@ -63,6 +66,7 @@ struct Checkpoint<'a> {
     overlap: Arc<Overlap>,
     saver: Saver,
     journal: Arc<Journal>,
+    missed_huge_bytes: u64,
 }
 
 pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
@@ -83,9 +87,12 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
         report => report,
     };
     gpu::record::add_to_timeline(&checkpoint.overlap.record());
-    if let Some(bundle) = &checkpoint.subject.bundle {
-        let status = outcome.as_ref().map_or(checkpoint.subject.state.status.as_str(), |report| report.status);
-        let _ = bundle.exchange().tidy(status);
+    match (&checkpoint.subject.bundle, &outcome) {
+        (None, _) => {}
+        (Some(bundle), Ok(report)) if report.status != "running" || !bundle.exchange().holds_buffers() => {
+            let _ = bundle.exchange().tidy(report.status);
+        }
+        (Some(_), _) => Bundle::tidy_exchange(runsc, &checkpoint.subject.state.id).await,
     }
     watchdog::clear_rescue();
     outcome
@@ -108,6 +115,7 @@ impl<'a> Checkpoint<'a> {
         if recovery::put_right(runsc, &journal).await? || state.status == "paused" {
             state = runsc.state(&request.id).await?;
         }
+        Bundle::release_dead_buffers(runsc, &state).await;
         let subject = preflight::check(runsc, request, state, runsc_version)?;
         journal.begin(&subject.state.id, &request.directory, subject.patience)?;
         let runsc = runsc.tethered(journal.tether.clone());
@@ -121,7 +129,16 @@ impl<'a> Checkpoint<'a> {
             preflight::check_space(&writer, memory)?;
         }
         let overlap = Arc::new(Overlap::start(&writer, &subject, request, memory)?);
-        Ok(Self { runsc, request, subject, writer, overlap, saver, journal })
+        Ok(Self {
+            runsc,
+            request,
+            subject,
+            writer,
+            overlap,
+            saver,
+            journal,
+            missed_huge_bytes: huge_pages::missed_bytes(),
+        })
     }
 
     /// After a stall any of our threads may be stuck for good, so the watchdog does what the next

@@ -7,10 +7,11 @@ use std::time::Instant;
 use anyhow::Result;
 use parking_lot::Mutex;
 
-use super::Request;
 use super::preflight::Subject;
-use crate::gofer::precopy;
+use super::{CUDA_FLAGS, Request};
+use crate::fallback::Fallback;
 use crate::gofer::save::Companion;
+use crate::gofer::{Kind, precopy};
 use crate::gpu::exchange::Exchange;
 use crate::gpu::saving::{Announcement, Settings};
 use crate::gpu::{Buffers, record};
@@ -27,6 +28,7 @@ pub struct Overlap {
     exchange: Option<Exchange>,
     memory: Mutex<Option<File>>,
     paused_at: OnceLock<Instant>,
+    pub missing_precopy: Option<Fallback>,
 }
 
 impl Overlap {
@@ -40,8 +42,22 @@ impl Overlap {
             }
             _ => None,
         };
+        let (cause, remedy) = match memory {
+            None => {
+                ("the sandbox's memory cannot be opened, so nothing is stored before the pause", "run runsnap as root")
+            }
+            Some(_) => {
+                ("this storage can only append, so nothing is stored before the pause", "use a local disk, and `push`")
+            }
+        };
+        let is_missing = has_time && precopy.is_none() && request.kind == Kind::Sandbox;
+        let missing_precopy = is_missing.then(|| Fallback::new("no_precopy", cause, remedy));
         let mut gpu = None;
         if let Some(bundle) = &subject.bundle {
+            // A GPU that is still suspended comes back as it went.
+            if subject.has_cuda_phase {
+                bundle.set_sequential(subject.flags.is_set(CUDA_FLAGS[1]) || subject.spec.toggles_in_turn())?;
+            }
             programs::store(&bundle.programs(), writer)?;
             writer.end_open_packs();
             if bundle.exchange().is_mounted() {
@@ -56,7 +72,7 @@ impl Overlap {
         }
         let exchange = subject.bundle.as_ref().map(Bundle::exchange);
         let (precopy, memory) = (Mutex::new(precopy), Mutex::new(memory));
-        Ok(Self { precopy, catching_up, gpu, exchange, memory, paused_at: OnceLock::new() })
+        Ok(Self { precopy, catching_up, gpu, exchange, memory, paused_at: OnceLock::new(), missing_precopy })
     }
 
     /// Blocks until more pre-copying would not shorten the pause.

@@ -62,9 +62,7 @@ pub async fn take_over(runsc: &Runsc, journal: &Journal, Entry { container, pati
         saver(&journal.path).or_else(|_| saver(&std::env::temp_dir()))?.outwait_saves().await;
     }
     let resumed = pay_debt(runsc, journal, container).await?;
-    if let Ok(state) = runsc.state(container).await {
-        Bundle::tidy_exchange(&state);
-    }
+    Bundle::tidy_exchange(runsc, container).await;
     Ok(resumed)
 }
 

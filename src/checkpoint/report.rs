@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use crate::disk::IoMethod;
+use crate::fallback::Fallback;
 use crate::gpu::record;
 use crate::store::Sizes;
 
@@ -28,6 +29,7 @@ pub struct Report {
     pub precopied_bytes: u64,
     pub io: IoMethod,
     pub gpu: Vec<record::Process>,
+    pub fallbacks: Vec<Fallback>,
 }
 
 /// In seconds. With `--leave-running`, `publish` and `release` run at the same time.
@@ -89,7 +91,8 @@ mod tests {
         let phases = Phases { prepare: 0.02, suspend: 7.9, save: 0.4, publish: 0.02, release: 0.07 };
         let with_driver = |seconds| {
             let steps = vec![record::Timing { name: "checkpoint", start_unix_seconds: 1.0, seconds }];
-            let process = record::Process { pid: 1, buffer: "host", buffer_bytes: 0, zero_bytes: 0, steps };
+            let process =
+                record::Process { pid: 1, buffer: "host", buffer_bytes: 0, zero_bytes: 0, steps, fallback: None };
             phases.bottleneck(&Preparations::default(), &[process], 0.7)
         };
         assert_eq!(with_driver(0.8), "storage");

@@ -6,13 +6,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Error, Result, anyhow};
 
 use super::recovery::RESUME_PATIENCE;
-use crate::runsc::{Runsc, State};
+use crate::runsc::{Runsc, State, is_failed_restore};
 use crate::watchdog::Wait;
 
 /// A state is read again if it is older than this.
 const STATE_LIFETIME: Duration = Duration::from_millis(100);
-/// How `runsc wait` tells of a failed restore. It also complains if there has been none.
-const RESTORE_FAILURES: [&str; 2] = ["restore work failed", "loading failed"];
 
 /// The container's state, once any restore of it has ended.
 pub async fn state_after_restore(runsc: &Runsc, id: &str) -> Result<State> {
@@ -27,7 +25,7 @@ pub async fn state_after_restore(runsc: &Runsc, id: &str) -> Result<State> {
     }
     let (read, _wait) = (Instant::now(), Wait::for_command("the container's restore", RESUME_PATIENCE));
     match restore.finish().await {
-        Err(error) if RESTORE_FAILURES.iter().any(|words| error.to_string().contains(words)) => {
+        Err(error) if is_failed_restore(&error) => {
             Err(error.context(format!("the restore of {id:?} has failed; delete the container, and restore it again")))
         }
         _ if read.elapsed() > STATE_LIFETIME => runsc.state(id).await,

@@ -20,7 +20,9 @@ use crate::gofer::save::Save;
 use crate::gpu;
 use crate::meter::timeline::Span;
 use crate::meter::{self, Counter};
+use crate::runsc::bundle::Bundle;
 use crate::runsc::call::Killed;
+use crate::runsc::cuda_errors;
 use crate::runsc::flags::Flags;
 use crate::store::Totals;
 use crate::sys::confine::Needs;
@@ -81,6 +83,7 @@ impl Checkpoint<'_> {
             written_bytes: totals.written_bytes,
             precopied_bytes: totals.early_bytes,
             io: totals.io,
+            fallbacks: self.fallbacks(),
             gpu,
         })
     }
@@ -179,7 +182,7 @@ impl Checkpoint<'_> {
         if !outcome.as_ref().is_err_and(|error| error.is::<Killed>()) {
             self.writer.check()?;
         }
-        outcome.map_err(explain_unfinished_hook)?;
+        outcome.map_err(|error| cuda_errors::explain(explain_unfinished_hook(error), "cannot checkpoint the GPU"))?;
         ensure!(kind.is_whole(|name| self.writer.has_stream(name)), "runsc did not write a whole image");
         Ok(())
     }
@@ -198,6 +201,8 @@ impl Checkpoint<'_> {
             driver_version: gpus.first().and_then(|_| gpu::driver::version(Path::new("/"))),
             gpus,
             gpu_buffers: self.overlap.gpu_buffers(),
+            cuda_sequential: bundle.as_ref().is_some_and(Bundle::is_sequential),
+            gpu_fallbacks: self.gpu_fallbacks(),
             ..Facts::of_this_run()
         };
         let (writer, facts) = (self.writer.clone(), facts.for_store()?);

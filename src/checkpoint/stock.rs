@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::Request;
 use super::preflight::with_cuda_tool;
 use super::settle::state_after_restore;
+use super::{CUDA_FLAGS, Request};
 use crate::gofer::Kind;
 use crate::runsc::bundle::Bundle;
 use crate::runsc::flags::Flags;
@@ -33,7 +33,11 @@ pub async fn prepare(runsc: &Runsc, request: &Request) -> Result<(String, Flags)
     let mut flags = request.flags.clone();
     if request.kind == Kind::Sandbox {
         let spec = Spec::of_running(&state.bundle);
-        flags = with_cuda_tool(runsc, &state, &spec, Bundle::of(&state)?.as_ref(), &flags)?;
+        let bundle = Bundle::of(&state)?;
+        flags = with_cuda_tool(runsc, &state, &spec, bundle.as_ref(), &flags)?;
+        bundle
+            .iter()
+            .try_for_each(|bundle| bundle.set_sequential(flags.is_set(CUDA_FLAGS[1]) || spec.toggles_in_turn()))?;
     }
     Ok((state.id, flags.with("image-path", directory).with("leave-running", leave_running.to_string())))
 }

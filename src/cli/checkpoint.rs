@@ -8,6 +8,7 @@ use super::observe::{Timeline, is_watched, with_progress};
 use super::output::{self, Format};
 use super::{Invocation, boolean, summary};
 use crate::checkpoint::{self, Request, stock};
+use crate::fallback::Fallback;
 use crate::gofer::Kind;
 use crate::runsc::flags::Flags;
 use crate::runsc::{Runsc, wrapper};
@@ -106,6 +107,7 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
     let _watchdog = invocation.watch()?;
     let report = arguments.timeline.record(|| with_progress(|| block_on(checkpoint::run(&runsc, &request))))?;
     mark_for_podman(&request)?;
+    report.fallbacks.iter().for_each(output::warn_if_slow);
     if format.json {
         return output::print_json(&report);
     }
@@ -131,13 +133,13 @@ fn mark_for_podman(Request { directory, flags, .. }: &Request) -> Result<()> {
 
 async fn write_stock_image(runsc: &Runsc, request: &Request, reason: &str, format: &Format) -> Result<u8> {
     let (container, flags) = stock::prepare(runsc, request).await?;
-    output::complain(&format!(
-        "runsnap: warning: with {reason}, runsc writes a stock image, which is neither hashed nor synced"
-    ));
+    let cause = format!("with {reason}, runsc writes a stock image, which is neither hashed nor synced");
+    let fallback = Fallback::new("stock_image", cause, "do without that, if you can").slow();
+    output::warn_if_slow(&fallback);
     let status = wrapper::run(runsc.command(request.kind.verb(), &flags, &request.id)).await?;
     if format.json && status.success() {
         output::print_json(
-            &serde_json::json!({"stock_image": std::path::absolute(&request.directory)?.to_string_lossy(), "container": container}),
+            &serde_json::json!({"stock_image": std::path::absolute(&request.directory)?.to_string_lossy(), "container": container, "fallbacks": [fallback]}),
         )?;
     }
     Ok(wrapper::mirror(status))

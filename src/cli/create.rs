@@ -26,7 +26,7 @@ pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8
     let status = block_on(async {
         let mut gofers = Gofers::new(&runsc, spec.as_ref())?;
         let theirs = gofers.serve_files(&flags.without(&["json"]))?;
-        let add = |spec: &Spec| Bundle::create(&runsc, spec.clone(), &source, programs::install_current);
+        let add = |spec: &Spec| Bundle::create(&runsc, spec.clone(), None, &source, programs::install_current);
         let bundle = spec.as_ref().filter(|_| gpu_hooks).map(add).transpose()?;
         let theirs = bundle.iter().fold(theirs, |flags, bundle| flags.with("bundle", &bundle.path));
         let outcome = gofers.run(verb, &theirs, &id).await;

@@ -1,4 +1,4 @@
-//! The roles in which runsc starts this program, told apart by `argv[0]`.
+//! The roles in which runsc or runsnap starts this program, told apart by `argv[0]`.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -16,6 +16,7 @@ use crate::checkpoint::standalone;
 use crate::disk::Direction;
 use crate::gofer::{self, Kind, refusal::Unavailable};
 use crate::restore::server::{self, Order};
+use crate::restore::watcher;
 use crate::runsc::bundle::{Bundle, CLEANUP_NAME};
 use crate::runsc::gofer_options::Options;
 use crate::runsc::installation::STOCK_GOFER;
@@ -30,6 +31,7 @@ pub fn run(program: &OsStr, words: &[OsString]) -> Option<Result<u8>> {
     let outcome = match (program.to_str()?, words) {
         (GOFER_NAME, _) => act_as_gofer(words),
         (CLEANUP_NAME, [bundle]) => Bundle::open(Path::new(bundle)).map_or(Ok(()), Bundle::remove),
+        (watcher::NAME, _) => watcher::run(words),
         _ => return None,
     };
     Some(outcome.map(|()| 0))

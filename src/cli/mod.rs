@@ -4,6 +4,7 @@ mod checkpoint;
 mod convert;
 mod create;
 mod doctor;
+mod exec;
 mod helpers;
 mod hooks;
 mod inspect;
@@ -21,7 +22,6 @@ pub(crate) mod verbs;
 mod verify;
 
 use std::ffi::OsString;
-use std::fs::OpenOptions;
 
 use anyhow::Result;
 use clap::{CommandFactory, Subcommand};
@@ -83,7 +83,7 @@ fn fail(error: &anyhow::Error, globals: &Flags) -> u8 {
     let usage =
         error.is::<clap::Error>().then(|| error.to_string().lines().take_while(|line| !line.is_empty()).collect());
     let message = format!("runsnap: {}", usage.unwrap_or_else(|| format!("{error:#}")));
-    if let Some(Ok(log)) = globals.value("log").map(|path| OpenOptions::new().append(true).create(true).open(path)) {
+    if let Some(log) = globals.value("log").and_then(runsc::open_log) {
         runsc::log_error(log, &message);
     }
     if error.is::<clap::Error>() {
@@ -102,6 +102,7 @@ fn dispatch(invocation: &Invocation, rest: &[OsString]) -> Result<u8> {
     let [verb, words @ ..] = rest else { return output::print(&Cli::command().render_help().to_string()) };
     match &*verb.to_string_lossy() {
         verb @ ("create" | "run") => create::run(invocation, verb, words),
+        "exec" => exec::run(invocation, words),
         "resume" => resume::run(invocation, words),
         verb if Verb::has_subcommand(verb) => match verbs::parse(verb, words)? {
             (Verb::Checkpoint(arguments), flags) => checkpoint::run(invocation, Kind::Sandbox, arguments, flags),

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::disk::Restrictions;
 use crate::error::{printable, printable_json};
+use crate::fallback::Fallback;
 use crate::remote::{self, Access};
 use crate::store::{Loader, Snapshot};
 
@@ -61,6 +62,12 @@ pub fn print_json(report: &impl Serialize) -> Result<u8> {
 
 pub fn complain(text: &str) {
     let _ = writeln!(std::io::stderr(), "{}", printable(text));
+}
+
+pub fn warn_if_slow(fallback: &Fallback) {
+    if fallback.slow {
+        complain(&format!("runsnap: warning: {fallback}"));
+    }
 }
 
 pub fn size(bytes: u64) -> String {

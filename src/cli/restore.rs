@@ -38,7 +38,6 @@ pub fn run(
     flags: Flags,
 ) -> Result<u8> {
     let (runsc, attached, _watchdog) = (invocation.runsc()?, !flags.is_set("detach"), invocation.watch()?);
-    let is_loaded = flags.value("background").is_some() && !flags.is_set("background");
     let request = Request {
         id,
         directory,
@@ -46,7 +45,7 @@ pub fn run(
         wait: format.json || timeline.path.is_some(),
         flags,
     };
-    let restore = || block_on(restore::run(&runsc, &request));
+    let restore = || block_on(restore::run(&runsc, &request, &output::warn_if_slow));
     // The terminal of an attached restore is the container's.
     let (status, report) = timeline.record(|| if attached { restore() } else { with_progress(restore) })?;
     if format.json && (attached || status.success()) {
@@ -54,7 +53,7 @@ pub fn run(
     } else if is_watched() && !attached && status.success() {
         let rest = match Counter::Loaded.get() {
             0 => String::new(),
-            bytes if request.wait || is_loaded => format!("; loaded and verified {}", size(bytes)),
+            bytes if request.wait || request.loads_first() => format!("; loaded and verified {}", size(bytes)),
             _ => "; its pages load in the background".into(),
         };
         output::complain(&format!(

@@ -21,9 +21,7 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
         let recovered = checkpoint::before_resume(&runsc, &id).await?;
         if !recovered {
             let status = wrapper::run(runsc.command("resume", &Flags::default(), &id)).await?;
-            if let Ok(state) = runsc.state(&id).await {
-                Bundle::tidy_exchange(&state);
-            }
+            Bundle::tidy_exchange(&runsc, &id).await;
             if !status.success() {
                 return Ok(wrapper::mirror(status));
             }

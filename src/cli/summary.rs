@@ -25,10 +25,7 @@ pub fn of(report: &Report) -> String {
     }
     for process in gpu {
         text += &match process.buffer {
-            "driver" => format!(
-                "\nCUDA process {}: took the slow path, as the preload library is not active in it.",
-                process.pid
-            ),
+            "driver" => format!("\nCUDA process {}: through the driver's own buffer.", process.pid),
             place => format!(
                 "\nCUDA process {}: {} through a buffer in the {place}'s memory.",
                 process.pid,

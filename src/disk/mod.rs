@@ -28,6 +28,7 @@ pub use file::DiskFile;
 pub use probe::Probe;
 pub use request::{Direction, Done, Request, Transfer, TransferError};
 
+use crate::fallback::Fallback;
 use crate::meter::Counter;
 use crate::watchdog::Wait;
 
@@ -89,6 +90,9 @@ enum Backend {
 pub struct Engine {
     backend: Backend,
     direct: Arc<AtomicBool>,
+    /// Whether O_DIRECT is the fastest way for this storage.
+    wants_direct: bool,
+    restrictions: Restrictions,
 }
 
 impl Engine {
@@ -105,7 +109,9 @@ impl Engine {
         } else {
             Backend::Threads(blocking::Threads::start(false)?)
         };
-        Ok(Self { backend, direct: Arc::new(AtomicBool::new(!in_memory && !is_served && !restrictions.buffered)) })
+        let wants_direct = !in_memory && !is_served;
+        let direct = Arc::new(AtomicBool::new(wants_direct && !restrictions.buffered));
+        Ok(Self { backend, direct, wants_direct, restrictions })
     }
 
     pub fn adopt(&self, file: impl Into<Arc<File>>, path: PathBuf) -> Arc<DiskFile> {
@@ -145,6 +151,24 @@ impl Engine {
 
     pub fn is_direct(&self) -> bool {
         self.direct.load(Relaxed)
+    }
+
+    pub fn missing_uring(&self) -> Option<Fallback> {
+        let (cause, remedy) = if self.restrictions.threads {
+            ("the setting io rules out io_uring", "take threads out of it")
+        } else {
+            ("the kernel refuses io_uring", "set kernel.io_uring_disabled to 0, and allow it in any seccomp filter")
+        };
+        matches!(self.backend, Backend::Threads(_)).then(|| Fallback::new("no_io_uring", cause, remedy))
+    }
+
+    pub fn missing_direct_io(&self) -> Option<Fallback> {
+        let (cause, remedy) = if self.restrictions.buffered {
+            ("the setting io rules out O_DIRECT", "take buffered out of it")
+        } else {
+            ("the file system refuses O_DIRECT", "keep snapshots on one that takes it, such as ext4 or XFS")
+        };
+        (self.wants_direct && !self.is_direct()).then(|| Fallback::new("no_direct_io", cause, remedy))
     }
 
     pub fn method(&self) -> IoMethod {

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::Finding;
 use crate::gpu::{driver, topology};
+use crate::host::huge_pages;
 
 pub fn kernel(root: &Path) -> Vec<Finding> {
     let read = |path| std::fs::read_to_string(root.join(path)).unwrap_or_default().trim().to_owned();
@@ -18,28 +19,17 @@ pub fn kernel(root: &Path) -> Vec<Finding> {
             "use Linux 6.1 or later",
         )
     };
-    let shared = read("sys/kernel/mm/transparent_hugepage/shmem_enabled");
-    let huge_pages = match shared.split(['[', ']']).nth(1) {
-        None => Finding::warning(
+    let huge_pages = match huge_pages::mode(root) {
+        Ok(mode) => Finding::ok("huge pages", format!("available (shmem_enabled is {mode})")),
+        Err(lack) => Finding::warning(
             "huge pages",
-            "this kernel has none for shared memory",
-            "use one built with CONFIG_TRANSPARENT_HUGEPAGE",
+            format!("{}, so restores and GPU copies are slower", lack.cause),
+            lack.remedy,
         ),
-        Some("deny") => Finding::warning(
-            "huge pages",
-            "they are denied for shared memory, so restores and GPU copies are slower",
-            "write never or advise to /sys/kernel/mm/transparent_hugepage/shmem_enabled",
-        ),
-        Some(mode) => Finding::ok("huge pages", format!("available (shmem_enabled is {mode})")),
     };
-    let confinement = if crate::sys::confine::has_landlock() {
-        Finding::ok("Landlock", "available")
-    } else {
-        Finding::warning(
-            "Landlock",
-            "the gofer's file access cannot be limited",
-            "add landlock to the kernel's lsm= list",
-        )
+    let confinement = match crate::sys::confine::missing_landlock() {
+        None => Finding::ok("Landlock", "available"),
+        Some(lack) => Finding::warning("Landlock", lack.cause, lack.remedy),
     };
     let user = if nix::unistd::geteuid().is_root() {
         Finding::ok("user", "root")

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 
 use super::ClientFile;
+use crate::meter::Counter;
 use crate::ranges;
 use crate::store::Target;
 use crate::sys::files::{committed_bytes, is_on_tmpfs};
@@ -139,8 +140,10 @@ fn populate(memory: &SharedMemory, range: Range<usize>) -> Result<(), Errno> {
 /// Collapsing keeps the block's contents, and needs one page of it to exist.
 fn make_huge(memory: &SharedMemory, own_offset: usize) -> bool {
     let block = own_offset - own_offset % HUGE_PAGE;
-    populate(memory, own_offset..own_offset + 1).is_ok()
-        && memory.advise(block..block + HUGE_PAGE, Advice::Collapse).is_ok()
+    let is_huge = populate(memory, own_offset..own_offset + 1).is_ok()
+        && memory.advise(block..block + HUGE_PAGE, Advice::Collapse).is_ok();
+    if is_huge { Counter::HugeBlocks } else { Counter::SmallBlocks }.add(1);
+    is_huge
 }
 
 impl Target for Scatter {

@@ -9,6 +9,8 @@ use super::topology::Gpu;
 
 /// The first with a checkpoint API that the drop-in can call.
 const OLDEST_MAJOR: u32 = 570;
+/// The first that can restore onto another GPU.
+const DEVICE_MAP_MAJOR: u32 = 580;
 const QUERY_PATIENCE: Duration = Duration::from_secs(3);
 
 /// `root` is `/`, except in tests.
@@ -18,10 +20,13 @@ pub fn version(root: &Path) -> Option<String> {
     text.lines().next()?.split_whitespace().find(is_version).map(String::from)
 }
 
+fn major(version: &str) -> Option<u32> {
+    version.split('.').next()?.parse().ok()
+}
+
 /// Why the drop-in cannot work with this driver.
 pub fn obstacle_to_checkpoint(version: &str) -> Option<String> {
-    let major: u32 = version.split('.').next()?.parse().ok()?;
-    (major < OLDEST_MAJOR).then(|| {
+    (major(version)? < OLDEST_MAJOR).then(|| {
         format!(
             "the NVIDIA driver {version} has no checkpoint API; upgrade to {OLDEST_MAJOR} or later, \
              or pass NVIDIA's own tool in --cuda-checkpoint-path"
@@ -70,7 +75,14 @@ pub fn obstacle_to_restore(saved: Setup, here: Setup) -> Option<String> {
             "it was saved on the GPU model {saved:?}, and the spec has {here:?}; restore on the same model"
         ));
     }
-    None
+    let version =
+        here.driver.or(saved.driver).filter(|version| major(version).is_some_and(|major| major < DEVICE_MAP_MAJOR))?;
+    let mut uuids = saved.gpus.iter().zip(here.gpus).map(|(saved, here)| (&saved.uuid, &here.uuid));
+    let (saved, here) = uuids.find(|(saved, here)| saved != here && !saved.is_empty() && !here.is_empty())?;
+    Some(format!(
+        "it was saved on {saved}, the spec has {here}, and the NVIDIA driver {version} cannot restore onto another GPU; \
+         restore on the same GPU, or take the snapshot with driver {DEVICE_MAP_MAJOR} or later"
+    ))
 }
 
 pub fn lack_of_memory(gpus: &[Gpu], bytes: u64, free: &BTreeMap<String, u64>) -> Option<String> {
@@ -92,6 +104,23 @@ mod tests {
         let root = crate::testing::tree(&[("proc/driver/nvidia/version", line)]);
         assert_eq!(version(root.path()).unwrap(), "565.57.01");
         assert!(obstacle_to_checkpoint("565.57.01").is_some() && obstacle_to_checkpoint("570.86").is_none());
+    }
+
+    #[test]
+    fn another_gpu_needs_driver_580() {
+        let judge = |driver, uuid: &str| {
+            let [saved, here] = ["GPU-a", uuid].map(|uuid| [Gpu { uuid: uuid.into(), ..Gpu::default() }]);
+            obstacle_to_restore(
+                Setup { driver: Some(driver), gpus: &saved },
+                Setup { driver: Some(driver), gpus: &here },
+            )
+        };
+        assert!(judge("570.172.08", "GPU-b").unwrap().contains("saved on GPU-a, the spec has GPU-b"));
+        assert!(judge("575.51.02", "GPU-b").is_some());
+        assert_eq!(
+            [judge("570.172.08", "GPU-a"), judge("570.172.08", ""), judge("580.65.06", "GPU-b")],
+            [None, None, None]
+        );
     }
 
     #[test]

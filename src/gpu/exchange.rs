@@ -13,8 +13,13 @@ use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use runsc_hooks::control::{self, FileName, Header, TOKEN_FILE};
 
+use super::MAX_BUFFER;
 use super::control::Control;
-use crate::sys::MIB;
+use crate::ranges;
+use crate::sys::files::data_ranges;
+use crate::sys::shared_memory::SharedMemory;
+use crate::sys::{HUGE_PAGE, MIB, cores};
+use crate::workers::try_each_in_parallel;
 
 /// Room for the control and token files, which may take a huge page each.
 const SPARE_BYTES: u64 = 8 * MIB as u64;
@@ -107,6 +112,10 @@ impl Exchange {
         self.control().is_some_and(|(_, control)| control.is_in_use(paused))
     }
 
+    pub fn holds_buffers(&self) -> bool {
+        self.control().is_some_and(|(_, control)| control.held_slots().is_ok_and(|slots| !slots.is_empty()))
+    }
+
     /// Gives the memory back. `keep_buffers` leaves those that the next cycle can use again.
     pub(super) fn empty(&self, keep_buffers: bool) -> Result<()> {
         let kept = self.token().filter(|_| keep_buffers).into_iter();
@@ -115,6 +124,11 @@ impl Exchange {
                 (0..control::MAX_PROCESSES).map(move |slot| FileName { token, slot: Some(slot) }.to_string())
             })
             .collect();
+        if let Some((token, _)) = self.control().filter(|_| keep_buffers) {
+            // Its control file says that a cycle has used them since they were last cleared.
+            let buffers = (0..control::MAX_PROCESSES).flat_map(|slot| self.open(FileName { token, slot: Some(slot) }));
+            { buffers }.try_for_each(|buffer| fill_with_zeros(&buffer))?;
+        }
         for entry in fs::read_dir(&self.path)? {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
@@ -139,4 +153,17 @@ impl Exchange {
         let words = self.control().and_then(|(_, control)| control.read().ok());
         self.empty(!ended && words.is_none_or(|words| words[Header::Keep.word()] != 0))
     }
+}
+
+/// Keeps the pages. The driver may count on the zeros of a new mapping.
+fn fill_with_zeros(file: &File) -> Result<()> {
+    let (zeros, ranges) = (vec![0; HUGE_PAGE], data_ranges(file)?);
+    let blocks: Vec<_> = ranges.iter().flat_map(|range| ranges::split(range, HUGE_PAGE as u64)).collect();
+    let Some(end) = blocks.last().map(|block| block.end.min(MAX_BUFFER)) else { return Ok(()) };
+    // Through a mapping, since writes to one file take turns.
+    let memory = SharedMemory::map(file, end as usize)?;
+    try_each_in_parallel(blocks.iter(), cores(), |block| {
+        let len = block.end.min(end).saturating_sub(block.start) as usize;
+        Ok(memory.try_write(block.start.min(end) as usize, &zeros[..len])?)
+    })
 }

@@ -12,7 +12,7 @@ use runsc_hooks::tool::device_map::parse_uuid;
 use super::control::Control;
 use super::exchange::Exchange;
 use super::topology::Gpu;
-use super::{Buffers, stream_name};
+use super::{Buffers, MAX_BUFFER, stream_name};
 use crate::gofer::whole_stream::load_into;
 use crate::store::{Loader, Snapshot};
 use crate::workers::{Background, Stop, try_each_in_parallel};
@@ -27,6 +27,7 @@ pub fn prepare(
     buffers: &Buffers,
     moves: (&[Gpu], &[Gpu]),
     cores: Option<u64>,
+    loads_first: bool,
 ) -> Result<()> {
     if !exchange.is_mounted() {
         let remedy = "restore as root and without --overlay2=all, or take the snapshot with --gpu-buffer=sandbox";
@@ -40,10 +41,12 @@ pub fn prepare(
     exchange.empty(false)?;
     let control = exchange.begin(token)?;
     control.set(Header::Cores.word(), cores.unwrap_or(0))?;
+    control.set(Header::LoadFirst.word(), loads_first.into())?;
     let mut total = 0;
     for &slot in &buffers.slots {
         ensure!(slot < MAX_PROCESSES, "the manifest lists a GPU buffer that cannot exist");
         let len = snapshot.stream(&stream_name(slot))?.len();
+        ensure!(len <= MAX_BUFFER, "the snapshot has a GPU buffer that is larger than any GPU");
         exchange.create(FileName { token, slot: Some(slot) }, len)?;
         control.set(Slot::Wanted.word(slot), len)?;
         control.set(Slot::Answer.word(slot), Answer::NewFile as u64)?;

@@ -4,12 +4,17 @@
 mod control;
 pub mod driver;
 pub mod exchange;
+pub mod fallbacks;
+mod granting;
 pub mod loading;
 pub mod record;
 pub mod saving;
 pub mod topology;
 
 use serde::{Deserialize, Serialize};
+
+/// Far beyond any GPU, and still small enough for a restore to map.
+const MAX_BUFFER: u64 = 4 << 40;
 
 /// What a snapshot remembers of the buffers that it holds.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! The drop-in's account of what it did for each CUDA process.
 
-use runsc_hooks::control::{MAX_PROCESSES, Placement, Slot, Step};
+use runsc_hooks::control::{Fallback, MAX_PROCESSES, Placement, Slot, Step};
 use serde::Serialize;
 
 use super::exchange::Exchange;
@@ -24,6 +24,8 @@ pub struct Process {
     pub buffer_bytes: u64,
     pub zero_bytes: u64,
     pub steps: Vec<Timing>,
+    #[serde(skip)]
+    pub fallback: Option<Fallback>,
 }
 
 impl Process {
@@ -53,7 +55,13 @@ pub fn read(exchange: &Exchange) -> Vec<Process> {
             placement if placement == Placement::Process as u64 => "sandbox",
             _ => "driver",
         };
+        // The programs of an older snapshot give no cause.
+        let implied = [("driver", Fallback::NotRecognised), ("sandbox", Fallback::NoHostBuffer)];
+        let implied = implied.into_iter().find_map(|(place, cause)| (place == buffer).then_some(cause));
+        let has_copied = [Step::Checkpoint, Step::Restore].iter().any(|step| words[step.word(slot)] != 0);
+        let given = Fallback::ALL.into_iter().find(|cause| *cause as u64 == words[Slot::Fallback.word(slot)]);
         Process {
+            fallback: given.or(implied.filter(|_| has_copied)),
             pid: words[Slot::Pid.word(slot)],
             buffer,
             buffer_bytes: words[Slot::BufferBytes.word(slot)],

@@ -1,4 +1,4 @@
-//! Announcing a checkpoint, granting buffers, and storing them as the driver fills them.
+//! Announcing a checkpoint, and storing the buffers as the driver fills them.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -7,17 +7,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use runsc_hooks::control::{ALL_READY, Answer, FileName, Header, MAX_PROCESSES, Slot, encode_ready};
+use runsc_hooks::control::{ALL_READY, FileName, Header, MAX_PROCESSES, Slot, encode_ready};
 
 use super::control::Control;
 use super::exchange::Exchange;
-use super::{Buffers, stream_name};
+use super::granting::Granter;
+use super::{Buffers, MAX_BUFFER, stream_name};
 use crate::store::Writer;
 use crate::sys::files::{committed_bytes, data_ranges};
 use crate::sys::{HUGE_PAGE, MIB};
 use crate::workers::{Background, Stop};
 
-const POLL: Duration = Duration::from_millis(1);
+const POLL: Duration = Duration::from_millis(4);
 /// The ends of a pass cut chunks that the final pass will not, so passes are long.
 const MIN_PASS: u64 = 256 * MIB as u64;
 /// The driver writes nearly in order; this far behind its furthest write, it is done.
@@ -107,46 +108,9 @@ impl Announcement {
 }
 
 impl Shared {
-    fn answer_requests(&self, settings: Settings, stop: &Stop) -> Result<()> {
-        let (mut answered, mut headroom, mut promised) = ([false; MAX_PROCESSES], None, 0u64);
-        let mut before = self.control.read()?;
-        while !stop.wait(POLL) {
-            let words = self.control.read()?;
-            for (slot, answered) in answered.iter_mut().enumerate() {
-                // Seen twice, since one read can catch the word half written.
-                let wanted = words[Slot::Wanted.word(slot)];
-                if wanted == 0 || wanted != before[Slot::Wanted.word(slot)] || std::mem::replace(answered, true) {
-                    continue;
-                }
-                let name = FileName { token: self.token, slot: Some(slot) };
-                let kept = self.exchange.open(name).ok();
-                let len = wanted.checked_next_multiple_of(HUGE_PAGE as u64).unwrap_or(u64::MAX);
-                let needed = len.saturating_sub(kept.as_ref().map_or(Ok(0), committed_bytes)?);
-                // Measured once, before any buffer has begun to use it up.
-                let headroom = headroom.get_or_insert_with(|| crate::host::headroom_of(settings.sentry_pid));
-                let answer = if headroom.is_some_and(|headroom| promised.saturating_add(needed) > headroom) {
-                    Answer::NoRoom
-                } else {
-                    promised = promised.saturating_add(needed);
-                    let granted = settings.on_host.then(|| self.grant(slot, kept, len, promised).ok());
-                    granted.flatten().unwrap_or(Answer::UseOwnMemory)
-                };
-                self.control.set(Slot::Ready.word(slot), encode_ready(ALL_READY))?;
-                self.control.set(Slot::Answer.word(slot), answer as u64)?;
-            }
-            before = words;
-        }
-        Ok(())
-    }
-
-    fn grant(&self, slot: usize, kept: Option<File>, len: u64, promised: u64) -> Result<Answer> {
-        self.exchange.make_room(promised)?;
-        let file =
-            kept.map_or_else(|| self.exchange.create(FileName { token: self.token, slot: Some(slot) }, 0), Ok)?;
-        let answer = if committed_bytes(&file)? == 0 { Answer::NewFile } else { Answer::KeptFile };
-        file.set_len(len)?;
-        self.files.lock().insert(slot, Arc::new(file));
-        Ok(answer)
+    fn answer_requests(&self, Settings { on_host, sentry_pid, .. }: Settings, stop: &Stop) -> Result<()> {
+        let Self { exchange, control, token, files, .. } = self;
+        Granter { exchange, control, token: *token, on_host, sentry_pid, files }.answer_requests(stop)
     }
 
     /// Follows the driver through each buffer, once.
@@ -155,7 +119,7 @@ impl Shared {
         let threads = Writer::threads().div_ceil(4);
         let _span = crate::meter::timeline::Span::begin("pre-copy", "follow the GPU buffer");
         let mut stored = [0; MAX_PROCESSES];
-        while !stop.wait(4 * POLL) {
+        while !stop.wait(POLL) {
             let (words, files) = (self.control.read()?, self.files.lock().clone());
             for (slot, file) in files {
                 let filled = words[Slot::Filled.word(slot)].min(file.metadata()?.len());
@@ -177,7 +141,7 @@ impl Shared {
         for &slot in &slots {
             let file = self.exchange.open(FileName { token: self.token, slot: Some(slot) })?;
             let (len, wanted) = (file.metadata()?.len(), words[Slot::Wanted.word(slot)]);
-            let whole = wanted.checked_next_multiple_of(HUGE_PAGE as u64) == Some(len);
+            let whole = wanted.checked_next_multiple_of(HUGE_PAGE as u64) == Some(len) && len <= MAX_BUFFER;
             anyhow::ensure!(whole, "the sandbox has changed the size of its GPU buffer");
             // After a restore, the loader may not have come to the end of it.
             anyhow::ensure!(

@@ -7,9 +7,16 @@ fn number(path: &Path) -> Option<u64> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
-fn field(path: &Path, name: &str) -> Option<u64> {
+pub(super) fn field(path: &Path, name: &str) -> Option<u64> {
     let text = fs::read_to_string(path).ok()?;
     text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok())
+}
+
+/// The host's memory, or that of a cgroup.
+#[derive(Clone)]
+pub(super) struct Limit {
+    pub name: String,
+    pub headroom: u64,
 }
 
 /// The least that the host and any of the process's cgroups have left, counting the page cache
@@ -23,7 +30,16 @@ pub fn own_headroom() -> Option<u64> {
 }
 
 fn headroom_under(root: &Path, pid: i32) -> Option<u64> {
-    in_cgroups(root, pid).into_iter().chain(on_host(root)).min()
+    limits_under(root, pid).iter().map(|limit| limit.headroom).min()
+}
+
+pub(super) fn limits_of(pid: i32) -> Vec<Limit> {
+    limits_under(Path::new("/"), pid)
+}
+
+fn limits_under(root: &Path, pid: i32) -> Vec<Limit> {
+    let host = on_host(root).map(|headroom| Limit { name: "host".into(), headroom });
+    in_cgroups(root, pid).into_iter().chain(host).collect()
 }
 
 fn on_host(root: &Path) -> Option<u64> {
@@ -31,7 +47,7 @@ fn on_host(root: &Path) -> Option<u64> {
     Some(meminfo("MemAvailable:")? + meminfo("SwapFree:").unwrap_or(0))
 }
 
-fn in_cgroups(root: &Path, pid: i32) -> Option<u64> {
+fn in_cgroups(root: &Path, pid: i32) -> Vec<Limit> {
     let groups = fs::read_to_string(root.join(format!("proc/{pid}/cgroup"))).unwrap_or_default();
     let in_hierarchy = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
@@ -44,11 +60,14 @@ fn in_cgroups(root: &Path, pid: i32) -> Option<u64> {
             let group = root.join(mount).join(group);
             let cache = |kind| field(&group.join("memory.stat"), &format!("{prefix}{kind}_file")).unwrap_or(0);
             let used = number(&group.join(usage))?.saturating_sub(cache("active") + cache("inactive"));
-            Some(number(&group.join(limit))?.saturating_sub(used))
+            Some(Limit {
+                name: group.display().to_string(),
+                headroom: number(&group.join(limit))?.saturating_sub(used),
+            })
         };
-        Path::new(path.trim_start_matches('/')).ancestors().filter_map(in_group).min()
+        Some(Path::new(path.trim_start_matches('/')).ancestors().filter_map(in_group).collect::<Vec<_>>())
     };
-    groups.lines().filter_map(in_hierarchy).min()
+    groups.lines().filter_map(in_hierarchy).flatten().collect()
 }
 
 /// With swap, a cgroup at its limit slows down instead of being killed.

@@ -23,6 +23,9 @@ pub enum Counter {
     Written,
     /// Verified and delivered.
     Loaded,
+    /// Blocks of a restored sandbox that were made huge pages, and those that could not be.
+    HugeBlocks,
+    SmallBlocks,
     /// Requests that the storage has not answered yet.
     QueuedRequests,
     /// What the workers spent hashing and copying.

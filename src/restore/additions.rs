@@ -18,7 +18,13 @@ use crate::runsc::{Runsc, programs};
 use crate::store::Snapshot;
 
 /// For a snapshot that holds this container's programs.
-pub fn from_snapshot(runsc: &Runsc, target: &Target, snapshot: &Snapshot, facts: &Facts) -> Result<Option<Bundle>> {
+pub fn from_snapshot(
+    runsc: &Runsc,
+    target: &Target,
+    snapshot: &Snapshot,
+    facts: &Facts,
+    header: Option<&Header>,
+) -> Result<Option<Bundle>> {
     if !facts.gpu_hooks {
         return Ok(None);
     }
@@ -26,13 +32,20 @@ pub fn from_snapshot(runsc: &Runsc, target: &Target, snapshot: &Snapshot, facts:
     if spec.container_name() != facts.container_name.as_deref() {
         return Ok(None);
     }
-    let Some(bundle) = add(runsc, target, |directory| programs::extract(snapshot, directory))? else { return Ok(None) };
+    let Some(bundle) = add(runsc, target, header, |directory| programs::extract(snapshot, directory))? else {
+        return Ok(None);
+    };
     let cpu = &spec.0["linux"]["resources"]["cpu"];
     let cores = cpu["quota"].as_u64().and_then(|quota| quota.checked_div(cpu["period"].as_u64().unwrap_or(100_000)));
     let moves = (facts.gpus.as_slice(), &*topology::of(spec));
-    let prepare =
-        |buffers| loading::prepare(&bundle.exchange(), snapshot, buffers, moves, cores.map(|cores| cores.max(1)));
-    match facts.gpu_buffers.iter().try_for_each(prepare) {
+    let cores = cores.map(|cores| cores.max(1));
+    let prepare = |buffers| loading::prepare(&bundle.exchange(), snapshot, buffers, moves, cores, target.loads_first);
+    match facts
+        .gpu_buffers
+        .iter()
+        .try_for_each(prepare)
+        .and_then(|()| Ok(bundle.set_sequential(facts.cuda_sequential)?))
+    {
         Err(error) if target.existing.is_none() => bundle.remove().and(Err(error)),
         outcome => outcome.map(|()| Some(bundle)),
     }
@@ -44,14 +57,22 @@ pub fn by_digest(runsc: &Runsc, target: &Target, header: Option<&Header>, image:
     let digest =
         header.zip(target.spec.as_ref().ok()).and_then(|(header, spec)| header.programs(spec.container_name()));
     digest.map_or(Ok(None), |digest| {
-        add(runsc, target, |directory| programs::install_by_digest(directory, &digest, Some(&exported)))
+        add(runsc, target, header, |directory| programs::install_by_digest(directory, &digest, Some(&exported)))
     })
 }
 
-fn add(runsc: &Runsc, target: &Target, install: impl FnOnce(&Path) -> Result<()>) -> Result<Option<Bundle>> {
+fn add(
+    runsc: &Runsc,
+    target: &Target,
+    header: Option<&Header>,
+    install: impl FnOnce(&Path) -> Result<()>,
+) -> Result<Option<Bundle>> {
     let Ok(spec) = &target.spec else { return Ok(None) };
     match &target.existing {
-        None => Bundle::create(runsc, spec.clone(), &target.bundle, install).map(Some),
+        None => {
+            let saved = header.and_then(|header| header.spec(spec.container_name()));
+            Bundle::create(runsc, spec.clone(), saved.as_ref(), &target.bundle, install).map(Some)
+        }
         Some(state) if state.status != "created" => {
             bail!("the container {:?} exists and is {}; delete it or choose another id", state.id, state.status)
         }

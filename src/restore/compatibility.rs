@@ -30,15 +30,19 @@ fn refuse(snapshot: &Path, obstacle: Option<String>) -> Result<()> {
         .map_or(Ok(()), |obstacle| bail!(Incompatible(format!("cannot restore {}: {obstacle}", snapshot.display()))))
 }
 
+pub fn gpu_buffer_bytes(snapshot: &Snapshot, facts: &Facts) -> u64 {
+    let slots = facts.gpu_buffers.iter().flat_map(|buffers| &buffers.slots);
+    let buffers = slots.filter_map(|slot| snapshot.streams().get(&stream_name(*slot)));
+    buffers.fold(0, |sum, stream| sum.saturating_add(stream.len()))
+}
+
 /// Asking is slow, so it starts at once and goes on while the sandbox boots, and the gofer waits for the answer.
 pub fn check_gpu_memory(
     snapshot: &Snapshot,
     facts: &Facts,
     spec: Option<&Spec>,
 ) -> impl Future<Output = Result<()>> + use<> {
-    let slots = facts.gpu_buffers.iter().flat_map(|buffers| &buffers.slots);
-    let buffers = slots.filter_map(|slot| snapshot.streams().get(&stream_name(*slot)));
-    let bytes = buffers.fold(0u64, |sum, stream| sum.saturating_add(stream.len()));
+    let bytes = gpu_buffer_bytes(snapshot, facts);
     let (path, gpus) = (snapshot.path.clone(), spec.filter(|_| bytes > 0).map(topology::of).unwrap_or_default());
     let free = (!gpus.is_empty()).then(driver::free_memory);
     async move {

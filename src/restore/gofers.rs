@@ -16,6 +16,7 @@ use super::server::Order;
 use crate::alarm::Message;
 use crate::error::Incompatible;
 use crate::facts::Facts;
+use crate::fallback::Fallback;
 use crate::gofer::Kind;
 use crate::meter::{self, timeline};
 use crate::runsc::flags::Flags;
@@ -31,13 +32,13 @@ pub struct Gofers<'a> {
     runsc: &'a Runsc,
     job: Option<Job>,
     /// Whether the container will have our standard error as its own.
-    shares_stderr: bool,
+    pub shares_stderr: bool,
     attendants: Vec<Attendant>,
 }
 
 struct Attendant {
     connection: Arc<OnceLock<UnixStream>>,
-    task: JoinHandle<Result<()>>,
+    task: JoinHandle<Result<Vec<Fallback>>>,
 }
 
 impl<'a> Gofers<'a> {
@@ -102,16 +103,17 @@ impl<'a> Gofers<'a> {
     }
 
     /// Fails with the gofers' first failure so far, or with `wait`, until the last page is loaded.
-    /// Any later one they report themselves.
-    pub async fn dismiss(self, wait: bool) -> Result<()> {
+    /// Any later one they report themselves. Returns what they have had to do without.
+    pub async fn dismiss(self, wait: bool) -> Result<Vec<Fallback>> {
+        let mut fallbacks = Vec::new();
         for Attendant { connection, task } in self.attendants {
             let Some(connection) = connection.get() else { continue };
             if !wait {
                 let _ = connection.shutdown(Shutdown::Read);
             }
-            task.await??;
+            fallbacks.extend(task.await??);
         }
-        Ok(())
+        Ok(fallbacks)
     }
 }
 
@@ -121,7 +123,7 @@ async fn attend(
     check: impl Future<Output = Result<()>>,
     shares_stderr: bool,
     shared: Arc<OnceLock<UnixStream>>,
-) -> Result<()> {
+) -> Result<Vec<Fallback>> {
     let (gofer, checked) = tokio::join!(desk.next_gofer(), check);
     let gofer = gofer?.into_std()?;
     let _ = shared.set(gofer.try_clone()?);
@@ -130,16 +132,18 @@ async fn attend(
     // An order is far smaller than the socket's buffer.
     descriptors::send(&gofer, line.as_bytes(), shares_stderr.then(|| stderr.as_fd()).as_slice())?;
     let (mut lines, mut outcome) = (BufReader::new(tokio::net::UnixStream::from_std(gofer)?).lines(), Ok(()));
+    let mut fallbacks = Vec::new();
     while let Ok(Some(line)) = lines.next_line().await {
         match serde_json::from_str(&line) {
             Ok(Message::Damage(damage)) => outcome = Err(damage.into()),
             Ok(Message::Incompatible(text)) => outcome = Err(Incompatible(text).into()),
             Ok(Message::Failure(text)) => outcome = Err(anyhow!(text)),
+            Ok(Message::Fallbacks(more)) => fallbacks.extend(more),
             Ok(Message::Readings(readings)) => meter::mirror(&readings),
             Ok(Message::Timeline(intervals)) => intervals.into_iter().for_each(timeline::add),
             // The gofer was killed in the middle of a line.
             Err(_) => {}
         }
     }
-    outcome
+    outcome.map(|()| fallbacks)
 }

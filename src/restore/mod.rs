@@ -4,19 +4,21 @@ mod additions;
 mod compatibility;
 mod gofers;
 pub mod server;
+pub mod watcher;
 
 use std::path::PathBuf;
 use std::process::ExitStatus;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use futures_util::future::BoxFuture;
 use serde::Serialize;
 
 use crate::facts::Facts;
+use crate::fallback::Fallback;
 use crate::gofer::{Kind, STATE_FILE};
-use crate::gpu::record;
-use crate::host::{Role, Seat};
+use crate::gpu::{fallbacks as gpu_fallbacks, record};
+use crate::host::{Role, Seat, huge_pages};
 use crate::location::is_url;
 use crate::meter;
 use crate::remote::{self, Access, CacheSettings};
@@ -26,6 +28,7 @@ use crate::runsc::header::Header;
 use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, State, gofer_options, stock_image};
 use crate::store::{MANIFEST_FILE, Snapshot};
+use crate::sys::confine::missing_landlock;
 pub use gofers::Gofers;
 use server::Order;
 
@@ -40,12 +43,20 @@ pub struct Request {
     pub flags: Flags,
 }
 
+impl Request {
+    /// Whether everything is to be loaded before anything runs.
+    pub fn loads_first(&self) -> bool {
+        self.flags.value("background").is_some() && !self.flags.is_set("background")
+    }
+}
+
 #[derive(Serialize)]
 pub struct Report {
     pub snapshot: PathBuf,
     pub container: String,
     pub seconds: f64,
     pub gpu: Vec<record::Process>,
+    pub fallbacks: Vec<Fallback>,
 }
 
 /// The container that is restored into.
@@ -55,16 +66,21 @@ struct Target {
     bundle: PathBuf,
     /// What is wrong with it is mostly for runsc to say.
     spec: Result<Spec>,
+    loads_first: bool,
 }
 
 /// A snapshot that has passed the checks, but for one that is still under way.
 struct Checked {
     path: PathBuf,
     gpu_memory: BoxFuture<'static, Result<()>>,
+    /// Those that are known beforehand.
+    fallbacks: Vec<Fallback>,
+    gpu_buffer_bytes: u64,
 }
 
-/// The status is runsc's: for an attached restore, the container's own.
-pub async fn run(runsc: &Runsc, request: &Request) -> Result<(ExitStatus, Report)> {
+/// The status is runsc's: for an attached restore, the container's own. So that may end much later,
+/// and `on_fallback` hears of each as soon as it is known.
+pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallback)) -> Result<(ExitStatus, Report)> {
     let began = Instant::now();
     meter::begin_phase("check", 0);
     let Request { id, directory, flags, .. } = request;
@@ -77,7 +93,7 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<(ExitStatus, Report
     let snapshot = if is_stock { None } else { Some(open()?) };
     let existing = runsc.existing(id).await;
     let bundle = existing.as_ref().map_or_else(|| bundle::user_bundle(flags), |state| Ok(state.bundle.clone()))?;
-    let target = Target { existing, spec: Spec::read(&bundle), bundle };
+    let target = Target { existing, spec: Spec::read(&bundle), bundle, loads_first: request.loads_first() };
     let (checked, additions) = match snapshot {
         Some(snapshot) => {
             let (checked, additions) = check_and_add(runsc, snapshot, &target).await?;
@@ -87,13 +103,33 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<(ExitStatus, Report
     };
 
     let path = checked.as_ref().map_or_else(|| std::path::absolute(directory), |checked| Ok(checked.path.clone()))?;
+    let mut fallbacks = checked.as_ref().map_or_else(|| vec![stock_fallback()], |checked| checked.fallbacks.clone());
+    fallbacks.iter().for_each(on_fallback);
+    let (buffer_bytes, missed_before) =
+        (checked.as_ref().map_or(0, |checked| checked.gpu_buffer_bytes), huge_pages::missed_bytes());
     let outcome = start(runsc, request, &target, checked, additions.as_ref(), access).await;
     let gpu: Vec<_> = additions.iter().flat_map(|bundle| record::read(&bundle.exchange())).collect();
     record::add_to_timeline(&gpu);
-    if let Some(bundle) = additions.filter(|_| !outcome.as_ref().is_ok_and(ExitStatus::success)) {
+    if let Some(bundle) = additions.filter(|_| !outcome.as_ref().is_ok_and(|(status, _)| status.success())) {
         bundle.remove_unless_used(runsc, id).await;
     }
-    Ok((outcome?, Report { snapshot: path, container: id.clone(), seconds: began.elapsed().as_secs_f64(), gpu }))
+    let (status, in_gofer) = outcome?;
+    let of_processes = gpu_fallbacks::of_processes(&gpu, gpu_fallbacks::lacks_host_buffer(&fallbacks));
+    // The count is the whole host's, and an attached restore may have run for days.
+    let small_pages = gpu_fallbacks::of_huge_pages(buffer_bytes, missed_before).filter(|_| flags.is_set("detach"));
+    for fallback in of_processes.into_iter().chain(small_pages).chain(in_gofer) {
+        if fallbacks.iter().all(|listed| listed.cause != fallback.cause) {
+            on_fallback(&fallback);
+            fallbacks.push(fallback);
+        }
+    }
+    let seconds = began.elapsed().as_secs_f64();
+    Ok((status, Report { snapshot: path, container: id.clone(), seconds, gpu, fallbacks }))
+}
+
+fn stock_fallback() -> Fallback {
+    let cause = "this is a stock image, which runsc loads itself and does not verify";
+    Fallback::new("stock_image", cause, "convert it with `runsnap import`")
 }
 
 /// Closes the snapshot: an attached restore lasts long, and must not hold on to packs that are removed.
@@ -104,11 +140,14 @@ async fn check_and_add(runsc: &Runsc, snapshot: Snapshot, target: &Target) -> Re
     let gpu_memory = Box::pin(compatibility::check_gpu_memory(&snapshot, &facts, spec));
     let header = Header::read(|len| snapshot.read(STATE_FILE, 0..len))?;
     compatibility::check(runsc, &snapshot, &facts, header.as_ref(), spec).await?;
-    let bundle = match additions::from_snapshot(runsc, target, &snapshot, &facts)? {
+    let bundle = match additions::from_snapshot(runsc, target, &snapshot, &facts, header.as_ref())? {
         None => additions::by_digest(runsc, target, header.as_ref(), &snapshot.path)?,
         bundle => bundle,
     };
-    Ok((Checked { path: snapshot.path, gpu_memory }, bundle))
+    let gpu_buffer_bytes = compatibility::gpu_buffer_bytes(&snapshot, &facts);
+    let small_pages = gpu_fallbacks::of_huge_pages(gpu_buffer_bytes, u64::MAX);
+    let fallbacks = facts.gpu_fallbacks.into_iter().chain(small_pages).chain(missing_landlock()).collect();
+    Ok((Checked { path: snapshot.path, gpu_memory, fallbacks, gpu_buffer_bytes }, bundle))
 }
 
 async fn start(
@@ -118,7 +157,7 @@ async fn start(
     snapshot: Option<Checked>,
     additions: Option<&Bundle>,
     access: Option<Access>,
-) -> Result<ExitStatus> {
+) -> Result<(ExitStatus, Vec<Fallback>)> {
     let mut gofers = Gofers::new(runsc, target.spec.as_ref().ok().filter(|_| target.existing.is_none()))?;
     let gpu_bundle = additions.map(|bundle| bundle.path.clone());
     let mut flags = gofers.serve_files(&request.flags)?.with("image-path", &request.directory);
@@ -126,23 +165,26 @@ async fn start(
         flags = flags.with("bundle", bundle);
     }
     let is_ours = snapshot.is_some();
-    if let Some(Checked { path, gpu_memory }) = snapshot {
+    if let Some(Checked { path, gpu_memory, .. }) = snapshot {
         let order = Order { snapshot: path, gpu_bundle, access, cache: request.cache.clone(), is_observed: false };
         let desk = gofers.serve(Kind::Sandbox, order, gpu_memory)?;
         // Older releases default otherwise.
         flags = flags.with("image-path", desk).with_default("background", "true");
     }
     meter::begin_phase("start", 0);
-    let status = gofers.run("restore", &flags, &request.id).await?;
+    let (id, is_detached) = (&request.id, flags.is_set("detach"));
+    let has_gpu = additions.is_some() || target.spec.as_ref().is_ok_and(|spec| spec.has_gpus(&runsc.globals));
+    let restore = gofers.run("restore", &flags, id);
+    let status = if has_gpu && !is_detached { watcher::beside(runsc, id, restore).await? } else { restore.await? };
     let wait = status.success() && request.wait && is_ours;
-    let waited = if wait && flags.is_set("detach") { wait_for_gpu(runsc, &request.id).await } else { Ok(()) };
+    let mut waited = Ok(());
+    if wait && is_detached {
+        meter::rename_phase("GPU and last pages");
+        waited = watcher::wait(runsc, id).await;
+    } else if has_gpu && is_detached && status.success() {
+        watcher::spawn(runsc, id, gofers.shares_stderr)?;
+    }
     // The gofer's failure explains more than runsc's.
-    gofers.dismiss(wait).await?;
-    waited.map(|()| status)
-}
-
-/// The gofer and the drop-in have the deadlines.
-async fn wait_for_gpu(runsc: &Runsc, id: &str) -> Result<()> {
-    meter::rename_phase("GPU and last pages");
-    runsc.start(runsc.wait_for_restore(id), Duration::MAX).await?.finish().await.map(drop)
+    let fallbacks = gofers.dismiss(wait).await?;
+    waited.map(|()| (status, fallbacks))
 }

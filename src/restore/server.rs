@@ -18,8 +18,8 @@ use crate::gofer::refusal::Unavailable;
 use crate::gofer::{self, Kind};
 use crate::gpu::exchange::Exchange;
 use crate::gpu::{Buffers, loading};
-use crate::host::{Role, Seat};
-use crate::meter::{self, timeline};
+use crate::host::{Reservation, Role, Seat, huge_pages};
+use crate::meter::{self, Counter, timeline};
 use crate::remote::{self, Access, CacheSettings};
 use crate::store::{Loader, Snapshot};
 use crate::sys::confine::{Needs, confine};
@@ -40,8 +40,12 @@ pub struct Order {
 }
 
 pub fn run(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) {
+    // Made before the confinement, so that no checkpoint is granted the memory that we are about to fill.
+    let reservation = order.gpu_bundle.as_ref().map(|_| Reservation::new(std::process::id() as i32));
     match open(socket, kind, order, alarm) {
         Ok((loader, buffers)) => {
+            let _reserving =
+                reservation.map(|reservation| reserve(reservation, loader.snapshot().sizes().nonzero_bytes()));
             serve(socket, kind, order, alarm, loader, buffers).unwrap_or_else(|error| alarm.raise(error))
         }
         Err(error) => {
@@ -103,7 +107,10 @@ fn serve(
 
     let (sentry, span) = (OnceLock::new(), timeline::Span::begin("loading", "state and pages"));
     let on_client = |pid| drop(process::ExitWatch::new(pid).map(|watch| sentry.set(watch)));
-    gofer::serve(socket, &Load { kind, loader, on_client: &on_client, on_error: &|error| alarm.raise(error) });
+    gofer::serve(
+        socket,
+        &Load { kind, loader: loader.clone(), on_client: &on_client, on_error: &|error| alarm.raise(error) },
+    );
     drop(span);
     // A gofer that lingers in the cgroup of a dead sandbox makes `runsc delete` fail.
     match (gpu, sentry.get()) {
@@ -111,8 +118,19 @@ fn serve(
         (Some(gpu), None) => gpu.finish()?,
         (None, _) => {}
     }
+    let small_pages = (Counter::SmallBlocks.get() > Counter::HugeBlocks.get()).then(huge_pages::refused);
+    alarm.tell(&Message::Fallbacks(loader.fallbacks().into_iter().chain(small_pages).collect()));
     drop(observer);
     Ok(())
+}
+
+fn reserve(mut reservation: Reservation, bytes: u64) -> Result<Background<()>> {
+    Background::spawn("reserve", move |stop| {
+        reservation.set(bytes);
+        while !stop.wait(READINGS_INTERVAL) {
+            reservation.set(bytes.saturating_sub(meter::done_bytes()));
+        }
+    })
 }
 
 fn observe(alarm: Arc<Alarm>) -> Result<Background<()>> {

@@ -8,6 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use runsc_hooks::control::{GROUP_TOGGLE, PROGRAMS_DIRECTORY, RELEASE_FLAG, SEQUENTIAL_FILE};
 use serde_json::json;
 
 use super::flags::Flags;
@@ -42,9 +43,11 @@ pub fn user_bundle(flags: &Flags) -> io::Result<PathBuf> {
 }
 
 impl Bundle {
+    /// `saved` is the spec in the image, for a restore.
     pub fn create(
         runsc: &Runsc,
         mut spec: Spec,
+        saved: Option<&Spec>,
         user_bundle: &Path,
         install: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<Self> {
@@ -63,13 +66,17 @@ impl Bundle {
             let digest = bundle.archive_programs()?;
             make_directory(&bundle.exchange().path, 0o711)?;
             std::os::unix::fs::chown(bundle.exchange().path, spec.mapped_root(), None)?;
-            if !spec.overlays_mounts(&runsc.globals) && !spec.is_in_pod() && spec.mapped_root().is_none() {
+            if spec.obstacle_to_exchange(&runsc.globals).is_none() {
                 // Without the mount, buffers stay in the sandbox's memory, and the report says so.
                 let _ = bundle.exchange().mount(crate::gpu::topology::common_node(&crate::gpu::topology::of(&spec)));
             }
             let cleanup = json!({"path": absolute_text_path(&std::env::current_exe()?)?, "args": [CLEANUP_NAME, absolute_text_path(&bundle.path)?]});
             spec.detach_from(user_bundle);
             spec.add(&bundle.programs(), &bundle.exchange().path, &digest)?;
+            if saved.map_or_else(|| spec.needs_sharing_hints(&runsc.globals), Spec::has_sharing_hints) {
+                spec.add_sharing_hints(&bundle.programs(), &bundle.exchange().path);
+            }
+            bundle.set_sequential(spec.toggles_in_turn())?;
             spec.add_poststop_hook(cleanup)?;
             // The environment in a spec often holds secrets.
             let mut config = tempfile::NamedTempFile::new_in(&bundle.path)?;
@@ -103,10 +110,47 @@ impl Bundle {
         Self::open(&state.bundle).with_context(gone).map(Some)
     }
 
-    /// Frees the GPU buffers that a container in this state does not need.
-    pub fn tidy_exchange(state: &State) {
-        if let Ok(Some(bundle)) = Self::of(state) {
+    /// Whether any container on this host has one.
+    pub fn any_exists() -> bool {
+        state_directory()
+            .is_ok_and(|state| fs::read_dir(state.join("bundles")).is_ok_and(|mut all| all.next().is_some()))
+    }
+
+    /// Frees the GPU buffers of processes that have died. Only the sandbox knows which those are.
+    pub async fn release_dead_buffers(runsc: &Runsc, state: &State) {
+        let Ok(Some(bundle)) = Self::of(state) else { return };
+        if state.status == "stopped" {
             let _ = bundle.exchange().tidy(&state.status);
+        } else if state.status == "running" && bundle.exchange().holds_buffers() {
+            let flags = Flags::default().with("user", "0:0").with("cwd", "/").with("cap", "CAP_SYS_PTRACE");
+            let mut command = runsc.without_log().command("exec", &flags, &state.id);
+            command.args([&format!("{PROGRAMS_DIRECTORY}/{GROUP_TOGGLE}"), RELEASE_FLAG]);
+            // The drop-in of an older release lacks the flag.
+            let _ = runsc.run(command).await;
+        }
+    }
+
+    /// Frees the GPU buffers that a container does not need in its present state.
+    pub async fn tidy_exchange(runsc: &Runsc, id: &str) {
+        if let Ok(state) = runsc.state(id).await
+            && let Ok(Some(bundle)) = Self::of(&state)
+        {
+            Self::release_dead_buffers(runsc, &state).await;
+            let _ = bundle.exchange().tidy(&state.status);
+        }
+    }
+
+    pub fn is_sequential(&self) -> bool {
+        self.programs().join(SEQUENTIAL_FILE).exists()
+    }
+
+    /// Tells the drop-in, since runsc does not.
+    pub fn set_sequential(&self, sequential: bool) -> io::Result<()> {
+        let marker = self.programs().join(SEQUENTIAL_FILE);
+        match (sequential, self.is_sequential()) {
+            (true, false) => fs::write(marker, ""),
+            (false, true) => fs::remove_file(marker),
+            _ => Ok(()),
         }
     }
 

@@ -76,6 +76,11 @@ impl Flags {
         (flags, rest.strip_prefix(&["--".into()]).unwrap_or(rest))
     }
 
+    /// The flags of `exec`, and the container with its command.
+    pub fn parse_exec(words: &[OsString]) -> (Self, &[OsString]) {
+        Self::parse(words, &|name| ["detach", "new-pidns", "h", "help"].contains(&name))
+    }
+
     /// A verb's flags and its arguments, in any order.
     pub fn parse_verb(mut words: &[OsString], is_our_boolean: impl Fn(&str) -> bool) -> (Self, Vec<OsString>) {
         let is_boolean = |name: &str| is_our_boolean(name) || VERB_BOOLEANS.split(' ').any(|known| known == name);

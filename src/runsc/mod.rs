@@ -3,6 +3,7 @@
 pub mod bundle;
 pub mod call;
 pub mod completeness;
+pub mod cuda_errors;
 pub mod flags;
 pub(crate) mod go_json;
 pub mod gofer_options;
@@ -70,7 +71,7 @@ impl Runsc {
             })
         };
         match candidates.into_iter().find(is_usable) {
-            Some(path) => Ok(Self { path, globals, tether: None, hidden_variables: Vec::new() }),
+            Some(path) => Ok(Self::at(path, globals)),
             None if chosen.is_some() => {
                 bail!(
                     "{} is {name:?}, which does not name a runsc program; correct or unset it",
@@ -79,6 +80,10 @@ impl Runsc {
             }
             None => bail!("there is no runsc on PATH; {INSTALL_HINT}"),
         }
+    }
+
+    pub fn at(path: PathBuf, globals: Flags) -> Self {
+        Self { path, globals, tether: None, hidden_variables: Vec::new() }
     }
 
     pub fn path(&self) -> &Path {
@@ -100,7 +105,11 @@ impl Runsc {
     }
 
     fn bare_command(&self) -> Command {
-        let mut command = Command::new(&self.path);
+        self.with_environment(Command::new(&self.path))
+    }
+
+    /// Gives a command the environment that runsc gets.
+    pub fn with_environment(&self, mut command: Command) -> Command {
         for name in &self.hidden_variables {
             command.env_remove(name);
         }
@@ -145,7 +154,13 @@ impl Runsc {
     }
 
     pub async fn state(&self, id: &str) -> Result<State> {
-        let output = self.without_log().call("state", id).await.map_err(|error| match error.to_string() {
+        self.state_within(id, Duration::ZERO).await
+    }
+
+    /// `extra` is how long it may take beyond the usual limit.
+    pub async fn state_within(&self, id: &str, extra: Duration) -> Result<State> {
+        let call = self.start(self.without_log().command("state", &Flags::default(), id), extra).await?;
+        let output = call.finish().await.map_err(|error| match error.to_string() {
             text if text.contains("does not exist") => {
                 anyhow!("there is no container {id:?}; check the id and --root with `runsnap list`")
             }
@@ -194,6 +209,15 @@ impl Runsc {
             )
         })
     }
+}
+
+/// Whether `runsc wait --restore` tells of a failed restore. It also complains if there has been none.
+pub fn is_failed_restore(error: &anyhow::Error) -> bool {
+    ["restore work failed", "loading failed"].iter().any(|words| error.to_string().contains(words))
+}
+
+pub fn open_log(path: &std::ffi::OsStr) -> Option<std::fs::File> {
+    std::fs::File::options().append(true).create(true).open(path).ok()
 }
 
 /// Appends an error to a `--log` file in runsc's format, which is where container engines look.

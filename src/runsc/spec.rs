@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use runsc_hooks::control::{EXCHANGE_DIRECTORY, GROUP_TOGGLE, LIBRARY, PROGRAMS_DIRECTORY};
+use runsc_hooks::control::{EXCHANGE_DIRECTORY, GROUP_TOGGLE, LIBRARY_PATH, PROGRAMS_DIRECTORY};
 use serde_json::{Value, json};
 
 use super::flags::Flags;
+use crate::settings::parse_boolean;
 
 /// The user's choice: `on` or `off`, in place of "when the spec has GPUs".
 pub const CHOICE_ANNOTATION: &str = "dev.runsnap.gpu-hooks";
@@ -15,12 +16,26 @@ pub const ADDED_ANNOTATION: &str = "dev.runsnap.programs";
 
 const OWN_CHECKPOINT_PATH: &str = "dev.gvisor.internal.checkpoint.path";
 const OWN_CHECKPOINT_TOOL: &str = "dev.gvisor.internal.checkpoint.cuda-checkpoint-path";
+const OWN_CHECKPOINT_SEQUENTIAL: &str = "dev.gvisor.internal.checkpoint.cuda-checkpoint-sequential";
+/// The start of the annotations that have runsc see the host's changes to our mounts.
+const SHARING_HINTS: &str = "dev.gvisor.spec.mount.runsnap-";
 
 #[derive(Clone)]
 pub struct Spec(pub Value);
 
 pub(super) fn items(list: &Value) -> impl DoubleEndedIterator<Item = &Value> {
     list.as_array().into_iter().flatten()
+}
+
+/// An entry of an environment with our library added, if it is `LD_PRELOAD`. The library goes
+/// last, so that the user's own keep their precedence.
+pub fn with_library(entry: &str) -> Option<String> {
+    let (own, library) = (entry.strip_prefix("LD_PRELOAD=")?, LIBRARY_PATH.to_string_lossy());
+    Some(match own {
+        "" => format!("{entry}{library}"),
+        _ if own.split([':', ' ']).any(|path| path == library) => entry.into(),
+        _ => format!("{entry}:{library}"),
+    })
 }
 
 fn push(list: &mut Value, item: Value) -> Result<()> {
@@ -106,11 +121,42 @@ impl Spec {
         }
     }
 
-    /// Whether writes to bind mounts stay inside the sandbox.
-    pub fn overlays_mounts(&self, globals: &Flags) -> bool {
-        let setting =
-            self.annotation("dev.gvisor.flag.overlay2").or(globals.value("overlay2").and_then(|value| value.to_str()));
-        globals.is_set("overlay") || setting.is_some_and(|setting| setting.starts_with("all:"))
+    fn flag<'a>(&'a self, name: &str, globals: &'a Flags) -> Option<&'a str> {
+        self.annotation(&format!("dev.gvisor.flag.{name}")).or_else(|| globals.value(name)?.to_str())
+    }
+
+    /// Why a tmpfs on the host cannot hold this container's GPU buffers.
+    pub fn obstacle_to_exchange(&self, globals: &Flags) -> Option<&'static str> {
+        if globals.is_set("overlay") || self.flag("overlay2", globals).is_some_and(|value| value.starts_with("all:")) {
+            Some("runsc overlays all mounts")
+        } else if self.is_in_pod() {
+            Some("the container is part of a pod")
+        } else {
+            self.mapped_root().map(|_| "the container maps users")
+        }
+    }
+
+    /// Whether runsc would cache our mounts as if the host never changed them.
+    pub fn needs_sharing_hints(&self, globals: &Flags) -> bool {
+        self.flag("file-access-mounts", globals) == Some("exclusive")
+    }
+
+    pub fn has_sharing_hints(&self) -> bool {
+        self.annotation(&format!("{SHARING_HINTS}exchange.share")).is_some()
+    }
+
+    /// Only after `add`. A restore needs the same annotations, so only the specs that need them get them.
+    pub fn add_sharing_hints(&mut self, programs: &Path, exchange: &Path) {
+        for (name, source) in [("programs", programs), ("exchange", exchange)] {
+            for (field, value) in [("source", &*source.to_string_lossy()), ("type", "bind"), ("share", "shared")] {
+                self.0["annotations"][format!("{SHARING_HINTS}{name}.{field}")] = value.into();
+            }
+        }
+    }
+
+    /// For the checkpoints that the application starts itself.
+    pub fn toggles_in_turn(&self) -> bool {
+        self.annotation(OWN_CHECKPOINT_SEQUENTIAL).is_some_and(|value| parse_boolean(value) == Ok(true))
     }
 
     /// Resolves the paths that runsc would resolve against the bundle, so that the spec can move.
@@ -138,7 +184,7 @@ impl Spec {
         if self.annotation(OWN_CHECKPOINT_PATH).is_some() && self.annotation(OWN_CHECKPOINT_TOOL).is_none() {
             self.0["annotations"][OWN_CHECKPOINT_TOOL] = format!("{PROGRAMS_DIRECTORY}/{GROUP_TOGGLE}").into();
         }
-        self.preload(&format!("{PROGRAMS_DIRECTORY}/{LIBRARY}"))
+        self.preload_library()
     }
 
     /// Only after `add`, which checks the spec's shape.
@@ -146,20 +192,18 @@ impl Spec {
         push(&mut self.0["hooks"]["poststop"], hook)
     }
 
-    /// Goes last, so that the user's own libraries keep their precedence.
-    fn preload(&mut self, library: &str) -> Result<()> {
-        if self.0["process"].is_null() {
-            return Ok(());
+    pub fn preload_library(&mut self) -> Result<()> {
+        let Some(process) = self.0["process"].as_object_mut() else { return Ok(()) };
+        let environment = process.entry("env").or_insert(Value::Null);
+        if !items(environment).any(|entry| entry.as_str().and_then(with_library).is_some()) {
+            push(environment, "LD_PRELOAD=".into())?;
         }
-        let environment = &mut self.0["process"]["env"];
-        let mut extended = false;
         for entry in environment.as_array_mut().into_iter().flatten() {
-            if let Some(own) = entry.as_str().and_then(|entry| entry.strip_prefix("LD_PRELOAD=")) {
-                *entry = format!("LD_PRELOAD={own}{}{library}", if own.is_empty() { "" } else { ":" }).into();
-                extended = true;
+            if let Some(extended) = entry.as_str().and_then(with_library) {
+                *entry = extended.into();
             }
         }
-        if extended { Ok(()) } else { push(environment, format!("LD_PRELOAD={library}").into()) }
+        Ok(())
     }
 }
 

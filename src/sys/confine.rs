@@ -9,6 +9,8 @@ use landlock::{ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, 
 use nix::libc;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 
+use crate::fallback::Fallback;
+
 /// Root can do harm with these even without capabilities, or could win capabilities back.
 const FORBIDDEN_CALLS: [i64; 24] = [
     libc::SYS_execve,
@@ -52,9 +54,14 @@ pub fn confine(needs: &Needs) {
     let _ = restrict_calls(needs);
 }
 
-pub fn has_landlock() -> bool {
+pub fn missing_landlock() -> Option<Fallback> {
     let strict = landlock::Compatible::set_compatibility(Ruleset::default(), landlock::CompatLevel::HardRequirement);
-    strict.handle_access(AccessFs::ReadFile).and_then(Ruleset::create).is_ok()
+    strict.handle_access(AccessFs::ReadFile).and_then(Ruleset::create).err()?;
+    Some(Fallback::new(
+        "no_landlock",
+        "Landlock is not available, so the gofer's file access cannot be limited",
+        "add landlock to the kernel's lsm= list",
+    ))
 }
 
 fn restrict_files(needs: &Needs) -> Result<(), landlock::RulesetError> {

@@ -5,7 +5,7 @@ use std::fs;
 use runsnap_integration::{Tool, files_in, succeed};
 use serde_json::Value;
 
-use crate::gpu_buffer::{TOGGLE, gpu_spec};
+use crate::fake_gpu::{TOGGLE, gpu_spec};
 use crate::support::*;
 
 #[test]

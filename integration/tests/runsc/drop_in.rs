@@ -5,6 +5,7 @@ use std::process::{Child, Command, Stdio};
 
 use runsnap_integration::{Conversation, Testbed, Tool, build_directory, succeed};
 
+use crate::fake_gpu::DRIVER_595;
 use crate::support::*;
 
 struct Target {
@@ -18,15 +19,18 @@ struct Target {
 
 impl Target {
     fn start(testbed: &Testbed, flags: &str, fault: &str) -> Self {
-        let (hooks, driver, log) = (testbed.path("hooks"), fake_driver(testbed, KNOWN_DRIVER), testbed.path("calls"));
+        Self::on_driver(testbed, flags, KNOWN_DRIVER, ("FAKE_CUDA_FAULT", fault))
+    }
+
+    fn on_driver(testbed: &Testbed, flags: &str, version: &str, (name, value): (&str, &str)) -> Self {
+        let (hooks, driver, log) = (testbed.path("hooks"), fake_driver(testbed, version), testbed.path("calls"));
         succeed(testbed.command(Tool::Runsnap, "hooks").arg(&hooks)).unwrap();
         let mut command = Command::new(build_directory().join("workload"));
         command
             .args(flags.split(' '))
             .env("LD_PRELOAD", hooks.join("librunsnap-preload.so"))
             .env("LD_LIBRARY_PATH", &driver);
-        let mut child =
-            command.env("FAKE_CUDA_FAULT", fault).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = command.env(name, value).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut workload = Conversation::with(&mut child).unwrap();
         workload.expect_ready().unwrap();
         Self { expected: workload.confirm("check").unwrap(), child, workload, hooks, driver, log }
@@ -97,17 +101,19 @@ fn the_applications_own_mappings_and_copies_are_left_alone_through_many_cycles()
 
 #[test]
 fn zeros_take_no_memory_and_the_buffer_is_freed_unless_it_is_kept() {
-    let testbed = testbed();
-    let mut target = Target::start(&testbed, "--fake-gpu 1024", "");
-    let running = target.resident_bytes();
-    target.run("--toggle");
-    assert!(target.resident_bytes() < running - 128 * MIB, "the quarter of zeros was faulted");
-    target.run("--toggle --keep-buffer");
-    assert!(target.resident_bytes() > running + 700 * MIB);
-    target.run("--toggle");
-    target.run("--toggle");
-    eventually("the buffer is freed", || target.resident_bytes() < running + 32 * MIB);
-    target.assert_intact();
+    for driver in [KNOWN_DRIVER, DRIVER_595] {
+        let testbed = testbed();
+        let mut target = Target::on_driver(&testbed, "--fake-gpu 1024", driver, ("FAKE_CUDA_HABIT", ""));
+        let running = target.resident_bytes();
+        target.run("--toggle");
+        assert!(target.resident_bytes() < running - 128 * MIB, "the quarter of zeros was faulted");
+        target.run("--toggle --keep-buffer");
+        assert!(target.resident_bytes() > running + 700 * MIB);
+        target.run("--toggle");
+        target.run("--toggle");
+        eventually("the buffer is freed", || target.resident_bytes() < running + 32 * MIB);
+        target.assert_intact();
+    }
 }
 
 #[test]
@@ -131,4 +137,55 @@ fn driver_failures_are_explained() {
     let full = Target::start(&testbed, "--fake-gpu 16", "restore:2");
     full.run("--toggle");
     fails(&mut full.tool("--toggle"), 1, &["Could not restore", "too little free memory"]);
+}
+
+#[test]
+fn a_kept_buffer_is_as_empty_as_a_new_one() {
+    for (driver, habit) in [(KNOWN_DRIVER, "skips-zeros"), (DRIVER_595, "skips-zeros"), (DRIVER_595, "poisons")] {
+        let testbed = testbed();
+        let mut target = Target::on_driver(&testbed, "--fake-gpu 256", driver, ("FAKE_CUDA_HABIT", habit));
+        for _ in 0..2 {
+            target.run("--toggle");
+            target.run("--toggle --keep-buffer");
+            target.assert_intact();
+            target.expected = target.workload.confirm("clear").unwrap();
+        }
+    }
+}
+
+#[test]
+fn driver_570_is_not_asked_to_restore_onto_another_gpu() {
+    let testbed = testbed();
+    let mut target = Target::on_driver(&testbed, "--fake-gpu 16", "570.172.08", ("FAKE_CUDA_FAULT", ""));
+    let onto = |new: &str| format!("--toggle --device-map GPU-{}=GPU-{}", "a".repeat(32), new.repeat(32));
+    target.run("--toggle");
+    fails(&mut target.tool(&onto("c")), 1, &["another GPU", "580"]);
+    assert_eq!(target.run("--get-state"), "checkpointed\n");
+    target.run(&onto("a"));
+    target.assert_intact();
+}
+
+#[test]
+fn a_job_is_launched_by_nvidias_tool_or_else_without_it() {
+    let (testbed, script) = (testbed(), r#"echo "$0 $1 ${CUDA_CHECKPOINT_JOB_FILE-none}"; exit 7"#);
+    let (hooks, nvidia) = (testbed.path("hooks"), testbed.path("nvidia"));
+    succeed(testbed.command(Tool::Runsnap, "hooks").arg(&hooks)).unwrap();
+    let launch = |words: &[&str]| {
+        let mut command = Command::new(hooks.join("cuda-checkpoint"));
+        command.env("PATH", format!("{}:{}:/usr/bin:/bin", hooks.display(), nvidia.display())).args(words);
+        command
+    };
+    let output = |flag| {
+        let output = launch(&[flag, "sh", "-c", script, "--help", "a b"]).output().unwrap();
+        assert_eq!(output.status.code(), Some(7));
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap())
+    };
+    let [said, warning] = output("--launch-job");
+    assert!(said == "--help a b none\n" && warning.contains("without a CUDA job"), "{said} {warning}");
+    fails(&mut launch(&["-j", "/no/such"]), 1, &["/no/such", "No such file"]);
+
+    let stand_in =
+        r#"mkdir $0; printf '#!/bin/sh\nshift; CUDA_CHECKPOINT_JOB_FILE=job exec "$@"' >$0/$1; chmod +x $0/$1"#;
+    succeed(Command::new("sh").args(["-c", stand_in]).arg(&nvidia).arg("cuda-checkpoint")).unwrap();
+    assert_eq!(output("-j"), ["--help a b job\n", ""]);
 }

@@ -1,5 +1,4 @@
-//! The GPU buffer on the host, under real runsc with the fake driver. runsc runs its CUDA phase
-//! only for a real GPU, so here a hook calls the drop-in in the same way.
+//! The GPU buffer on the host, under real runsc with the fake driver.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -7,57 +6,10 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use runsnap_integration::{Sandbox, Spec, Testbed, Tool, files_in, succeed};
-use serde_json::Value;
+use runsnap_integration::{Sandbox, Tool, files_in, succeed};
 
+use crate::fake_gpu::*;
 use crate::support::*;
-
-pub const TOGGLE: &str =
-    "--save-restore-exec-argv=/workload hook --log /log/calls --toggle /dev/.runsnap/cuda-checkpoint-group";
-
-pub fn gpu_spec(testbed: &Testbed, flags: &str, driver: &str) -> Spec {
-    let spec = Spec::workload(flags).annotate("dev.runsnap.gpu-hooks", "on").bind(
-        fake_driver(testbed, driver),
-        "/driver",
-        "ro",
-    );
-    with_log(testbed, spec.variable("LD_LIBRARY_PATH", "/driver").variable("FAKE_CUDA_LOG", "/log/calls")).0
-}
-
-fn start_spec<'a>(testbed: &'a Testbed, spec: &Spec) -> (Sandbox<'a>, String) {
-    let mut sandbox = testbed.start(Tool::Runsnap, spec).unwrap();
-    let expected = sandbox.confirm("check").unwrap();
-    (sandbox, expected)
-}
-
-fn start_gpu<'a>(testbed: &'a Testbed, flags: &str) -> (Sandbox<'a>, String) {
-    start_spec(testbed, &gpu_spec(testbed, flags, KNOWN_DRIVER))
-}
-
-fn own_bundle(sandbox: &Sandbox) -> PathBuf {
-    sandbox.state().unwrap()["bundle"].as_str().unwrap().into()
-}
-
-fn buffer_files(sandbox: &Sandbox) -> Vec<PathBuf> {
-    let is_buffer = |file: &PathBuf| file.extension().is_some_and(|slot| slot.to_str().unwrap().parse::<u8>().is_ok());
-    files_in(&own_bundle(sandbox).join("exchange"))
-        .into_iter()
-        .filter(|file| is_buffer(file) && !file.to_str().unwrap().contains("ing."))
-        .collect()
-}
-
-pub fn buffer_bytes(sandbox: &Sandbox) -> u64 {
-    buffer_files(sandbox).iter().flat_map(|file| file.metadata()).map(|facts| facts.blocks() * 512).sum()
-}
-
-fn places(report: &Value) -> Vec<&str> {
-    report["gpu"].as_array().unwrap().iter().map(|process| process["buffer"].as_str().unwrap()).collect()
-}
-
-fn driver_calls(testbed: &Testbed) -> Vec<String> {
-    let is_call = |line: &String| ["lock", "checkpoint", "restore", "unlock"].contains(&line.as_str());
-    lines(&testbed.path("log/calls")).into_iter().filter(is_call).collect()
-}
 
 #[test]
 fn three_generations_come_back_and_give_their_memory_back() {
@@ -143,17 +95,6 @@ fn the_buffer_stays_in_the_sandbox_when_asked_or_under_an_overlay() {
 }
 
 #[test]
-fn without_the_library_the_report_shows_the_slow_path() {
-    let testbed = testbed();
-    let mut spec = gpu_spec(&testbed, "", KNOWN_DRIVER);
-    spec.0["process"]["args"] =
-        serde_json::json!(["/usr/bin/env", "-u", "LD_PRELOAD", "/workload", "--fake-gpu", "16"]);
-    let ((sandbox, expected), snapshot) = (start_spec(&testbed, &spec), testbed.path("snapshot"));
-    assert_eq!(places(&sandbox.snapshot(&snapshot, &[TOGGLE]).unwrap()), ["driver"]);
-    restored(&testbed, &snapshot, &sandbox.bundle, &expected);
-}
-
-#[test]
 fn plain_runsc_saves_everything_even_after_an_announcer_was_killed() {
     let testbed = testbed();
     let (sandbox, expected) = start_gpu(&testbed, "--fake-gpu 32");
@@ -193,16 +134,6 @@ fn a_snapshot_brings_its_own_programs_also_into_a_created_container() {
 }
 
 #[test]
-fn an_unknown_driver_that_touches_the_buffer_itself_is_served_right() {
-    let testbed = testbed();
-    let spec = gpu_spec(&testbed, "--fake-gpu 256", "999.1.2").variable("FAKE_CUDA_DIRECT", "1");
-    let ((sandbox, expected), snapshot) = (start_spec(&testbed, &spec), testbed.path("snapshot"));
-    let report = sandbox.snapshot(&snapshot, &[TOGGLE]).unwrap();
-    assert_eq!((places(&report), number(&report["gpu"][0], "zero_bytes")), (vec!["host"], 0));
-    restored(&testbed, &snapshot, &sandbox.bundle, &expected);
-}
-
-#[test]
 fn a_kept_buffer_serves_the_next_cycle_and_is_then_freed() {
     let testbed = testbed();
     let (mut sandbox, expected) = start_gpu(&testbed, "--fake-gpu 64");
@@ -213,14 +144,6 @@ fn a_kept_buffer_serves_the_next_cycle_and_is_then_freed() {
     sandbox.snapshot(&testbed.path("second"), &["--leave-running", TOGGLE]).unwrap();
     assert_eq!((sandbox.confirm("check").unwrap(), buffer_bytes(&sandbox)), (expected.clone(), 0));
     restored(&testbed, &testbed.path("second"), &sandbox.bundle, &expected);
-}
-
-/// Suspends the fake GPU into a host buffer and leaves it so, as a paused container's is.
-fn suspended<'a>(testbed: &'a Testbed) -> (Sandbox<'a>, String) {
-    let (sandbox, expected) = start_gpu(testbed, "--fake-gpu 32");
-    sandbox.snapshot(&testbed.path("first"), &["--leave-running", &format!("{TOGGLE} --skip resume")]).unwrap();
-    assert!(buffer_bytes(&sandbox) > 0, "a mapped buffer was removed");
-    (sandbox, expected)
 }
 
 #[test]
@@ -251,9 +174,10 @@ fn a_buffer_that_the_sandbox_truncates_or_swaps_for_a_link_fails_the_checkpoint(
 
 #[test]
 fn a_damaged_buffer_never_gives_a_result() {
-    for driver in [KNOWN_DRIVER, "999.1.2"] {
+    for (driver, habit) in [(KNOWN_DRIVER, ""), (DRIVER_595, "direct"), (DRIVER_595, "no-memcpy")] {
         let testbed = testbed();
-        let (sandbox, _) = start_spec(&testbed, &gpu_spec(&testbed, "--fake-gpu 256", driver));
+        let (sandbox, _) =
+            start_spec(&testbed, &gpu_spec(&testbed, "--fake-gpu 256", driver).variable("FAKE_CUDA_HABIT", habit));
         let snapshot = testbed.path("snapshot");
         sandbox.snapshot(&snapshot, &[TOGGLE]).unwrap();
         let (pack, len) = largest_pack(&snapshot);

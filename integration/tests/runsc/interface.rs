@@ -8,7 +8,7 @@ use std::process::Command;
 use runsnap_integration::{Tool, files_in, succeed};
 use serde_json::Value;
 
-use crate::gpu_buffer::{TOGGLE, gpu_spec};
+use crate::fake_gpu::{TOGGLE, gpu_spec};
 use crate::support::*;
 
 fn on_a_terminal(mut command: Command) -> String {

@@ -130,16 +130,9 @@ fn threads_take_over_where_the_kernel_refuses_io_uring() {
     let testbed = testbed();
     let (mut original, snapshot) = (start(&testbed, "--dense 16"), testbed.path("snapshot"));
     let expected = original.confirm("check").unwrap();
-    // A filter lasts as long as its thread, and passes to that thread's children.
-    let under_filter = || {
-        use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
-        let rules = [(nix::libc::SYS_io_uring_setup, Vec::new())].into();
-        let filter =
-            SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(1), TargetArch::x86_64).unwrap();
-        seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
-    };
     let mut checkpoint = original.checkpoint_command(Tool::Runsnap, &snapshot, &["--json"]);
-    let report = std::thread::spawn(move || (under_filter(), succeed(&mut checkpoint).unwrap()).1).join().unwrap();
+    refuse_calls(&mut checkpoint, &[nix::libc::SYS_io_uring_setup], None, nix::libc::EPERM);
+    let report = succeed(&mut checkpoint).unwrap();
     assert!(report.contains(r#""engine":"threads""#), "{report}");
     restored(&testbed, &snapshot, &original.bundle, &expected);
 }

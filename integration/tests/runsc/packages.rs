@@ -2,7 +2,7 @@ use std::process::Command;
 
 use runsnap_integration::{Tool, succeed};
 
-use crate::gpu_buffer::{TOGGLE, gpu_spec};
+use crate::fake_gpu::{TOGGLE, gpu_spec};
 use crate::support::*;
 
 #[test]

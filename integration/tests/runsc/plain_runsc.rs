@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use runsnap_integration::{Spec, Testbed, Tool, files_in, succeed};
 
-use crate::gpu_buffer::{TOGGLE, gpu_spec};
+use crate::fake_gpu::{TOGGLE, gpu_spec};
 use crate::support::*;
 
 fn with_hook() -> Testbed {

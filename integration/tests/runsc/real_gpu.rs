@@ -1,9 +1,21 @@
 //! On a real card: `scripts/test --ignored`. The llm workload's generations are in the benchmark,
 //! which checks its tokens after every restore.
+//!
+//! `RUNSNAP_PYTHON` names a Python with torch, under /usr or /opt. `RUNSNAP_LIBCUDAS` lists
+//! directories with other versions of libcuda, separated by colons.
 
-use runsnap_integration::{Spec, Tool, succeed};
+use runsnap_integration::{Conversation, Spec, Tool, succeed};
+use serde_json::json;
 
+use crate::fake_gpu::{DRIVER_595, buffer_bytes, places, start_spec};
 use crate::support::*;
+
+/// The spec with the host's libcuda, and with each of the others.
+fn on_each_libcuda(spec: &Spec) -> Vec<Spec> {
+    let others = std::env::var("RUNSNAP_LIBCUDAS").unwrap_or_default();
+    let others = others.split_terminator(':').map(|directory| spec.clone().with_libcuda(directory.as_ref()));
+    [spec.clone()].into_iter().chain(others).collect()
+}
 
 fn gpu_spec(flags: &str) -> Spec {
     Spec::workload(flags).with_gpu()
@@ -131,4 +143,100 @@ fn a_killed_checkpoint_and_one_that_the_application_starts_keep_the_gpu() {
     assert_eq!(sandbox.ask("save checkpoint").unwrap(), "resume");
     let mut clone = testbed.restore(Tool::Runsnap, &own, &sandbox.bundle, &[]).unwrap();
     assert_eq!((clone.read().unwrap().as_str(), clone.confirm("check").unwrap()), ("restore", expected));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn every_libcuda_takes_the_fast_path_in_a_worker_with_its_own_preload() {
+    let mut spec = gpu_spec("");
+    spec.0["process"]["args"] = json!(["/usr/bin/env", "LD_PRELOAD=libm.so.6", "/workload", "--gpu", "1024"]);
+    for spec in on_each_libcuda(&spec) {
+        let mut testbed = testbed();
+        testbed.globals.push("--file-access-mounts=exclusive".into());
+        let (mut sandbox, expected) = start_spec(&testbed, &spec);
+        for (name, flag) in [("first", "--keep-gpu-buffer"), ("second", "--gpu-buffer=host")] {
+            let report = sandbox.snapshot(&testbed.path(name), &["--leave-running", flag]).unwrap();
+            assert_eq!((places(&report), own_fallbacks(&report)), (vec!["host"], vec![]), "{report}");
+            assert!(number(&report["gpu"][0], "zero_bytes") > 0, "{report}");
+            assert_eq!(sandbox.confirm("check").unwrap(), expected);
+        }
+        let mut restore = testbed.command(Tool::Runsnap, "restore");
+        let (mut clone, report) =
+            restored_with_report(&testbed, &mut restore, &testbed.path("second"), &sandbox.bundle);
+        assert_eq!((own_fallbacks(&report), clone.confirm("check").unwrap()), (vec![], expected), "{report}");
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn shared_memory_is_refused_for_as_long_as_it_is_shared() {
+    let python = std::env::var("RUNSNAP_PYTHON").unwrap_or("/usr/bin/python3".into());
+    let spec = Spec::new(&[&python, "/sharing.py"]).with_gpu();
+    let check = |spec: Spec| {
+        let testbed = testbed();
+        std::fs::write(testbed.path("sharing.py"), include_str!("../../sharing.py")).unwrap();
+        let (mut sandbox, expected) = start_spec(&testbed, &spec.bind(testbed.path("sharing.py"), "/sharing.py", "ro"));
+        for (way, words) in [("tensor", ["has exported", "has opened"]), ("handle", ["has exported", "has imported"])] {
+            let snapshot = testbed.path(way);
+            sandbox.confirm(&format!("share {way}")).unwrap();
+            let said = fails(&mut sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &[]), 128, &words);
+            assert!(said.contains("cannot checkpoint the GPU: ") && said.contains("process 1 (python"), "{said}");
+            assert_eq!((status(&sandbox).as_str(), &sandbox.confirm("check").unwrap()), ("running", &expected));
+            sandbox.confirm("unshare").unwrap();
+            assert_eq!(places(&sandbox.snapshot(&snapshot, &[]).unwrap()), ["host"]);
+            sandbox = restored(&testbed, &snapshot, &sandbox.bundle, &expected);
+        }
+    };
+    std::thread::scope(|scope| on_each_libcuda(&spec).into_iter().for_each(|spec| drop(scope.spawn(|| check(spec)))));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_cuda_process_from_exec_is_gone_in_the_clone_and_so_is_its_buffer() {
+    let testbed = testbed();
+    let ((sandbox, expected), snapshot) = (start_spec(&testbed, &gpu_spec("--gpu 256")), testbed.path("snapshot"));
+    let mut exec = testbed.command(Tool::Runsnap, "exec");
+    exec.args(["--env=LD_PRELOAD=", &sandbox.id, "/workload", "--gpu", "256"]);
+    let mut exec = exec.stdin(std::process::Stdio::piped()).stdout(std::process::Stdio::piped()).spawn().unwrap();
+    let mut visitor = Conversation::with(&mut exec).unwrap();
+    visitor.expect_ready().unwrap();
+    assert_eq!(places(&sandbox.snapshot(&snapshot, &[]).unwrap()), ["host", "host"]);
+    exec.wait().unwrap();
+    let mut clone = restored(&testbed, &snapshot, &sandbox.bundle, &expected);
+    eventually("both buffers are freed", || buffer_bytes(&clone) == 0);
+    assert_eq!(clone.confirm("check").unwrap(), expected);
+}
+
+/// An open device is enough for runsc to run its own CUDA phase, here on the fake.
+fn fake_in_runscs_cuda_phase(testbed: &runsnap_integration::Testbed) -> Spec {
+    let mut spec = gpu_spec("").with_libcuda(&fake_driver(testbed, DRIVER_595));
+    spec.0["process"]["args"] = json!(["/bin/sh", "-c", "exec /workload --fake-gpu 2048 3</dev/nvidiactl"]);
+    spec
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn the_guard_works_while_runsc_holds_back_segmentation_faults() {
+    let testbed = testbed();
+    let spec = fake_in_runscs_cuda_phase(&testbed).variable("FAKE_CUDA_HABIT", "direct");
+    let ((sandbox, expected), snapshot) = (start_spec(&testbed, &spec), testbed.path("snapshot"));
+    sandbox.snapshot(&snapshot, &[]).unwrap();
+    let mut restore = testbed.command(Tool::Runsnap, "restore");
+    let (mut clone, report) = restored_with_report(&testbed, &mut restore, &snapshot, &sandbox.bundle);
+    let steps = report["gpu"][0]["steps"].as_array().unwrap();
+    assert!(steps.iter().any(|step| step["name"] == "wait" && step["seconds"].as_f64() > Some(0.0)), "{report}");
+    assert_eq!(clone.confirm("check").unwrap(), expected);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_failed_gpu_restore_gives_the_drivers_words() {
+    let testbed = testbed();
+    let spec = fake_in_runscs_cuda_phase(&testbed).variable("FAKE_CUDA_FAULT", "restore:2");
+    let ((sandbox, _), snapshot) = (start_spec(&testbed, &spec), testbed.path("snapshot"));
+    sandbox.snapshot(&snapshot, &[]).unwrap();
+    for flags in [&["--detach"][..], &[]] {
+        let clone = testbed.launch_restore(Tool::Runsnap, &snapshot, &sandbox.bundle, flags).unwrap();
+        eventually("it is told", || clone.errors().contains("its GPU did not come back: Could not restore"));
+    }
 }

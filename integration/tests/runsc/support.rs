@@ -1,5 +1,6 @@
 use std::fs;
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -145,4 +146,51 @@ pub fn edit_manifest(snapshot: &Path, edit: impl FnOnce(&mut Value)) {
 
 pub fn json(command: &mut Command) -> Value {
     serde_json::from_str(&runsnap_integration::succeed(command.arg("--json")).unwrap()).unwrap()
+}
+
+/// The kinds of a report's fallbacks, each of which must have a cause and a remedy.
+pub fn fallbacks(report: &Value) -> Vec<&str> {
+    let listed = report["fallbacks"].as_array().unwrap_or_else(|| panic!("no fallbacks in {report}"));
+    assert!(listed.iter().all(|one| ["cause", "remedy"].iter().all(|field| one[field].as_str() > Some(""))));
+    listed.iter().map(|one| one["kind"].as_str().unwrap()).collect()
+}
+
+/// The same without what depends on the state of the machine.
+pub fn own_fallbacks(report: &Value) -> Vec<&str> {
+    fallbacks(report).into_iter().filter(|kind| *kind != "no_huge_pages").collect()
+}
+
+/// A detached restore that waits for its end, with its report.
+pub fn restored_with_report<'a>(
+    testbed: &'a Testbed,
+    command: &mut Command,
+    snapshot: &Path,
+    bundle: &Path,
+) -> (Sandbox<'a>, Value) {
+    command.args(["--detach", "--json", "--image-path"]).arg(snapshot);
+    let mut clone = testbed.launch_command(command, bundle).unwrap().launched().unwrap();
+    let report = serde_json::from_str(&clone.read().unwrap()).unwrap();
+    (clone, report)
+}
+
+/// Builds a C program in the testbed.
+pub fn compile(testbed: &Testbed, name: &str, source: &str, flags: &[&str]) -> PathBuf {
+    let (program, file) = (testbed.path(name), testbed.path(&format!("{name}.c")));
+    fs::write(&file, source).unwrap();
+    runsnap_integration::succeed(Command::new("gcc").arg("-o").args([&program, &file]).args(flags)).unwrap();
+    program
+}
+
+/// Makes system calls fail for the command and all that it starts: always, or if an argument has that value.
+#[allow(unsafe_code)]
+pub fn refuse_calls(command: &mut Command, calls: &[i64], argument: Option<(u8, u64)>, errno: i32) {
+    use seccompiler::*;
+    let condition = |(index, value)| SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value);
+    let rules = Vec::from_iter(argument.map(|argument| SeccompRule::new(vec![condition(argument).unwrap()]).unwrap()));
+    let rules = calls.iter().map(|call| (*call, rules.clone())).collect();
+    let filter =
+        SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(errno as u32), TargetArch::x86_64);
+    let program = BpfProgram::try_from(filter.unwrap()).unwrap();
+    // SAFETY: applying a filter makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(move || apply_filter(&program).map_err(|_| std::io::Error::last_os_error())) };
 }

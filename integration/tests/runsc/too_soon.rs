@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use runsnap_integration::{Sandbox, Spec, Testbed, Tool, succeed};
 
-use crate::gpu_buffer::{TOGGLE, gpu_spec};
+use crate::fake_gpu::{TOGGLE, gpu_spec};
 use crate::support::*;
 
 const HOOK: &str = "--save-restore-exec-argv=/workload hook --log /log/calls";

@@ -1,106 +1,179 @@
 //! The memory behind a lent buffer: a file that the host grants, or the process's own.
+//!
+//! It is real memory at the driver's address, so the driver may use it in any way. The notes on
+//! its blocks only say where looking for zeros is worthwhile, and nothing rests on them.
 
 use core::arch::asm;
-use core::sync::atomic::AtomicU8;
+use core::ops::Range;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicU8, AtomicU32};
 use core::time::Duration;
 
-use super::{channel, pool};
+use super::{channel, pool, streaming};
 use crate::channel::Word;
-use crate::control::{self, Answer, FileName, Slot};
-use crate::sys::{self, File, MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED};
-use crate::sys::{Mapping, PROT_READ_WRITE, SharedWords, number};
+use crate::control::{self, Answer, Fallback, FileName, Slot};
+use crate::sys::{self, File, MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MAP_SHARED};
+use crate::sys::{Mapping, PAGE, PROT_READ_WRITE, SharedWords, number};
 
-/// A huge page, and the unit in which zeros are noted.
+/// A huge page, and the unit in which use is noted.
 pub const BLOCK: usize = 2 << 20;
+/// A worker's share of a copy. It divides a block.
+pub const SLICE: usize = 128 << 10;
+const PRIVATE: usize = MAP_PRIVATE | MAP_ANONYMOUS;
 const POLL: Duration = Duration::from_micros(250);
 /// An announcement whose author does not answer for two seconds has lapsed.
 const POLLS_FOR_AN_ANSWER: u32 = 8000;
 
+const UNTOUCHED: u8 = 0;
+const FAULTED: u8 = 1;
+const WRITTEN: u8 = 2;
+
 pub struct NoRoom;
 
 pub struct Backing {
-    /// Aligned to a block within the reservation, since gVisor does not align file mappings.
-    pub start: usize,
-    capacity: usize,
-    reservation: Mapping,
-    /// A byte for each block, set once it may hold anything but zeros.
+    pub memory: Mapping,
+    /// A byte for each block.
     notes: Mapping,
-    /// Notes see only `memcpy`, so they are believed only with a driver that uses nothing else.
-    pub notes_are_reliable: bool,
-    /// Last, so that the buffer is unmapped before the host hears of it.
     pub host: Option<HostLink>,
 }
 
 pub struct HostLink {
     pub control: SharedWords,
     pub slot: usize,
+    pub file: File,
+    /// Slices into which the file is read, and a bit for each that is in use.
+    scratch: (Mapping, AtomicU32),
 }
 
-impl Drop for HostLink {
-    fn drop(&mut self) {
-        self.control.set(Slot::Held.word(self.slot), 0);
-    }
-}
-
-impl Backing {
-    /// None if no memory can be had.
-    pub fn obtain(len: usize, kept: Option<Self>) -> Result<Option<Self>, NoRoom> {
-        let from_host = Self::ask_host(len)?;
-        match kept {
-            Some(kept) if from_host.is_none() && kept.capacity >= len => return Ok(Some(kept)),
-            Some(unfit) => unfit.drop_in_background(),
-            None => {}
-        }
-        Ok(from_host.or_else(|| Self::map(len, None)))
-    }
-
-    fn ask_host(len: usize) -> Result<Option<Self>, NoRoom> {
+impl HostLink {
+    /// `bytes` is what the file must hold.
+    fn ask(bytes: usize) -> Result<Option<(Self, Answer)>, NoRoom> {
         let (token, slot) = (channel(Word::Token).load(SeqCst), channel(Word::Slot).load(SeqCst) as usize);
         let Some(control) = (token != 0).then(|| SharedWords::control(token)).flatten() else { return Ok(None) };
-        control.set(Slot::Wanted.word(slot), len as u64);
-        let answers = (0..POLLS_FOR_AN_ANSWER).map(|_| {
+        control.set(Slot::Wanted.word(slot), bytes as u64);
+        let mut answers = (0..POLLS_FOR_AN_ANSWER).map(|_| {
             sys::sleep(POLL);
             control.get(Slot::Answer.word(slot))
         });
-        let answer = { answers }.find(|answer| *answer != 0).unwrap_or(Answer::UseOwnMemory as u64);
+        let answer = answers.find(|answer| *answer != 0).unwrap_or(0);
         if answer == Answer::NoRoom as u64 {
             return Err(NoRoom);
         }
-        if answer != Answer::NewFile as u64 && answer != Answer::KeptFile as u64 {
-            return Ok(None);
-        }
-        let file = File::in_exchange(FileName { token, slot: Some(slot) }, sys::O_RDWR).ok();
-        let Some(mut backing) = file.and_then(|file| Self::map(len, Some(&file))) else { return Ok(None) };
-        if answer == Answer::KeptFile as u64 {
-            (0..backing.capacity / BLOCK).for_each(|block| backing.note_written(block));
-        }
-        control.set(Slot::Held.word(slot), 1);
-        backing.host = Some(HostLink { control, slot });
-        Ok(Some(backing))
+        let open = |answer| {
+            let file = File::in_exchange(FileName { token, slot: Some(slot) }, sys::O_RDWR).ok()?;
+            let scratch = Mapping::new(u32::BITS as usize * SLICE, PROT_READ_WRITE, PRIVATE, None).ok()?;
+            file.holds_at_least(bytes).then_some((Self { control, slot, file, scratch: (scratch, 0.into()) }, answer))
+        };
+        Ok([Answer::NewFile, Answer::KeptFile].into_iter().find(|granted| *granted as u64 == answer).and_then(open))
     }
 
-    fn map(len: usize, file: Option<&File>) -> Option<Self> {
-        let capacity = len.checked_next_multiple_of(BLOCK)?;
-        file.is_none_or(|file| file.holds_at_least(capacity)).then_some(())?;
-        let private = MAP_PRIVATE | MAP_ANONYMOUS;
-        let notes = Mapping::new(capacity / BLOCK, PROT_READ_WRITE, private, None).ok()?;
-        let reservation = Mapping::new(capacity.checked_add(BLOCK)?, 0, private | MAP_NORESERVE, None).ok()?;
-        let start = reservation.address.next_multiple_of(BLOCK);
-        let (flags, descriptor) = file.map_or((private, usize::MAX), |file| (MAP_SHARED, file.0));
+    pub fn ready_bytes(&self) -> u64 {
+        control::ready_bytes(self.control.get(Slot::Ready.word(self.slot)))
+    }
+
+    /// Reading a hole through the mapping would allocate it, and reading it from the file does not.
+    fn is_zero(&self, offset: usize, len: usize) -> bool {
+        let (slices, taken) = &self.scratch;
+        let claim = |bits: u32| bits.checked_add(1).map(|next| bits | next);
+        let Ok(number) = taken.fetch_update(SeqCst, SeqCst, claim).map(u32::trailing_ones) else { return false };
+        // SAFETY: the bit makes this slice ours, and no caller asks for more than a slice.
+        let bytes = unsafe { core::slice::from_raw_parts_mut((slices.address + number as usize * SLICE) as _, len) };
+        let is_zero = self.file.read_at(bytes, offset) && streaming::is_zero(bytes);
+        taken.fetch_and(!(1 << number), SeqCst);
+        is_zero
+    }
+}
+
+/// # Safety
+/// The range must be mapped, and its contents not needed.
+unsafe fn discard(range: Range<usize>) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { sys::call(number::MADVISE, [range.start, range.len(), sys::MADV_DONTNEED]) }.is_ok()
+}
+
+impl Backing {
+    /// Puts memory behind `place`, which has whole pages. Gives `place` back if none can be had.
+    pub fn obtain(place: Mapping, kept: Option<Self>) -> Result<Self, (Mapping, Option<NoRoom>)> {
+        let bytes = place.address % BLOCK + place.len;
+        let Ok(notes) = Mapping::new(bytes.div_ceil(BLOCK), PROT_READ_WRITE, PRIVATE, None) else {
+            return Err((place, None));
+        };
+        let (host, answer) = match HostLink::ask(bytes) {
+            Ok(granted) => granted.unzip(),
+            Err(NoRoom) => return Err((place, Some(NoRoom))),
+        };
+        let mut backing = Self { memory: place, notes, host };
+        if backing.host.is_some() && !backing.map(backing.range()) {
+            backing.host = None;
+        }
+        match &backing.host {
+            Some(host) => host.control.set(Slot::Held.word(host.slot), 1),
+            None if backing.map(backing.range()) => {
+                channel(Word::Fallback).store(Fallback::NoHostBuffer as u64, SeqCst);
+            }
+            None => return Err((backing.memory, None)),
+        }
+        if answer == Some(Answer::KeptFile) {
+            (0..backing.notes.len).for_each(|block| backing.note(block).store(FAULTED, Relaxed));
+        }
+        if let Some(unfit) = kept.and_then(|kept| backing.take_over(kept)) {
+            unfit.drop_in_background();
+        }
+        Ok(backing)
+    }
+
+    pub fn range(&self) -> Range<usize> {
+        self.memory.address..self.memory.address + self.memory.len
+    }
+
+    /// Where an address lies in the file. Offsets and addresses are aligned alike, or there would be no huge pages.
+    pub fn offset_of(&self, address: usize) -> usize {
+        address - self.memory.address / BLOCK * BLOCK
+    }
+
+    pub fn address_of(&self, offset: usize) -> usize {
+        self.memory.address / BLOCK * BLOCK + offset
+    }
+
+    /// Maps a part of the buffer: the file's, or new zeros.
+    pub fn map(&self, part: Range<usize>) -> bool {
+        self.map_from(part.clone(), self.offset_of(part.start))
+    }
+
+    pub fn map_from(&self, part: Range<usize>, offset: usize) -> bool {
+        assert!(self.range().start <= part.start && part.end <= self.range().end);
+        let (start, len) = (part.start, part.len());
+        let (flags, descriptor, offset) =
+            self.host.as_ref().map_or((PRIVATE, usize::MAX, 0), |host| (MAP_SHARED, host.file.0, offset));
         let node = channel(Word::Node).load(SeqCst).checked_sub(1).filter(|node| *node < 63);
-        // SAFETY: all three calls apply to a range inside our own reservation.
+        // SAFETY: all calls apply to a range inside the buffer, which is ours to back.
         unsafe {
-            sys::call(number::MMAP, [start, capacity, PROT_READ_WRITE, flags | MAP_FIXED, descriptor, 0]).ok()?;
-            let _ = sys::call(number::MADVISE, [start, capacity, sys::MADV_HUGEPAGE]);
+            if sys::call(number::MMAP, [start, len, PROT_READ_WRITE, flags | MAP_FIXED, descriptor, offset]).is_err() {
+                return false;
+            }
+            let _ = sys::call(number::MADVISE, [start, len, sys::MADV_DONTFORK]);
+            let _ = sys::call(number::MADVISE, [start, len, sys::MADV_HUGEPAGE]);
             if let Some(nodes) = node.map(|node| 1u64 << node) {
                 const PREFERRED: usize = 1;
-                let _ = sys::call(number::MBIND, [start, capacity, PREFERRED, &raw const nodes as usize, 64]);
+                let _ = sys::call(number::MBIND, [start, len, PREFERRED, &raw const nodes as usize, 64]);
             }
         }
-        reservation.keep_from_children();
-        let notes_are_reliable = channel(Word::KnownDriver).load(SeqCst) != 0;
-        Some(Self { start, capacity, reservation, notes, notes_are_reliable, host: None })
+        true
+    }
+
+    /// Moves the pages of a kept buffer, which `clear` has zeroed, into this one. Returns what is left of it.
+    fn take_over(&self, mut kept: Self) -> Option<Self> {
+        const MOVE_TO: usize = 1 | 2;
+        let (from, len) = (kept.memory.address, kept.memory.len.min(self.memory.len));
+        // SAFETY: both ranges are ours, and both hold only zeros.
+        let moved = || unsafe { sys::call(number::MREMAP, [from, len, len, MOVE_TO, self.memory.address]) }.is_ok();
+        if self.host.is_none() && moved() {
+            for block in 0..self.notes.len.min(kept.notes.len) {
+                self.note(block).store(kept.note(block).load(Relaxed).min(FAULTED), Relaxed);
+            }
+            (kept.memory.address, kept.memory.len) = (from + len, kept.memory.len - len);
+        }
+        (kept.memory.len > 0).then_some(kept)
     }
 
     fn note(&self, block: usize) -> &AtomicU8 {
@@ -109,24 +182,54 @@ impl Backing {
         unsafe { AtomicU8::from_ptr((self.notes.address + block) as *mut u8) }
     }
 
-    pub fn is_known_zero(&self, block: usize) -> bool {
-        self.notes_are_reliable && self.note(block).load(Relaxed) == 0
+    fn note_at(&self, address: usize) -> &AtomicU8 {
+        self.note(self.offset_of(address) / BLOCK)
     }
 
-    pub fn note_written(&self, block: usize) {
-        self.note(block).store(1, Relaxed);
+    fn block(&self, block: usize) -> Range<usize> {
+        self.address_of(block * BLOCK).max(self.range().start)
+            ..self.address_of((block + 1) * BLOCK).min(self.range().end)
     }
 
-    /// Takes a block's page faults now, without changing it.
-    pub fn touch(&self, block: usize, for_writing: bool) {
-        let end = (block + 1) * BLOCK;
-        let loaded =
-            |host: &HostLink| control::ready_bytes(host.control.get(Slot::Ready.word(host.slot))) >= end as u64;
-        if end > self.capacity || !(for_writing || !self.is_known_zero(block) && self.host.as_ref().is_none_or(loaded))
-        {
+    pub fn may_be_zero(&self, address: usize) -> bool {
+        self.note_at(address).load(Relaxed) != WRITTEN
+    }
+
+    pub fn note_written(&self, address: usize) {
+        self.note_at(address).store(WRITTEN, Relaxed);
+    }
+
+    /// Whether a part of one slice holds only zeros. False may also mean that it could not be read.
+    pub fn is_zero(&self, part: Range<usize>) -> bool {
+        match &self.host {
+            Some(host) => host.is_zero(self.offset_of(part.start), part.len()),
+            // SAFETY: the part is mapped, and the driver is copying it, so nobody else writes to it.
+            None => streaming::is_zero(unsafe { core::slice::from_raw_parts(part.start as *const u8, part.len()) }),
+        }
+    }
+
+    /// Has a part of one slice read as zeros without taking memory for it, if that can be done.
+    pub fn make_zero(&self, part: Range<usize>) -> bool {
+        let pages = part.start.next_multiple_of(PAGE)..part.end / PAGE * PAGE;
+        if self.host.is_some() || pages.is_empty() || self.note_at(part.start).load(Relaxed) != UNTOUCHED {
+            return self.is_zero(part);
+        }
+        // gVisor allocates even the pages that are only read.
+        // SAFETY: these pages are to be overwritten with zeros, and private ones come back as such.
+        self.is_zero(part.start..pages.start) && self.is_zero(pages.end..part.end) && unsafe { discard(pages) }
+    }
+
+    /// Takes a block's page faults now, without changing it. Addresses from `limit` on are not loaded yet.
+    pub fn touch(&self, block: usize, for_writing: bool, limit: usize) {
+        if block >= self.notes.len || self.block(block).end > limit {
             return;
         }
-        for page in (self.start + end - BLOCK..self.start + end).step_by(4096) {
+        if for_writing {
+            self.note(block).fetch_max(FAULTED, Relaxed);
+        } else if self.host.is_some() && self.note(block).load(Relaxed) != WRITTEN {
+            return;
+        }
+        for page in self.block(block).step_by(PAGE) {
             // SAFETY: the page is mapped. Adding zero atomically cannot undo a concurrent store,
             // and in assembly the compiler cannot weaken it to a load.
             unsafe {
@@ -139,29 +242,45 @@ impl Backing {
         }
     }
 
+    /// Zeroes the process's own buffer and keeps its pages. The driver may count on a new mapping's zeros.
+    pub fn clear(&self) {
+        for block in 0..self.notes.len {
+            let part = self.block(block);
+            // SAFETY: the driver has given the buffer back.
+            unsafe {
+                if self.note(block).load(Relaxed) != UNTOUCHED || !discard(part.clone()) {
+                    core::ptr::write_bytes(part.start as *mut u8, 0, part.len());
+                }
+            }
+        }
+    }
+
+    /// Unmaps the host's file, and tells the host.
+    pub fn return_to_host(self) {
+        drop(self.memory);
+        if let Some(HostLink { control, slot, file, .. }) = self.host {
+            drop(file);
+            control.set(Slot::Held.word(slot), 0);
+        }
+    }
+
     /// Freeing gigabytes takes time that the driver's caller need not wait for.
     pub fn drop_in_background(self) {
         extern "C" fn unmap(address: usize) -> usize {
-            // SAFETY: the first word of the reservation's buffer was set to its length below.
-            let len = unsafe { *(address.next_multiple_of(BLOCK) as *const usize) };
+            // SAFETY: the buffer's first word was set to its length below.
+            let len = unsafe { *(address as *const usize) };
             // In steps, so that the application's own faults get the address space in between.
-            const DONTNEED: usize = 4;
             for step in (address..address + len).step_by(32 * BLOCK) {
                 // SAFETY: the range is ours, and its contents are not needed.
-                let _ = unsafe { sys::call(number::MADVISE, [step, (32 * BLOCK).min(address + len - step), DONTNEED]) };
+                unsafe { discard(step..(step + 32 * BLOCK).min(address + len)) };
             }
             drop(Mapping { address, len });
             0
         }
         // SAFETY: the buffer is ours again, and writable.
-        unsafe { *(self.start as *mut usize) = self.reservation.len };
-        if pool::spawn(unmap, self.reservation.address) {
-            core::mem::forget(self.reservation);
+        unsafe { *(self.memory.address as *mut usize) = self.memory.len };
+        if pool::spawn(unmap, self.memory.address) {
+            self.memory.leak();
         }
-    }
-
-    /// The driver is unmapping the buffer in pieces: from now on it is the driver's alone.
-    pub fn hand_over(self) {
-        core::mem::forget(self.reservation);
     }
 }

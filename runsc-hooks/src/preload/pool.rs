@@ -9,8 +9,8 @@ use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 use core::time::Duration;
 
-use super::buffer::{self, Transfer};
-use super::{CHANNEL, channel, in_phase};
+use super::transfer::{self, Transfer};
+use super::{buffer, channel, channel_from, in_phase};
 use crate::channel::{CPU_WORDS, Phase, Word};
 use crate::sys::{self, number};
 
@@ -103,7 +103,7 @@ fn copy_one_slice() -> bool {
 
 extern "C" fn work(number: usize) -> usize {
     grow();
-    let cpus = &CHANNEL[Word::FirstCpus as usize..];
+    let cpus = channel_from(Word::FirstCpus);
     if cpus.iter().any(|word| word.load(SeqCst) != 0) {
         // SAFETY: the kernel reads the mask, which has that many words.
         let _ = unsafe { sys::call(number::SCHED_SETAFFINITY, [0, 8 * CPU_WORDS, cpus.as_ptr() as usize]) };
@@ -112,7 +112,7 @@ extern "C" fn work(number: usize) -> usize {
     let faults = number % 3 != 2;
     let mut idle = 0;
     while idle < SPINS_BEFORE_SLEEP + NAPS_BEFORE_EXIT && buffer::is_lent() {
-        if copy_one_slice() || (faults && buffer::fault_ahead()) {
+        if copy_one_slice() || (faults && transfer::fault_ahead()) {
             idle = 0;
         } else if idle < SPINS_BEFORE_SLEEP {
             idle += 1;

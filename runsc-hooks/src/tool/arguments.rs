@@ -5,6 +5,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use super::device_map::{self, Pair};
+use crate::control::RELEASE_FLAG;
 
 /// CRIU looks for `--action` in this text.
 pub const HELP: &str = "\
@@ -15,6 +16,8 @@ Operations, one of:
   --action ACTION        make one transition: lock, checkpoint, restore or unlock
   --toggle               go from running to checkpointed, or back
   --get-restore-tid      print the id of the driver's thread in the process
+  --launch-job, -j COMMAND...
+                         run a command, in a CUDA job if NVIDIA's tool is on PATH
   --help, -h             print this text
 
 Options:
@@ -34,6 +37,9 @@ pub enum Operation {
     Checkpoint,
     Restore,
     Unlock,
+    /// The command starts at this word.
+    LaunchJob(usize),
+    ReleaseDeadBuffers,
 }
 
 #[derive(Debug, PartialEq)]
@@ -49,13 +55,21 @@ pub fn parse(words: &[String]) -> Result<Arguments, String> {
     let mut parsed =
         Arguments { operation: Operation::Help, pid: 0, timeout_ms: None, device_map: Vec::new(), keep_buffer: false };
     let mut operations = Vec::new();
-    let mut words = words.iter().map(String::as_str);
+    let (count, mut words) = (words.len(), words.iter().map(String::as_str));
     while let Some(word) = words.next() {
         let (flag, attached) = word.split_once('=').map_or((word, None), |(flag, value)| (flag, Some(value)));
         let mut value = || attached.or_else(|| words.next()).ok_or_else(|| format!("{flag} needs a value"));
         let invalid = |wanted| format!("{flag} takes {wanted}");
         match flag {
             "--help" | "-h" => return Ok(parsed),
+            "--launch-job" | "-j" => {
+                if attached.is_some() || words.len() == 0 {
+                    return Err(invalid("a command, after a space"));
+                }
+                operations.push(Operation::LaunchJob(count - words.len()));
+                break;
+            }
+            RELEASE_FLAG => operations.push(Operation::ReleaseDeadBuffers),
             "--get-state" => operations.push(Operation::GetState),
             "--get-restore-tid" => operations.push(Operation::GetThread),
             "--toggle" => operations.push(Operation::Toggle),
@@ -79,6 +93,9 @@ pub fn parse(words: &[String]) -> Result<Arguments, String> {
         }
     }
     match operations[..] {
+        [operation @ (Operation::LaunchJob(_) | Operation::ReleaseDeadBuffers)] => {
+            Ok(Arguments { operation, ..parsed })
+        }
         [_] if parsed.pid == 0 => Err("--pid is required".into()),
         [operation] => Ok(Arguments { operation, ..parsed }),
         _ => Err("give exactly one operation".into()),
@@ -110,6 +127,8 @@ mod tests {
             ("--toggle --get-state -p 1", "one operation"),
             ("--action fly -p 1", "unlock"),
             ("--fly", "--fly"),
+            ("--launch-job", "a command"),
+            ("--toggle -j true", "one operation"),
         ] {
             assert!(parse_line(line).unwrap_err().contains(named), "{line}");
         }

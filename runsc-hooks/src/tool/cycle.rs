@@ -1,5 +1,6 @@
 //! Taking a set of processes through lock, checkpoint, restore and unlock, in step.
 
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::ffi::CStr;
 use core::time::Duration;
@@ -9,7 +10,7 @@ use super::device_map::Pair;
 use super::driver::{CHECKPOINTED, Call, Code, Driver, LOCKED, NO_ROOM, NOT_LOADED, RUNNING, WRONG_STATE};
 use super::host::Host;
 use super::library::Library;
-use super::{os, placement};
+use super::{os, placement, refusal};
 use crate::channel::{CPU_WORDS, Phase, Word};
 use crate::control::{Placement, Step};
 
@@ -19,10 +20,14 @@ const PATIENCE_MS: u32 = 60_000;
 /// Without the library, a copy of any size shows no progress until it ends.
 const BLIND_PATIENCE_MS: u32 = 600_000;
 
-pub struct Failure {
-    pub action: &'static str,
-    pub pid: u64,
-    pub code: Code,
+pub enum Failure {
+    Call {
+        action: &'static str,
+        pid: u64,
+        code: Code,
+    },
+    /// The driver was not asked.
+    Refused(String),
 }
 
 struct Member {
@@ -39,6 +44,8 @@ pub struct Cycle<'a> {
     pub host: Option<Host>,
     pub lock_timeout_ms: u32,
     pub keep_buffer: bool,
+    /// Whether each call is made on one process after the other.
+    pub sequential: bool,
     pub device_map: Vec<Pair>,
 }
 
@@ -65,6 +72,7 @@ impl<'a> Cycle<'a> {
             host: None,
             lock_timeout_ms: setting(c"RUNSNAP_LOCK_TIMEOUT_MS").unwrap_or(DEFAULT_LOCK_TIMEOUT_MS),
             keep_buffer: false,
+            sequential: false,
             device_map: Vec::new(),
         }
     }
@@ -93,7 +101,7 @@ impl<'a> Cycle<'a> {
 
     pub fn require(&self, state: u32, action: &'static str) -> Result<(), Failure> {
         let astray = self.members.iter().find(|member| member.state != Some(state));
-        astray.map_or(Ok(()), |member| Err(Failure { action, pid: member.pid, code: WRONG_STATE }))
+        astray.map_or(Ok(()), |member| Err(Failure::Call { action, pid: member.pid, code: WRONG_STATE }))
     }
 
     fn resolve_doubts(&mut self) {
@@ -102,7 +110,20 @@ impl<'a> Cycle<'a> {
         }
     }
 
+    fn refuse_special_memory(&self) -> Result<(), Failure> {
+        let process = |Member { pid, library, .. }: &Member| refusal::Process {
+            pid: *pid,
+            name: os::read_text(format_args!("/proc/{pid}/comm")).unwrap_or_default().trim().into(),
+            memory: library.as_ref().map(Library::special_memory),
+            driver_version: library.as_ref().map_or(0, |library| library.get(Word::DriverVersion)),
+        };
+        let unsaved = self.members.iter().filter(|member| member.state != Some(CHECKPOINTED));
+        refusal::reason(&unsaved.map(process).collect::<Vec<_>>())
+            .map_or(Ok(()), |reason| Err(Failure::Refused(reason)))
+    }
+
     pub fn lock(&mut self) -> Result<(), Failure> {
+        self.refuse_special_memory()?;
         let timeout_ms = self.lock_timeout_ms;
         let limit = (timeout_ms > 0).then(|| Duration::from_millis(timeout_ms.into()) + patience(PATIENCE_MS));
         self.step(Step::Lock, Call::Lock { timeout_ms }, (RUNNING, LOCKED), limit)
@@ -113,6 +134,8 @@ impl<'a> Cycle<'a> {
     }
 
     pub fn checkpoint(&mut self) -> Result<(), Failure> {
+        // Again, since the processes ran until they were locked.
+        self.refuse_special_memory()?;
         let locked = self.members.iter().any(|member| member.state == Some(LOCKED));
         let token = self.host.as_ref().filter(|_| locked).and_then(Host::claim_announcement);
         let cores = self.cores_per_process(LOCKED);
@@ -124,7 +147,7 @@ impl<'a> Cycle<'a> {
             library.set_from(Word::FirstCpus, &cpus);
             library.set(Word::Node, node);
             library.set(Word::Thread, thread.into());
-            library.set(Word::KnownDriver, library.known_driver.into());
+            library.set_from(Word::DriverStart, &[library.driver.start, library.driver.end]);
             library.set(Word::Token, token.filter(|_| member.slot < crate::control::MAX_PROCESSES).unwrap_or(0));
             library.set(Word::Slot, member.slot as u64);
             library.set_from(Word::Placement, &[0; Word::Progress as usize - Word::Placement as usize]);
@@ -135,16 +158,17 @@ impl<'a> Cycle<'a> {
             self.libraries_where(|member| member.pid == pid)
                 .any(|(_, library)| library.get(Word::Placement) == Placement::Refused as u64)
         };
-        outcome.map_err(|failure| if refused(failure.pid) { Failure { code: NO_ROOM, ..failure } } else { failure })
+        outcome.map_err(|failure| match failure {
+            Failure::Call { action, pid, .. } if refused(pid) => Failure::Call { action, pid, code: NO_ROOM },
+            other => other,
+        })
     }
 
     pub fn restore(&mut self) -> Result<(), Failure> {
         let cores = self.cores_per_process(CHECKPOINTED);
         for (member, library) in self.libraries(CHECKPOINTED) {
-            // Only `memcpy` can wait for the loader, so any other driver gets the whole buffer.
-            let on_host = library.get(Word::Placement) == Placement::Host as u64;
-            if on_host && library.get(Word::KnownDriver) == 0 && !Host::await_buffer(library) {
-                return Err(Failure { action: "restore", pid: member.pid, code: NOT_LOADED });
+            if library.get(Word::Placement) == Placement::Host as u64 && !Host::await_buffer(library) {
+                return Err(Failure::Call { action: "restore", pid: member.pid, code: NOT_LOADED });
             }
             self.arm(member, library, cores, Phase::Restore);
         }
@@ -173,7 +197,7 @@ impl<'a> Cycle<'a> {
 
     /// The cores that the host grants, and how many processes share them.
     fn cores_per_process(&self, state: u32) -> (Option<u64>, usize) {
-        (self.host.as_ref().and_then(Host::cores), self.libraries(state).count())
+        (self.host.as_ref().and_then(Host::cores), if self.sequential { 1 } else { self.libraries(state).count() })
     }
 
     fn arm(&self, member: &Member, library: &Library, (granted, sharers): (Option<u64>, usize), phase: Phase) {
@@ -191,7 +215,8 @@ impl<'a> Cycle<'a> {
         let pids: Vec<u64> =
             self.members.iter().filter(|member| member.state == Some(from)).map(|member| member.pid).collect();
         let progress = || self.libraries(from).map(|(_, library)| library.get(Word::Progress)).sum();
-        let outcomes = call_each(self.driver, call, &pids, limit, &progress);
+        let batches = pids.chunks(if self.sequential { 1 } else { pids.len().max(1) });
+        let outcomes: Vec<_> = batches.flat_map(|pids| call_each(self.driver, call, pids, limit, &progress)).collect();
         let action = match step {
             Step::Lock => "lock",
             Step::Checkpoint => "checkpoint",
@@ -208,7 +233,7 @@ impl<'a> Cycle<'a> {
             }
             member.state = outcome.result.map(|_| to).ok();
             first_failure =
-                first_failure.or(outcome.result.err().map(|code| Failure { action, pid: member.pid, code }));
+                first_failure.or(outcome.result.err().map(|code| Failure::Call { action, pid: member.pid, code }));
         }
         first_failure.map_or(Ok(()), Err)
     }

@@ -3,7 +3,7 @@
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
-use core::ffi::{CStr, c_char, c_int, c_void};
+use core::ffi::{CStr, c_char, c_int};
 use core::mem::transmute;
 
 use super::device_map::{self, Pair, Uuid};
@@ -11,9 +11,9 @@ use super::os;
 
 unsafe extern "C" {
     #[cfg_attr(program = "tool", link_name = "dlopen@GLIBC_2.2.5")]
-    fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
+    fn dlopen(name: *const c_char, flags: c_int) -> usize;
     #[cfg_attr(program = "tool", link_name = "dlsym@GLIBC_2.2.5")]
-    fn dlsym(library: *mut c_void, name: *const c_char) -> usize;
+    fn dlsym(library: usize, name: *const c_char) -> usize;
 }
 
 /// The driver's result. The negative ones are ours.
@@ -25,6 +25,9 @@ pub const HUNG: Code = -1;
 pub const CRASHED: Code = -2;
 pub const NO_ROOM: Code = -3;
 pub const NOT_LOADED: Code = -4;
+const NO_DEVICE_MAP: Code = -5;
+/// What `cuDriverGetVersion` gives for driver 580. Older ones ignore a device map.
+const FIRST_WITH_DEVICE_MAP: c_int = 13_000;
 
 pub const RUNNING: u32 = 0;
 pub const LOCKED: u32 = 1;
@@ -40,14 +43,14 @@ pub enum Call<'a> {
     Unlock,
 }
 
-pub struct Driver(*mut c_void);
+pub struct Driver(usize);
 
 impl Driver {
     pub fn load() -> Result<Self, &'static str> {
         const LAZY: c_int = 1;
         // SAFETY: the name is NUL-terminated, and libcuda's constructors start nothing.
         let driver = Self(unsafe { dlopen(c"libcuda.so.1".as_ptr(), LAZY) });
-        if driver.0.is_null() {
+        if driver.0 == 0 {
             Err("cannot load libcuda.so.1; put NVIDIA's driver libraries on the library path")
         } else if driver.symbol(c"cuCheckpointProcessGetState").is_none() {
             Err("this NVIDIA driver has no checkpoint calls; upgrade it to 570 or later")
@@ -90,12 +93,22 @@ impl Driver {
                 Err(NO_CUDA_STATE) => self.initialize().and_then(|()| perform(c"cuCheckpointProcessRestore", 0, 0)),
                 outcome => outcome,
             },
+            Call::Restore(wanted) if self.version()? < FIRST_WITH_DEVICE_MAP => {
+                wanted.iter().all(|[old, new]| old == new).then_some(()).ok_or(NO_DEVICE_MAP)?;
+                self.call(Call::Restore(&[]), pid)
+            }
             Call::Restore(wanted) => {
                 self.initialize()?;
                 let pairs = device_map::complete(wanted, &self.gpus()?);
                 perform(c"cuCheckpointProcessRestore", pairs.as_ptr() as u64, pairs.len() as u64)
             }
         }
+    }
+
+    fn version(&self) -> Result<c_int, Code> {
+        let mut version: c_int = 0;
+        // SAFETY: takes room for an int.
+        unsafe { self.invoke(c"cuDriverGetVersion", &raw mut version as usize, 0) }.map(|()| version)
     }
 
     fn initialize(&self) -> Result<(), Code> {
@@ -124,7 +137,14 @@ impl Driver {
         let meaning = match code {
             HUNG => return "the driver made no progress in time; with NCCL, destroy the communicators first".into(),
             CRASHED => return "the driver crashed its caller".into(),
-            NO_ROOM => return "the GPU's state does not fit under the memory limit; raise the limit".into(),
+            NO_ROOM => {
+                return "the GPU's state does not fit under the memory limit, or beside other GPU checkpoints; \
+                        raise the limit, or try again when they have ended"
+                    .into();
+            }
+            NO_DEVICE_MAP => {
+                return "this driver cannot restore onto another GPU; use the same GPU, or driver 580 or later".into();
+            }
             NOT_LOADED => return "the GPU's state could not be loaded from the snapshot; verify it".into(),
             1 => "a device map must name every GPU, and imported GPU memory cannot be restored",
             2 => "the GPU or the host has too little free memory; free some",

@@ -8,16 +8,18 @@
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use super::cycle::{Cycle, ask};
 use super::driver::{Call, Driver};
 use super::host::Host;
 use super::{describe, library, os};
-use crate::control::EXCHANGE_DIRECTORY as DIRECTORY;
+use crate::control::{EXCHANGE_DIRECTORY as DIRECTORY, PROGRAMS_DIRECTORY, SEQUENTIAL_FILE};
 use crate::sys::{self, File, O_CREAT, O_RDONLY, O_RDWR};
 
 const SAVING: &str = "saving.";
 const FAILED: &str = "failed.";
+const TIME_TO_START_WAITING: Duration = Duration::from_millis(500);
 
 fn mark(kind: &str, pid: u64) -> bool {
     File::open(format_args!("{DIRECTORY}/{kind}{pid}"), O_RDWR | O_CREAT).is_ok()
@@ -47,6 +49,13 @@ pub fn enrol(pid: u64) -> Result<(), String> {
         .ok_or_else(|| format!("cannot write to {DIRECTORY}; start the container with runsnap"))
 }
 
+/// In its turn, so that no new buffer takes the name of one that it is about to free.
+pub fn release_dead_buffers() -> Result<(), String> {
+    let _turn = take_turn()?;
+    Host::find().iter().for_each(Host::release_unmapped_buffers);
+    Ok(())
+}
+
 pub fn toggle(driver: &Driver, pid: u64) -> Result<(), String> {
     let _turn = take_turn()?;
     if unmark(FAILED, pid) {
@@ -54,27 +63,26 @@ pub fn toggle(driver: &Driver, pid: u64) -> Result<(), String> {
             "Process ID {pid} was left running, because another CUDA process could not be checkpointed"
         ));
     }
-    let numbered = |directory, prefix| -> Vec<u64> {
-        let names = os::list(format_args!("{directory}"));
-        names.iter().filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect()
-    };
-    let marked = numbered(DIRECTORY, SAVING);
+    let marks = os::list(format_args!("{DIRECTORY}"));
+    let marked: Vec<u64> = marks.iter().filter_map(|name| name.strip_prefix(SAVING)?.parse().ok()).collect();
     let saving = unmark(SAVING, pid);
     let is_candidate = |other: &u64| *other == pid || (*other != sys::pid() && library::maps_driver(*other));
-    let mut pids =
-        if saving { marked.clone() } else { numbered("/proc", "").into_iter().filter(is_candidate).collect() };
+    let mut pids = if saving { marked.clone() } else { os::process_ids().filter(is_candidate).collect() };
     pids.sort_unstable();
 
     let mut states = Vec::new();
     for other in pids {
         match ask(driver, Call::State, other) {
             Ok(state) => states.push((other, state)),
+            // A failure would kill the sandbox, and a restore itself kills what `runsc exec` had started.
+            Err(_) if other == pid && !saving && os::ends_soon(pid) => {}
             Err(code) if other == pid => return Err(super::toggle_error(driver, pid, code)),
             Err(_) => {}
         }
     }
     let mut cycle = Cycle::new(driver, states);
     cycle.host = Host::find();
+    cycle.sequential = File::open(format_args!("{PROGRAMS_DIRECTORY}/{SEQUENTIAL_FILE}"), O_RDONLY).is_ok();
     cycle.keep_buffer = cycle.host.as_ref().is_some_and(Host::wants_buffers_kept);
     let outcome = if saving {
         cycle.suspend()
@@ -87,5 +95,9 @@ pub fn toggle(driver: &Driver, pid: u64) -> Result<(), String> {
             mark(FAILED, other);
         }
     }
-    outcome.map_err(|failure| describe(driver, &failure))
+    if !saving && outcome.is_err() {
+        // runsc kills the sandbox when we exit, and tells the cause only to those who are waiting by then.
+        sys::sleep(TIME_TO_START_WAITING);
+    }
+    outcome.map_err(|failure| describe(driver, failure))
 }

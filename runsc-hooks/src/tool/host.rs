@@ -8,8 +8,9 @@ use super::device_map::{Pair, Uuid};
 use super::library::Library;
 use super::os;
 use crate::channel::Word;
-use crate::control::{self, EXCHANGE_DIRECTORY, FileName, Header, MAX_PROCESSES, Slot, Step, TOKEN_FILE};
-use crate::sys::{File, O_RDWR, O_TRUNC, SharedWords};
+use crate::control::{self, ALL_READY_BYTES, EXCHANGE_DIRECTORY, Fallback, FileName, Header, MAX_PROCESSES};
+use crate::control::{Placement, Slot, Step, TOKEN_FILE};
+use crate::sys::{self, File, O_RDWR, O_TRUNC, SharedWords};
 
 pub struct Host {
     token: u64,
@@ -50,11 +51,23 @@ impl Host {
         (0..count).map(|pair| [uuid(2 * pair), uuid(2 * pair + 1)]).collect()
     }
 
-    /// Waits until all of a library's buffer is loaded.
+    /// Returns once the driver may begin on a library's buffer. False if that will never be loaded.
     pub fn await_buffer(library: &Library) -> bool {
-        let (slot, bytes) = (library.get(Word::Slot) as usize, library.get(Word::BufferBytes));
-        let control = SharedWords::control(library.get(Word::Token)).filter(|_| slot < MAX_PROCESSES);
-        control.is_some_and(|control| control.await_ready(slot, bytes, || ()))
+        let slot = library.get(Word::Slot) as usize;
+        let Some(control) = SharedWords::control(library.get(Word::Token)).filter(|_| slot < MAX_PROCESSES) else {
+            return false;
+        };
+        if control::ready_bytes(control.get(Slot::Ready.word(slot))) == ALL_READY_BYTES {
+            return true;
+        }
+        // A system call cannot wait at the guard, and a driver that avoids `memcpy` may well use one.
+        if control.get(Header::LoadFirst.word()) == 0 && library.uses_memcpy() {
+            if library.raise_guard() {
+                return true;
+            }
+            library.set(Word::Fallback, Fallback::NoGuard as u64);
+        }
+        control.await_ready(slot, ALL_READY_BYTES, || ())
     }
 
     pub fn record(&self, slot: usize, pid: u64, step: Step, outcome: &Outcome, library: Option<&Library>) {
@@ -67,7 +80,9 @@ impl Host {
         };
         self.control.set(Slot::Pid.word(slot), pid);
         note(step, outcome.nanoseconds);
-        let Some(library) = library else { return };
+        let Some(library) = library else {
+            return self.control.set(Slot::Fallback.word(slot), Fallback::NoLibrary as u64);
+        };
         match step {
             Step::Checkpoint => {
                 note(Step::Allocate, library.get(Word::AllocateNanoseconds));
@@ -76,6 +91,14 @@ impl Host {
             Step::Restore => note(Step::Wait, library.get(Word::WaitNanoseconds)),
             _ => return,
         }
+        let fallback = if library.get(Word::Placement) == Placement::Driver as u64 {
+            Fallback::NotRecognised as u64
+        } else if !library.uses_memcpy() && library.get(Word::Fallback) != Fallback::NotRecognised as u64 {
+            Fallback::NoMemcpy as u64
+        } else {
+            library.get(Word::Fallback)
+        };
+        self.control.set(Slot::Fallback.word(slot), fallback);
         for (field, word) in [
             (Slot::Placement, Word::Placement),
             (Slot::BufferBytes, Word::BufferBytes),
@@ -88,13 +111,46 @@ impl Host {
     /// Gives the buffers' memory back from here, since a plain `runsc resume` involves no runsnap.
     pub fn finish(&self, keep: bool) {
         let granted = |slot: &usize| self.control.get(Slot::Answer.word(*slot)) != 0;
-        let released = |slot: &usize| self.control.get(Slot::Held.word(*slot)) == 0;
-        for slot in (0..MAX_PROCESSES).filter(granted).filter(released).filter(|_| !keep) {
-            // The loader must be done with the file before it shrinks.
-            if self.control.await_ready(slot, u64::from(control::ALL_READY) * control::READY_UNIT, || ()) {
-                let _ = File::in_exchange(FileName { token: self.token, slot: Some(slot) }, O_RDWR | O_TRUNC);
-            }
+        for slot in (0..MAX_PROCESSES).filter(granted).filter(|slot| !keep && !self.is_held(*slot)) {
+            self.free(slot);
         }
         self.control.set(Header::Finished.word(), 1);
+    }
+
+    fn is_held(&self, slot: usize) -> bool {
+        self.control.get(Slot::Held.word(slot)) != 0
+    }
+
+    fn file_name(&self, slot: usize) -> FileName {
+        FileName { token: self.token, slot: Some(slot) }
+    }
+
+    fn free(&self, slot: usize) {
+        // The loader must be done with the file before it shrinks.
+        if self.control.await_ready(slot, ALL_READY_BYTES, || ()) {
+            let _ = File::in_exchange(self.file_name(slot), O_RDWR | O_TRUNC);
+        }
+    }
+
+    /// Frees the buffers whose process could not say that it was done, having died. This must run
+    /// where all the container's processes can be seen, which a toggle in a nested namespace cannot.
+    pub fn release_unmapped_buffers(&self) {
+        let mut unmapped: Vec<usize> = (0..MAX_PROCESSES).filter(|slot| self.is_held(*slot)).collect();
+        let (mut has_seen_itself, own) = (false, sys::pid());
+        for pid in os::process_ids() {
+            has_seen_itself |= pid == own;
+            match os::read_text(format_args!("/proc/{pid}/maps")) {
+                Some(maps) => unmapped.retain(|slot| {
+                    let name = alloc::format!("/{}", self.file_name(*slot));
+                    !maps.split_whitespace().any(|word| word.ends_with(&name))
+                }),
+                None if os::ends_soon(pid) => {}
+                None => return,
+            }
+        }
+        for slot in unmapped.into_iter().filter(|_| has_seen_itself) {
+            self.free(slot);
+            self.control.set(Slot::Held.word(slot), 0);
+        }
     }
 }

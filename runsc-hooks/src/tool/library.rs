@@ -1,16 +1,24 @@
 //! The preload library in another process, as the drop-in sees it.
 
-use super::os;
-use crate::channel::{self, Word};
+use alloc::vec::Vec;
+use core::ops::Range;
+use core::time::Duration;
 
-/// Drivers that were run with their buffer inaccessible to everything but `memcpy`, and came
-/// through. Only with these are zeros skipped, and a buffer read while it is still loading.
-const KNOWN_DRIVERS: [&str; 1] = ["580.178.04"];
+use super::os;
+use crate::channel::{self, Guard, Special, Word};
+use crate::sys;
 
 pub struct Library {
     pid: u64,
     channel: usize,
-    pub known_driver: bool,
+    /// Where libcuda is loaded.
+    pub driver: Range<u64>,
+}
+
+/// The addresses in a line of a process's map.
+fn range_of(line: &str) -> Option<Range<u64>> {
+    let (start, end) = line.split(' ').next()?.split_once('-')?;
+    Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
 }
 
 /// Whether a process has loaded the driver at all.
@@ -21,18 +29,40 @@ pub fn maps_driver(pid: u64) -> bool {
 impl Library {
     pub fn find(pid: u64) -> Option<Self> {
         let maps = os::read_text(format_args!("/proc/{pid}/maps"))?;
-        let driver = maps.lines().find_map(|line| line.split_once("/libcuda.so.")).map(|(_, version)| version);
+        let driver = maps.lines().filter(|line| line.contains("/libcuda.so")).filter_map(range_of);
+        let driver = driver.reduce(|first, last| first.start..last.end).unwrap_or(0..0);
         let search = |line: &str| {
-            let mut fields = line.split(' ');
-            let (start, end) = fields.next()?.split_once('-')?;
-            let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
-            fields.next()?.starts_with("rw").then_some(())?;
-            let mut words = alloc::vec![0; (end - start).min(1 << 20) / 8];
-            os::read_remote(pid, start, &mut words).then_some(())?;
-            Some(start + 8 * words.iter().position(|word| *word == channel::MAGIC)?)
+            let Range { start, end } = range_of(line).filter(|_| line.contains(" rw"))?;
+            let mut words = alloc::vec![0; (end - start).min(1 << 20) as usize / 8];
+            os::read_remote(pid, start as usize, &mut words).then_some(())?;
+            Some(start as usize + 8 * words.iter().position(|word| *word == channel::MAGIC)?)
         };
         let channel = maps.lines().filter(|line| line.contains(crate::control::LIBRARY)).find_map(search)?;
-        Some(Self { pid, channel, known_driver: driver.is_some_and(|version| KNOWN_DRIVERS.contains(&version)) })
+        Some(Self { pid, channel, driver })
+    }
+
+    pub fn special_memory(&self) -> Vec<Special> {
+        let mut counts = [0; Special::ALL.len()];
+        os::read_remote(self.pid, self.channel + 8 * Word::FirstSpecial as usize, &mut counts);
+        Special::ALL.into_iter().filter(|kind| counts[*kind as usize] > 0).collect()
+    }
+
+    /// Whether more than headers went through `memcpy`. A driver may leave zeros out.
+    pub fn uses_memcpy(&self) -> bool {
+        self.get(Word::CopiedBytes) >= self.get(Word::BufferBytes) / 8
+    }
+
+    /// Whether the driver may begin on a buffer that is still being loaded.
+    pub fn raise_guard(&self) -> bool {
+        const POLLS: u32 = 20_000;
+        if self.get(Word::Guard) != Guard::Unavailable as u64 {
+            self.set(Word::Guard, Guard::Asked as u64);
+        }
+        let mut answers = (0..POLLS).map(|_| {
+            sys::sleep(Duration::from_micros(250));
+            self.get(Word::Guard)
+        });
+        answers.find(|answer| *answer != Guard::Asked as u64) == Some(Guard::Raised as u64)
     }
 
     pub fn get(&self, word: Word) -> u64 {

@@ -8,13 +8,17 @@ pub mod device_map;
 mod driver;
 mod group;
 mod host;
+mod job;
 mod library;
 #[allow(unsafe_code)]
 mod os;
 pub mod placement;
+mod refusal;
 
 use alloc::format;
 use alloc::string::String;
+use alloc::vec::Vec;
+use core::ffi::CStr;
 
 use crate::sys;
 use arguments::{Arguments, Operation};
@@ -22,8 +26,10 @@ use cycle::{Cycle, Failure, ask};
 use driver::{CHECKPOINTED, Call, Code, Driver, LOCKED, RUNNING, WRONG_STATE};
 
 /// Returns the exit status.
-pub fn main(words: &[String]) -> u8 {
-    let outcome = arguments::parse(words).map_err(|mistake| format!("{mistake}; see --help")).and_then(run);
+pub fn main(words: &[&CStr]) -> u8 {
+    let texts: Vec<String> = words.iter().map(|word| word.to_string_lossy().into()).collect();
+    let parsed = arguments::parse(&texts).map_err(|mistake| format!("{mistake}; see --help"));
+    let outcome = parsed.and_then(|arguments| run(arguments, words));
     match outcome {
         Ok(ref output) => sys::write_all(1, output.as_bytes()),
         Err(ref line) => sys::write_all(2, format!("{line}\n").as_bytes()),
@@ -31,18 +37,26 @@ pub fn main(words: &[String]) -> u8 {
     u8::from(outcome.is_err())
 }
 
-fn describe(driver: &Driver, Failure { action, pid, code }: &Failure) -> String {
-    format!("Could not {action} on process ID {pid}: {}", driver.explain(*code))
+fn describe(driver: &Driver, failure: Failure) -> String {
+    match failure {
+        Failure::Call { action, pid, code } => {
+            format!("Could not {action} on process ID {pid}: {}", driver.explain(code))
+        }
+        Failure::Refused(reason) => reason,
+    }
 }
 
 fn toggle_error(driver: &Driver, pid: u64, code: Code) -> String {
     format!("Error toggling CUDA in process ID {pid}: {}", driver.explain(code))
 }
 
-fn run(arguments: Arguments) -> Result<String, String> {
+fn run(arguments: Arguments, words: &[&CStr]) -> Result<String, String> {
     let Arguments { operation, pid, .. } = arguments;
-    if operation == Operation::Help {
-        return Ok(arguments::HELP.into());
+    match operation {
+        Operation::Help => return Ok(arguments::HELP.into()),
+        Operation::LaunchJob(first) => return Err(job::launch(&words[first..])),
+        Operation::ReleaseDeadBuffers => return group::release_dead_buffers().map(|()| String::new()),
+        _ => {}
     }
     let driver = &Driver::load()?;
     let for_runsc = os::program_path().is_some_and(|path| path.ends_with(crate::control::GROUP_TOGGLE));
@@ -88,5 +102,5 @@ fn change_state(driver: &Driver, arguments: Arguments) -> Result<(), String> {
         (Operation::Restore, _) => cycle.restore(),
         _ => cycle.unlock(),
     };
-    outcome.map_err(|failure| describe(driver, &failure))
+    outcome.map_err(|failure| describe(driver, failure))
 }

@@ -10,6 +10,9 @@ use crate::sys::{self, EINTR, File, O_RDONLY, Path, call, number};
 
 unsafe extern "C" {
     fn fork() -> c_int;
+    fn execvp(name: *const c_char, words: *const *const c_char) -> c_int;
+    safe fn __errno_location() -> *mut c_int;
+    fn strerror(errno: c_int) -> *const c_char;
     fn getenv(name: *const c_char) -> *const c_char;
     safe fn getauxval(kind: c_ulong) -> c_ulong;
 }
@@ -31,6 +34,33 @@ pub fn program_path() -> Option<String> {
     const AT_EXECFN: c_ulong = 31;
     // SAFETY: that entry is null or a string on the initial stack.
     unsafe { text_at(getauxval(AT_EXECFN) as *const c_char) }
+}
+
+/// Becomes the command, which is not empty. Returns only if that fails, with the reason.
+pub fn execute(command: &[&CStr]) -> String {
+    let words: Vec<_> = command.iter().map(|word| word.as_ptr()).chain([core::ptr::null()]).collect();
+    // SAFETY: the list and its strings are terminated, and `strerror` gives a string for any number.
+    let reason = unsafe {
+        execvp(words[0], words.as_ptr());
+        text_at(strerror(*__errno_location()))
+    };
+    alloc::format!("cannot run {:?}: {}", command[0], reason.unwrap_or_default())
+}
+
+pub fn process_ids() -> impl Iterator<Item = u64> {
+    list(format_args!("/proc")).into_iter().filter_map(|name| name.parse().ok())
+}
+
+/// Whether a process is dead, or dies within a few seconds.
+pub fn ends_soon(pid: u64) -> bool {
+    (0..500).any(|_| {
+        let status = read_text(format_args!("/proc/{pid}/status"));
+        let has_ended = status.is_none_or(|status| status.contains("State:\tZ"));
+        if !has_ended {
+            sys::sleep(core::time::Duration::from_millis(10));
+        }
+        has_ended
+    })
 }
 
 fn read_with(number: usize, path: Arguments, mut take: impl FnMut(&[u8])) -> Option<()> {

@@ -16,6 +16,7 @@ use super::plan::{self, Shape};
 use super::snapshot::{Home, Snapshot};
 use super::target::{NewFile, Target};
 use crate::disk::{IoMethod, Pool, Restrictions};
+use crate::fallback::Fallback;
 use crate::host::{Seat, own_headroom};
 use crate::store::format::stream::Stream;
 use crate::sys::{self, MIB};
@@ -79,6 +80,10 @@ impl Loader {
             Source::Disk(files) => files.engine.method(),
             Source::Elsewhere(..) => IoMethod { engine: "network".into(), direct: false },
         }
+    }
+
+    pub fn fallbacks(&self) -> Vec<Fallback> {
+        if let Source::Disk(files) = &self.pipeline.source { files.fallbacks() } else { Vec::new() }
     }
 
     /// Starts loading a range inside `stream`. `done` runs once, when the target will not be touched again.

@@ -2,12 +2,14 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Result;
 
 use super::plan::Read;
 use super::snapshot::Snapshot;
 use crate::disk::{self, Buffer, Direction, DiskFile, Done, Engine, Request, Restrictions, Transfer, TransferError};
+use crate::fallback::Fallback;
 use crate::store::format::chunk::Chunk;
 use crate::sys::cache::{Readership, cached_share};
 
@@ -17,6 +19,8 @@ pub struct Files {
     pub in_memory: bool,
     packs: Vec<Arc<DiskFile>>,
     readership: Readership,
+    /// Whether O_DIRECT was given up because the page cache is faster here.
+    prefers_cache: AtomicBool,
 }
 
 impl Files {
@@ -25,14 +29,21 @@ impl Files {
         let adopt = |(number, file): (u32, &Arc<File>)| engine.adopt(file.clone(), snapshot.pack_path(number));
         let packs: Vec<_> = (0..).zip(snapshot.pack_files()).map(adopt).collect();
         let in_memory = engine.is_inline() || is_mostly_cached(&packs);
-        let files = Self { engine, in_memory, packs, readership: Readership::join(index_file.try_clone()?) };
+        let readership = Readership::join(index_file.try_clone()?);
+        let files = Self { engine, in_memory, packs, readership, prefers_cache: AtomicBool::new(false) };
         if in_memory {
             files.go_buffered();
         }
         Ok(files)
     }
 
+    pub fn fallbacks(&self) -> Vec<Fallback> {
+        let direct = self.engine.missing_direct_io().filter(|_| !self.prefers_cache.load(Relaxed));
+        self.engine.missing_uring().into_iter().chain(direct).collect()
+    }
+
     fn go_buffered(&self) {
+        self.prefers_cache.store(true, Relaxed);
         for pack in &self.packs {
             let _ = pack.go_buffered();
         }

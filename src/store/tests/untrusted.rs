@@ -50,6 +50,22 @@ fn huge_files_are_refused_without_being_read() {
 }
 
 #[test]
+fn the_writer_publishes_nothing_that_the_reader_would_refuse() {
+    let long_text = Facts::from_iter([("text".into(), "x".repeat(1 << 20).into())]);
+    for (streams, len, facts, words) in
+        [(1, 1 << 49, Facts::new(), "too long"), (1025, 1, Facts::new(), "1024 streams"), (1, 1, long_text, "1 MiB")]
+    {
+        let (directory, file) = (scratch(), file_with(&[]));
+        let writer = Writer::create(directory.path(), Options::default()).unwrap();
+        file.set_len(len).unwrap();
+        (0..streams).for_each(|number| writer.add_file(&number.to_string(), &file, &false.into()).unwrap());
+        let error = writer.publish(facts).unwrap_err();
+        assert!(error.to_string().contains(words) && !error.is::<Damage>(), "{error}");
+        assert!(!directory.path().join(MANIFEST_FILE).exists());
+    }
+}
+
+#[test]
 fn links_and_pipes_are_never_opened() {
     let (directory, elsewhere) = (scratch(), scratch());
     write(directory.path(), Options::default(), &[("a", &noise(1, PAGE))]).unwrap();

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
 
 use super::packs::Sealed;
 use super::scan::BUFFER;
 use super::writer::Writer;
 use crate::disk::{self, Direction, IoMethod, Transfer};
-use crate::store::format::manifest::{Facts, Lineage, Manifest, Sizes};
+use crate::store::format::manifest::{self, Facts, Lineage, Manifest, Sizes};
 use crate::store::format::stream::{ChunkId, Stream};
 use crate::workers::try_each_in_parallel;
 
@@ -21,6 +21,14 @@ pub struct Totals {
     /// The new bytes that were on disk before `mark`.
     pub early_bytes: u64,
     pub io: IoMethod,
+}
+
+/// By the reader's own code, so that the two cannot disagree on a limit.
+fn check_readable(manifest: &[u8], index: &[u8]) -> Result<()> {
+    let refuse = |problem| anyhow!("no runsnap could open this snapshot, since {problem}; nothing was published");
+    ensure!(manifest.len() as u64 <= manifest::MAX_LEN, refuse("its manifest is above the limit of 1 MiB".into()));
+    let read = Manifest::decode(manifest, "".as_ref())?.read_index(index, index.len() as u64, "".as_ref());
+    read.map(drop).map_err(|damage| refuse(damage.problem))
 }
 
 impl Writer {
@@ -82,8 +90,10 @@ impl Writer {
             unread_bytes: if self.parent_verified == Some(true) { 0 } else { inherited_bytes },
         };
         let encoded = index.encode();
+        let manifest = Manifest::new(&encoded, lineage, facts).encode()?;
+        check_readable(&manifest, &encoded)?;
         self.check()?;
-        self.staging.publish(&encoded, &Manifest::new(&encoded, lineage, facts).encode()?)?;
+        self.staging.publish(&encoded, &manifest)?;
         Ok(Totals {
             sizes: Sizes::of(&index, lineage),
             written_bytes: self.written_bytes(),

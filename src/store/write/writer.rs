@@ -18,6 +18,7 @@ use super::recognition::Recognition;
 use super::scan::BUFFER;
 use super::staging::Staging;
 use crate::disk::{Directory, Engine, Pool, Restrictions};
+use crate::fallback::Fallback;
 use crate::host::{Role, Seat};
 use crate::store::format::index::is_stream_name;
 use crate::store::format::stream::Stream;
@@ -134,6 +135,10 @@ impl Writer {
 
     pub fn check(&self) -> Result<()> {
         self.outflow.check()
+    }
+
+    pub fn fallbacks(&self) -> Vec<Fallback> {
+        self.engine.missing_uring().into_iter().chain(self.engine.missing_direct_io()).collect()
     }
 
     pub fn written_bytes(&self) -> u64 {

@@ -1,7 +1,7 @@
-//! Checkpoint and restore, round after round. Each side starts its workload once and goes on
-//! from its own restores.
+//! Checkpoint and restore, round after round. Each side goes on from its own restores. With a GPU,
+//! the first checkpoint after a start has a row of its own.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::measuring::{host_memory, peak, peak_memory, seconds, warm_free_memory, written_percent};
 use crate::storage::{self, Storage};
 use crate::table::{Table, median};
-use crate::{Options, stock};
+use crate::{Options, goes_on, stock};
 
 const OWN_WORK_SAMPLES: usize = 30;
 
@@ -19,6 +19,8 @@ type Samples = Vec<(String, f64)>;
 
 struct Side<'a> {
     testbed: &'a Testbed,
+    /// Of the workload, and of its libcuda if that is not the host's.
+    name: String,
     tool: Tool,
     has_gpu: bool,
     sandbox: Sandbox<'a>,
@@ -37,48 +39,90 @@ pub fn measure(
     storages: &[Storage],
     table: &mut Table,
 ) -> Result<()> {
-    let start = |tool| -> Result<(f64, Side)> {
-        let (time, mut sandbox) = seconds(|| testbed.start(tool, spec))?;
-        let (has_gpu, expected) = (spec.0["linux"]["devices"].is_array(), sandbox.confirm("check")?);
-        Ok((time, Side { testbed, tool, has_gpu, sandbox, expected, reports: Vec::new(), timelines: None }))
-    };
-    let started = std::thread::scope(|scope| -> Result<_> {
-        let stock = scope.spawn(|| start(Tool::Runsc));
-        Ok([start(Tool::Runsnap)?, stock.join().expect("starting panicked")?])
-    })?;
-    let mut sides = started.map(|(time, side)| {
-        side.has_gpu.then(|| table.add([name, "", "start, both sides at once (s)"], side.tool, time));
-        side
-    });
-    for _ in 0..OWN_WORK_SAMPLES {
-        for side in sides.iter_mut().filter(|_| name == "llm") {
-            table.add([name, "", "its own work, before any snapshot (ms)"], side.tool, side.own_work()?);
+    let has_gpu = spec.0["linux"]["devices"].is_array();
+    let mut plans = vec![(name.to_owned(), Tool::Runsc, spec.clone()), (name.to_owned(), Tool::Runsnap, spec.clone())];
+    for directory in options.libcuda.iter().filter(|_| has_gpu) {
+        let directory = directory.canonicalize()?;
+        let name = format!("{name} {}", directory.file_name().unwrap_or_default().display());
+        plans.push((name, Tool::Runsnap, spec.clone().with_libcuda(&directory)));
+    }
+    let mut sides = Vec::new();
+    for start in (0..if has_gpu { options.starts } else { 1 }).take_while(|_| goes_on()) {
+        sides.clear();
+        sides = start_all(testbed, &plans, has_gpu, table)?;
+        for _ in 0..OWN_WORK_SAMPLES {
+            for side in sides.iter_mut().filter(|side| side.name == "llm" && start == 0) {
+                table.add([name, "", "its own work, before any snapshot (ms)"], side.tool, side.own_work()?);
+            }
+        }
+        for turn in turns(start, sides.len()).filter(|_| has_gpu) {
+            let (side, storage, image) = (&mut sides[turn], &storages[0], storages[0].path("image"));
+            let samples = side.cycle(storage, &image, &[])?;
+            side.report(storage, prefixed("first", samples), table);
+            storage::remove(&image)?;
         }
     }
     for (number, storage) in storages.iter().enumerate() {
-        for (round, tool) in options.turns().filter(|(round, _)| *round > 0 || number == 0) {
-            let side = &mut sides[usize::from(tool == Tool::Runsc)];
-            let name_in = |directory: &PathBuf| {
-                directory.join(format!("{name}-{number}-{tool:?}").to_lowercase()).display().to_string()
-            };
-            side.timelines = options.timelines.as_ref().map(name_in);
-            // Watching costs processor time, so it is done in the round that does not count.
-            let samples = match (round, tool) {
-                (0, Tool::Runsnap) => vec![(
-                    "runsnap's peak memory (MiB)".into(),
-                    peak_memory(&testbed.runsnap, || side.round(storage, options))?,
-                )],
-                (0, Tool::Runsc) => side.round(storage, options).map(|_| Vec::new())?,
-                _ => side.round(storage, options)?,
-            };
-            samples.into_iter().for_each(|(measure, sample)| table.add([name, &storage.name, &measure], tool, sample));
-            table.reports.append(&mut side.reports);
+        for round in (0..=options.rounds).filter(|round| *round > 0 || number == 0) {
+            for turn in turns(round, sides.len()) {
+                let side = &mut sides[turn];
+                let file = format!("{}-{number}-{:?}", side.name, side.tool).to_lowercase().replace(' ', "-");
+                side.timelines = options.timelines.as_ref().map(|directory| directory.join(file).display().to_string());
+                // Watching costs processor time, so it is done in the round that does not count.
+                let samples = match (round, side.tool) {
+                    (0, Tool::Runsnap) => vec![(
+                        "runsnap's peak memory (MiB)".into(),
+                        peak_memory(&testbed.runsnap, || side.round(storage, options))?,
+                    )],
+                    (0, Tool::Runsc) => side.round(storage, options).map(|_| Vec::new())?,
+                    _ => side.round(storage, options)?,
+                };
+                side.report(storage, samples, table);
+            }
         }
     }
     Ok(())
 }
 
+/// The sides take turns to go first.
+fn turns(round: u16, sides: usize) -> impl Iterator<Item = usize> {
+    (0..sides).map(move |turn| (turn + usize::from(round)) % sides).take_while(|_| goes_on())
+}
+
+fn start_all<'a>(
+    testbed: &'a Testbed,
+    plans: &[(String, Tool, Spec)],
+    has_gpu: bool,
+    table: &mut Table,
+) -> Result<Vec<Side<'a>>> {
+    let started: Vec<_> = std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            plans.iter().map(|(_, tool, spec)| scope.spawn(|| seconds(|| testbed.start(*tool, spec)))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("starting panicked")).collect::<Result<_>>()
+    })?;
+    let side = |((time, mut sandbox), (name, tool, _)): ((f64, Sandbox<'a>), &(String, Tool, Spec))| {
+        has_gpu.then(|| table.add([name, "", "start, all sides at once (s)"], *tool, time));
+        let (name, expected) = (name.clone(), sandbox.confirm("check")?);
+        Ok(Side { testbed, name, tool: *tool, has_gpu, sandbox, expected, reports: Vec::new(), timelines: None })
+    };
+    started.into_iter().zip(plans).map(side).collect()
+}
+
+/// The main measures of a cycle, as those of a variant.
+fn prefixed(prefix: &str, samples: Samples) -> Samples {
+    let is_main = |measure: &str| ["checkpoint", "restore", "written"].iter().any(|word| measure.starts_with(word));
+    let main = samples.into_iter().filter(|(measure, _)| is_main(measure));
+    main.map(|(measure, sample)| (format!("{prefix}: {measure}"), sample)).collect()
+}
+
 impl Side<'_> {
+    fn report(&mut self, storage: &Storage, samples: Samples, table: &mut Table) {
+        for (measure, sample) in samples {
+            table.add([&self.name, &storage.name, &measure], self.tool, sample);
+        }
+        table.reports.append(&mut self.reports);
+    }
+
     fn own_work(&mut self) -> Result<f64> {
         seconds(|| self.sandbox.confirm("check")).map(|(time, _)| time * 1e3)
     }
@@ -86,12 +130,7 @@ impl Side<'_> {
     fn round(&mut self, storage: &Storage, options: &Options) -> Result<Samples> {
         let (image, other) = (storage.path("image"), storage.path("other"));
         let mut samples = self.cycle(storage, &image, &[])?;
-        let mut add = |prefix: &str, more: Samples| {
-            let wanted = more.into_iter().filter(|(measure, _)| {
-                ["checkpoint", "restore", "written"].iter().any(|word| measure.starts_with(word))
-            });
-            samples.extend(wanted.map(|(measure, sample)| (format!("{prefix}: {measure}"), sample)));
-        };
+        let mut add = |prefix, more| samples.extend(prefixed(prefix, more));
         if self.tool == Tool::Runsnap && options.children {
             self.expected = self.sandbox.confirm("mutate 1")?;
             add("child", self.cycle(storage, &other, &[&format!("--parent={}", image.display())])?);
@@ -128,6 +167,7 @@ impl Side<'_> {
                 let report =
                     self.sandbox.snapshot(image, &[flags, flag_for("checkpoint").as_deref().as_slice()].concat())?;
                 samples.push(("written (% of the memory)", written_percent(&report)));
+                samples.extend(report["fallbacks"].as_array().map(|listed| ("fallbacks", listed.len() as f64)));
                 self.reports.push(report.clone());
                 Ok(["prepare", "suspend"].iter().filter_map(|phase| report["phases"][phase].as_f64()).sum())
             }

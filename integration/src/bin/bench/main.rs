@@ -100,6 +100,12 @@ pub struct Options {
     /// NVIDIA's cuda-checkpoint, for the stock side of the GPU scenarios
     #[arg(long)]
     cuda_checkpoint: Option<PathBuf>,
+    /// In gpu-dense and llm, how often the workloads are started for a first checkpoint
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    starts: u16,
+    /// In the same, also run runsnap with the libcuda.so.1 of each of these directories
+    #[arg(long, value_name = "DIR", value_delimiter = ',')]
+    libcuda: Vec<PathBuf>,
     /// A Python with torch and transformers, under /usr or /opt
     #[arg(long, default_value = "/usr/bin/python3")]
     python: String,

@@ -73,7 +73,7 @@ impl Table {
 impl fmt::Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let mut line = |[workload, storage, measure, stock, ours, ratio]: [&str; 6]| {
-            writeln!(out, "{workload:<10} {storage:<14} {measure:<58} {stock:>9} {ours:>9} {ratio:>7}")
+            writeln!(out, "{workload:<14} {storage:<14} {measure:<58} {stock:>9} {ours:>9} {ratio:>7}")
         };
         line(["workload", "storage", "measure (median)", "stock", "runsnap", "ratio"])?;
         let show = |number: Option<f64>, suffix| number.map_or(String::new(), |number| format!("{number:.3}{suffix}"));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg, result};
 use cudarc::nvrtc::Ptx;
 use nix::unistd::{ForkResult, fork, pause};
@@ -12,6 +12,10 @@ use super::memory::{PAGE, Region, checksum, fresh_seed};
 pub trait Gpu {
     /// The checksum, if it is what it was at the start.
     fn check(&self) -> Result<Option<u64>>;
+
+    fn clear_half(&mut self) -> Result<()> {
+        bail!("only the fake GPU can be cleared")
+    }
 }
 
 pub fn open(real_bytes: usize, fake_bytes: usize) -> Result<Vec<Box<dyn Gpu>>> {
@@ -99,6 +103,18 @@ impl Fake {
 
 impl Gpu for Fake {
     fn check(&self) -> Result<Option<u64>> {
+        Ok(Some(self.sum()?).filter(|sum| *sum == self.expected))
+    }
+
+    fn clear_half(&mut self) -> Result<()> {
+        // SAFETY: `fake_clear_half` has this signature.
+        (unsafe { self.library.get::<extern "C" fn()>(b"fake_clear_half") }?)();
+        self.sum().map(|sum| self.expected = sum)
+    }
+}
+
+impl Fake {
+    fn sum(&self) -> Result<u64> {
         type Show = extern "C" fn(*const u8, usize) -> u64;
         extern "C" fn sum(bytes: *const u8, len: usize) -> u64 {
             // SAFETY: the fake passes its own vector, and holds its lock meanwhile.
@@ -106,6 +122,30 @@ impl Gpu for Fake {
         }
         // SAFETY: `fake_inspect` has this signature.
         let inspect = unsafe { self.library.get::<extern "C" fn(Show) -> u64>(b"fake_inspect") }?;
-        Ok(Some(inspect(sum)).filter(|sum| *sum == self.expected))
+        Ok(inspect(sum))
     }
+}
+
+/// Makes the driver call `NAME ARGUMENT...`, found by `dlsym` or by `cuGetProcAddress`. An argument is a
+/// number, or `out` for room for the result, which is returned.
+pub fn call_driver(line: &str) -> Result<u64> {
+    type Function = unsafe extern "C" fn(u64, u64, u64, u64, u64) -> u32;
+    let [lookup, name, words @ ..] = &line.split(' ').collect::<Vec<_>>()[..] else { bail!("a call needs a name") };
+    let (mut out, mut arguments) = ([0u64; 8], [0; 5]);
+    for (argument, word) in arguments.iter_mut().zip(words) {
+        *argument = if *word == "out" { out.as_mut_ptr() as u64 } else { word.parse()? };
+    }
+    // SAFETY: the tests that send these lines give each function the arguments that it takes.
+    let code = unsafe {
+        let driver = libloading::Library::new("libcuda.so.1")?;
+        let mut function = *driver.get::<Function>(if *lookup == "dlsym" { name } else { "cuGetProcAddress_v2" })?;
+        if *lookup != "dlsym" {
+            let plain = std::ffi::CString::new(name.trim_end_matches("_v2"))?;
+            ensure!(function(plain.as_ptr() as u64, &raw mut function as u64, 13_000, 0, 0) == 0, "no {name}");
+        }
+        let [a, b, c, d, e] = arguments;
+        function(a, b, c, d, e)
+    };
+    ensure!(code == 0, "{name} gave {code}");
+    Ok(out[0])
 }

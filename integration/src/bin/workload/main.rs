@@ -7,6 +7,9 @@
 //! - `count`: how often its ticker has run
 //! - `stall`: the ticker's longest gap since the last `stall`, in seconds
 //! - `save checkpoint`, `save fscheckpoint`: starts one itself, and says how it has ended
+//! - `clear`: overwrites half of the fake GPU with zeros
+//! - `cuda dlsym|proc NAME ARGUMENT...`: makes a driver call, and gives `ok` and its result
+//! - `child COMMAND`: passes a command on to the first child
 //! - `exit N`
 
 mod churn;
@@ -143,6 +146,12 @@ impl Workload {
                 self.regions.iter_mut().for_each(|region| region.rewrite(percent));
                 verdict(self.check()?)
             }
+            ("clear", _) => {
+                self.gpus.iter_mut().try_for_each(|gpu| gpu.clear_half())?;
+                verdict(self.check()?)
+            }
+            ("cuda", call) => format!("ok {}", gpu::call_driver(call)?),
+            ("child", command) if !self.children.is_empty() => self.children[0].ask(command)?,
             ("count", _) => TICKS.load(Relaxed).to_string(),
             ("stall", _) => {
                 // Lets the ticker see the end of a gap that has only just ended.

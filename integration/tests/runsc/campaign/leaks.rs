@@ -3,7 +3,7 @@ use std::path::Path;
 
 use runsnap_integration::{Sandbox, Testbed, Tool, files_in, succeed};
 
-use crate::gpu_buffer::{TOGGLE, gpu_spec};
+use crate::fake_gpu::{TOGGLE, gpu_spec};
 use crate::support::*;
 
 fn tree(path: &Path) -> (usize, u64) {

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use runsnap_integration::{Sandbox, Spec, Testbed, Tool, files_in};
 
-use crate::gpu_buffer::{TOGGLE, buffer_bytes, gpu_spec};
+use crate::fake_gpu::{TOGGLE, buffer_bytes, gpu_spec};
 use crate::support::*;
 
 /// Returns how the fault came out.

@@ -1,9 +1,7 @@
 //! Mounted object storage as the image directory.
 
-use std::os::unix::process::CommandExt;
-
 use super::*;
-use crate::gpu_buffer::{TOGGLE, gpu_spec};
+use crate::fake_gpu::{TOGGLE, gpu_spec};
 
 #[test]
 fn rclone_mounts_take_snapshots_with_and_without_their_own_cache() {
@@ -34,30 +32,17 @@ fn rclone_mounts_take_snapshots_with_and_without_their_own_cache() {
 }
 
 #[test]
-#[allow(unsafe_code)]
 fn a_file_system_without_rename_links_or_fallocate_gets_a_whole_snapshot() {
     use nix::libc::*;
-    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 
     let testbed = testbed();
     let (sandbox, [stock, parent, child]) =
         (start(&testbed, "--dense 48"), ["stock", "parent", "child"].map(|name| testbed.path(name)));
     succeed(&mut sandbox.checkpoint_command(Tool::Runsc, &stock, &[])).unwrap();
-    let missing =
-        [SYS_rename, SYS_renameat, SYS_renameat2, SYS_link, SYS_linkat, SYS_fallocate].map(|call| (call, Vec::new()));
-    let filter = SeccompFilter::new(
-        missing.into(),
-        SeccompAction::Allow,
-        SeccompAction::Errno(ENOSYS as u32),
-        TargetArch::x86_64,
-    );
-    let filter = BpfProgram::try_from(filter.unwrap()).unwrap();
+    let missing = [SYS_rename, SYS_renameat, SYS_renameat2, SYS_link, SYS_linkat, SYS_fallocate];
     for (target, flags) in [(&parent, Vec::new()), (&child, vec!["--parent", parent.to_str().unwrap()])] {
-        let (mut import, filter) = (testbed.command(Tool::Runsnap, "import"), filter.clone());
-        // SAFETY: applying a filter makes two system calls, and neither allocates nor locks.
-        unsafe {
-            import.pre_exec(move || seccompiler::apply_filter(&filter).map_err(|_| std::io::Error::last_os_error()))
-        };
+        let mut import = testbed.command(Tool::Runsnap, "import");
+        refuse_calls(&mut import, &missing, None, ENOSYS);
         succeed(import.args([&stock, target]).args(flags)).unwrap();
     }
     assert!(!child.join("manifest.json.draft").exists());

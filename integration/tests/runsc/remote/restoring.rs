@@ -3,7 +3,7 @@ use std::fs;
 use runsnap_integration::{Sandbox, Spec, bytes_in, files_in};
 
 use super::*;
-use crate::gpu_buffer::{TOGGLE, gpu_spec};
+use crate::fake_gpu::{TOGGLE, gpu_spec};
 
 /// Pushes a snapshot of the workload to the URL `a`.
 fn pushed<'a>(cloud: &'a Cloud, spec: &Spec, flags: &[&str]) -> (Sandbox<'a>, String) {

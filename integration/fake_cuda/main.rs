@@ -1,37 +1,43 @@
 //! A stand-in for libcuda, for error paths and for CI. It is no evidence about a real GPU.
 //!
-//! It replays what driver 580 was seen to do: a thread in the target maps one populated buffer,
-//! fills it by `memcpy` in nearly ascending order, reads it back the same way and unmaps it.
+//! It replays what real drivers were seen to do: a thread in the target moves the GPU's memory
+//! into one buffer, and back. It acts as the version that its file is named for.
 //!
-//! In the target, `FAKE_CUDA_FAULT=<call>:<code or hang>` spoils a call, `FAKE_CUDA_DIRECT` also
-//! uses the buffer without `memcpy`, and `FAKE_CUDA_LOG` names a file for the order of calls.
+//! In the target, `FAKE_CUDA_FAULT=<call>:<code or hang>` spoils a call, `FAKE_CUDA_HABIT` chooses a
+//! way of using the buffer, and `FAKE_CUDA_LOG` names a file for the order of calls. While the file
+//! that `FAKE_CUDA_HOLD` names exists, a checkpoint waits between making its buffer and filling it.
+//! `FAKE_CUDA_PACE` slows each transition, and logs when it begins and ends.
 
 #![allow(unsafe_code)]
 
-use std::ffi::{c_char, c_int, c_void};
-use std::hint::black_box;
+mod buffer;
+mod sharing;
+
+use std::ffi::{c_char, c_int};
 use std::io::{Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use nix::libc;
+use buffer::Buffer;
 
-const MIB: usize = 1 << 20;
-const STAGING: usize = 2 * MIB;
-/// The real buffer's length is not a round number either.
-const TRAILER: usize = 68_752;
 const CALLS: [&str; 6] = ["state", "thread", "lock", "checkpoint", "restore", "unlock"];
 
 struct Gpu {
     state: i32,
     /// Empty while checkpointed, so that a restore can only come from the buffer.
     memory: Vec<u8>,
-    buffer: (usize, usize),
+    buffer: Option<Buffer>,
 }
 
-static GPU: Mutex<Gpu> = Mutex::new(Gpu { state: 0, memory: Vec::new(), buffer: (0, 0) });
+static GPU: Mutex<Gpu> = Mutex::new(Gpu { state: 0, memory: Vec::new(), buffer: None });
+
+/// Of the file's name, such as 580.
+fn major_version() -> u32 {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    maps.split_once("/libcuda.so.").unwrap().1.split('.').next().unwrap().parse().unwrap()
+}
 
 fn address(pid: u32) -> SocketAddr {
     SocketAddr::from_abstract_name(format!("fake-cuda-{pid}")).unwrap()
@@ -63,6 +69,14 @@ pub unsafe extern "C" fn fake_start(bytes: *const u8, len: usize) {
     });
 }
 
+/// Overwrites the first half of the contents with zeros.
+#[unsafe(no_mangle)]
+pub extern "C" fn fake_clear_half() {
+    let memory = &mut GPU.lock().unwrap().memory;
+    let half = memory.len() / 2;
+    memory[..half].fill(0);
+}
+
 /// Shows the contents once the GPU runs, as a CUDA call blocks until then.
 #[unsafe(no_mangle)]
 pub extern "C" fn fake_inspect(show: extern "C" fn(*const u8, usize) -> u64) -> u64 {
@@ -83,11 +97,18 @@ fn serve(call: &str) -> [i32; 2] {
         Some(code) => return [code.parse().unwrap(), 0],
         None => {}
     }
+    if std::env::var_os("FAKE_CUDA_PACE").is_some() && CALLS[2..].contains(&call) {
+        log("call begins");
+        std::thread::sleep(Duration::from_millis(300));
+        log("call ends");
+    }
     let mut gpu = GPU.lock().unwrap();
     gpu.state = match (call, gpu.state) {
         ("state", state) => return [0, state],
         ("thread", _) => return [0, nix::unistd::gettid().as_raw()],
         ("lock", 0) => 1,
+        ("checkpoint", 1) if sharing::has_managed_memory() => return [801, 0],
+        ("restore", 2) if sharing::has_imports() => return [999, 0],
         ("checkpoint", 1) if gpu.copy_out() => 2,
         ("checkpoint", 1) => return [2, 0],
         ("restore", 2) if gpu.copy_in() => 1,
@@ -98,53 +119,20 @@ fn serve(call: &str) -> [i32; 2] {
     [0, 0]
 }
 
-/// Ascending pieces, but for two near the end that change places.
-fn pieces(len: usize) -> Vec<(usize, usize)> {
-    let mut pieces: Vec<_> = (0..len).step_by(STAGING).map(|start| (start, STAGING.min(len - start))).collect();
-    let count = pieces.len();
-    pieces.swap(count - 2, count - 3);
-    pieces
-}
-
-fn memcpy(target: usize, source: usize, len: usize) {
-    // SAFETY: both callers pass pieces of the buffer and of the memory, which are equally long.
-    unsafe { libc::memcpy(target as *mut c_void, source as *const c_void, black_box(len)) };
-}
-
 impl Gpu {
-    /// The word that an unusual driver stores and loads by itself, in a block otherwise zero.
-    fn direct_word(&self) -> Option<*mut u64> {
-        std::env::var_os("FAKE_CUDA_DIRECT").map(|_| (self.buffer.0 + self.buffer.1 - 8) as *mut u64)
-    }
-
     fn copy_out(&mut self) -> bool {
-        let (len, flags) = (self.memory.len() + TRAILER, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_POPULATE);
-        // SAFETY: a new mapping disturbs nothing.
-        let buffer = unsafe { libc::mmap(std::ptr::null_mut(), len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
-        if buffer == libc::MAP_FAILED {
-            return false;
+        let Some(mut buffer) = Buffer::map(self.memory.len()) else { return false };
+        log("mapped");
+        while std::env::var_os("FAKE_CUDA_HOLD").is_some_and(|path| std::path::Path::new(&path).exists()) {
+            std::thread::sleep(Duration::from_millis(5));
         }
-        self.buffer = (buffer as usize, len);
-        let memory = std::mem::take(&mut self.memory);
-        // The offset keeps the pieces off the buffer's block boundaries.
-        pieces(memory.len())
-            .into_iter()
-            .for_each(|(at, len)| memcpy(self.buffer.0 + 64 + at, memory.as_ptr() as usize + at, len));
-        // SAFETY: the word is the last of the buffer.
-        self.direct_word().into_iter().for_each(|word| unsafe { word.write_volatile(0x5eed) });
+        buffer.fill(&std::mem::take(&mut self.memory));
+        self.buffer = Some(buffer);
         true
     }
 
     fn copy_in(&mut self) -> bool {
-        // SAFETY: the word is the last of the buffer.
-        if self.direct_word().is_some_and(|word| unsafe { word.read_volatile() } != 0x5eed) {
-            return false;
-        }
-        self.memory = vec![0xee; self.buffer.1 - TRAILER];
-        let memory = self.memory.as_mut_ptr() as usize;
-        pieces(self.memory.len()).into_iter().for_each(|(at, len)| memcpy(memory + at, self.buffer.0 + 64 + at, len));
-        // SAFETY: this is the mapping that `copy_out` made.
-        unsafe { libc::munmap(self.buffer.0 as *mut c_void, self.buffer.1) == 0 }
+        self.buffer.take().and_then(Buffer::drain).map(|memory| self.memory = memory).is_some()
     }
 }
 
@@ -203,6 +191,17 @@ pub extern "C" fn unlock(pid: c_int) -> c_int {
 #[unsafe(export_name = "cuInit")]
 pub extern "C" fn initialize() -> c_int {
     log("init");
+    0
+}
+
+#[unsafe(export_name = "cuDriverGetVersion")]
+pub extern "C" fn version(version: &mut c_int) -> c_int {
+    *version = match major_version() {
+        ..580 => 12_080,
+        580..590 => 13_000,
+        590..595 => 13_010,
+        _ => 13_020,
+    };
     0
 }
 

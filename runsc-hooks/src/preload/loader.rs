@@ -1,0 +1,139 @@
+//! The dynamic loader's services, for a library that itself stands in front of `dlsym`.
+
+use core::ffi::{CStr, c_char, c_int};
+use core::mem::transmute;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
+
+pub const RTLD_NEXT: usize = usize::MAX;
+
+unsafe extern "C" {
+    #[cfg_attr(program = "preload", link_name = "dladdr@GLIBC_2.2.5")]
+    fn dladdr(address: usize, info: &mut [usize; 4]) -> c_int;
+    #[cfg_attr(program = "preload", link_name = "dlopen@GLIBC_2.2.5")]
+    fn dlopen(name: *const c_char, flags: c_int) -> usize;
+    #[cfg_attr(program = "preload", link_name = "dlerror@GLIBC_2.2.5")]
+    safe fn dlerror() -> usize;
+}
+
+/// Where the library that holds `address` is loaded.
+fn base_of(address: usize) -> usize {
+    let mut info = [0; 4];
+    // SAFETY: `Dl_info` is four pointers, and the address is only compared.
+    unsafe { dladdr(address, &mut info) };
+    info[1]
+}
+
+pub fn is_in_this_library(address: usize) -> bool {
+    base_of(address) == base_of(is_in_this_library as *const () as usize)
+}
+
+/// The address of libc's `dlsym`. By name we would reach our own, and musl has no `dlvsym`, so it
+/// is read from the symbol table of a library that has one of its relatives.
+pub fn real_dlsym() -> usize {
+    static FOUND: AtomicUsize = AtomicUsize::new(0);
+    if FOUND.load(Relaxed) == 0 {
+        // Several, since the program or another preloaded library may stand in for one.
+        let relatives = [dladdr as *const (), dlerror as _, dlopen as _];
+        // SAFETY: each base is that of a loaded object.
+        let found = relatives.into_iter().find_map(|relative| unsafe { find_dlsym(base_of(relative as usize)) });
+        FOUND.store(found.expect("no libc has been loaded"), Relaxed);
+    }
+    FOUND.load(Relaxed)
+}
+
+/// # Safety
+/// `base` must be the start of a loaded ELF object with a dynamic section.
+unsafe fn find_dlsym(base: usize) -> Option<usize> {
+    const ET_DYN: u16 = 3;
+    const PROGRAM_HEADER_BYTES: usize = 56;
+    const SYMBOL_BYTES: usize = 24;
+    const PT_DYNAMIC: u32 = 2;
+    const DT_STRTAB: usize = 5;
+    const DT_SYMTAB: usize = 6;
+    const DT_STRSZ: usize = 10;
+    // SAFETY: these are the ELF format's offsets. The first two searches end at entries that exist,
+    // and the last stays between the two tables.
+    unsafe {
+        let (word, half) = (|at: usize| *(at as *const usize), |at: usize| *(at as *const u32));
+        (*((base + 16) as *const u16) == ET_DYN).then_some(())?;
+        let segment = (base + word(base + 32)..).step_by(PROGRAM_HEADER_BYTES).find(|at| half(*at) == PT_DYNAMIC)?;
+        let value = |tag| (base + word(segment + 16)..).step_by(16).find(|at| word(*at) == tag).map(|at| word(at + 8));
+        // glibc has added the base to an address there, and musl has not.
+        let table = |tag| value(tag).map(|address| if address < base { base + address } else { address });
+        let (symbols, names, names_len) = (table(DT_SYMTAB)?, table(DT_STRTAB)?, value(DT_STRSZ)?);
+        let is_dlsym = |symbol: &usize| {
+            let name = half(*symbol) as usize;
+            name + 6 <= names_len && *((names + name) as *const [u8; 6]) == *b"dlsym\0" && word(symbol + 8) != 0
+        };
+        (symbols..names).step_by(SYMBOL_BYTES).find(is_dlsym).map(|symbol| base + word(symbol + 8))
+    }
+}
+
+/// libc's `dlsym`, as seen from this library. A failure is left for the caller's `dlerror`.
+///
+/// # Safety
+/// `library` must be a handle, `RTLD_DEFAULT` or `RTLD_NEXT`.
+pub unsafe fn symbol_in(library: usize, name: &CStr) -> usize {
+    type Dlsym = unsafe extern "C" fn(usize, *const c_char) -> usize;
+    // SAFETY: that is its type. `black_box` prevents a tail call, which would change whose `RTLD_NEXT` is meant.
+    core::hint::black_box(unsafe { transmute::<usize, Dlsym>(real_dlsym())(library, name.as_ptr()) })
+}
+
+/// The definition behind ours, or 0.
+fn next_symbol(name: &CStr) -> usize {
+    // SAFETY: `RTLD_NEXT` is allowed.
+    let address = unsafe { symbol_in(RTLD_NEXT, name) };
+    if address == 0 {
+        // The application must not find our failure.
+        dlerror();
+    }
+    address
+}
+
+/// A function of libcuda, also where only a plug-in has loaded that. 0 if there is none.
+pub fn driver_symbol(name: &CStr) -> usize {
+    const LAZY_IF_LOADED: c_int = 1 | 4;
+    match next_symbol(name) {
+        // SAFETY: the name is NUL-terminated, nothing is loaded, and the handle is `dlopen`'s.
+        0 => unsafe {
+            let driver = dlopen(c"libcuda.so.1".as_ptr(), LAZY_IF_LOADED);
+            if driver == 0 { 0 } else { symbol_in(driver, name) }
+        },
+        address => address,
+    }
+}
+
+/// The definition behind one of ours, which may be an allocator's or a sanitizer's.
+pub struct Next {
+    name: &'static CStr,
+    address: AtomicUsize,
+}
+
+impl Next {
+    pub const fn new(name: &'static CStr) -> Self {
+        Self { name, address: AtomicUsize::new(0) }
+    }
+
+    /// 0 until it has been looked up. For callers that an allocator may call, where a lookup could recurse.
+    pub fn known(&self) -> usize {
+        self.address.load(Relaxed)
+    }
+
+    pub fn find(&self) -> usize {
+        if self.known() == 0 {
+            self.address.store(next_symbol(self.name), Relaxed);
+        }
+        self.known()
+    }
+}
+
+pub fn call_in_forked_children(handler: extern "C" fn()) {
+    type Register = unsafe extern "C" fn(usize, usize, extern "C" fn(), usize) -> c_int;
+    // glibc exports only the first, and musl only the second.
+    let mut names = [c"__register_atfork", c"pthread_atfork"].into_iter();
+    if let Some(register) = names.find_map(|name| Some(next_symbol(name)).filter(|address| *address != 0)) {
+        // SAFETY: both take three optional handlers, and the first a library's handle, which may be null.
+        unsafe { transmute::<usize, Register>(register)(0, 0, handler, 0) };
+    }
+}

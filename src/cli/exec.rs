@@ -1,0 +1,56 @@
+//! `exec`. A process that is given an environment of its own still gets the preload library.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+
+use anyhow::Result;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use serde_json::json;
+
+use super::Invocation;
+use crate::runsc::bundle::Bundle;
+use crate::runsc::flags::Flags;
+use crate::runsc::spec::{Spec, with_library};
+use crate::runsc::{go_json, wrapper};
+use crate::workers::block_on;
+
+pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
+    let (mut flags, rest) = Flags::parse_exec(words);
+    let sets_preload = flags.values("env").any(|entry| entry.to_str().and_then(with_library).is_some());
+    let Some(id) = rest.iter().find(|word| *word != "--") else { return invocation.pass_on() };
+    if !(sets_preload || flags.value("process").is_some()) || !Bundle::any_exists() {
+        return invocation.pass_on();
+    }
+    let runsc = invocation.runsc()?;
+    // What is wrong with the container or the arguments is for runsc to say.
+    let bundle = block_on(async { Bundle::of(&runsc.state(&id.to_string_lossy()).await?) });
+    let (Ok(Some(_)), Ok(process)) = (bundle, flags.value("process").map(process_with_library).transpose()) else {
+        return invocation.pass_on();
+    };
+    for flag in flags.0.iter_mut().filter(|flag| flag.name == "env") {
+        if let Some(entry) = flag.value.as_ref().and_then(|entry| with_library(entry.to_str()?)) {
+            flag.value = Some(entry.into());
+        }
+    }
+    if let Some(file) = &process {
+        flags = flags.with("process", format!("/proc/self/fd/{}", file.as_raw_fd()));
+    }
+    let words: Vec<_> =
+        runsc.globals.words().chain(["exec".into()]).chain(flags.words()).chain(rest.to_vec()).collect();
+    Err(wrapper::hand_over(&runsc, &words))
+}
+
+/// A nameless copy that runsc inherits, since an environment often holds secrets.
+fn process_with_library(path: &std::ffi::OsStr) -> Result<File> {
+    let bytes = std::fs::read(path)?;
+    let mut copy = File::from(memfd_create("process.json", MFdFlags::empty())?);
+    let edit = || {
+        let mut spec = Spec(go_json::parse_spec(&[b"{\"process\":", &bytes[..], b"}"].concat())?);
+        spec.preload_library().map(|()| json!(spec.0["process"]).to_string().into_bytes())
+    };
+    // The original may have been a pipe, so runsc gets even a malformed one from us.
+    copy.write_all(&edit().unwrap_or_else(|_| bytes.clone()))?;
+    Ok(copy)
+}

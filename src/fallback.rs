@@ -1,0 +1,29 @@
+//! A fast path or a protection that an operation had to do without.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fallback {
+    /// Programs may rely on these names; docs/usage.md lists them.
+    pub kind: String,
+    pub cause: String,
+    pub remedy: String,
+    /// Whether it costs a multiple of the time, and so earns a warning.
+    pub slow: bool,
+}
+
+impl Fallback {
+    pub fn new(kind: &str, cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { kind: kind.into(), cause: cause.into(), remedy: remedy.into(), slow: false }
+    }
+
+    pub fn slow(self) -> Self {
+        Self { slow: true, ..self }
+    }
+}
+
+impl std::fmt::Display for Fallback {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{}; {}", self.cause, self.remedy)
+    }
+}
