@@ -2,7 +2,8 @@
 
 It prints `ready`, then answers each line on standard input: `result` with one greedy token and
 anything else with sixteen, as `ok` and the tokens if they are those that it gave before.
-`mutate N` first draws new values for N percent of the weights.
+`mutate N` first draws new values for N percent of the weights. An argument gives the MiB of GPU
+memory to fill, with further weights that the model does not use.
 """
 
 import sys
@@ -54,6 +55,9 @@ def mutate(model: LlamaForCausalLM, percent: int) -> None:
 def main() -> None:
     model = build_model()
     cache = torch.zeros(CACHE_BYTES, dtype=torch.uint8, device="cuda")
+    spare_bytes = max(0, (int(sys.argv[1]) << 20) - torch.cuda.memory_allocated()) if sys.argv[1:] else 0
+    spare = torch.empty(spare_bytes // 8 * 4, device="cuda").normal_(std=0.02).view(torch.int64)
+    spare_sum = int(spare.sum())
     expected = decode(model, 16)
     print("ready", flush=True)
     for line in sys.stdin:
@@ -61,7 +65,7 @@ def main() -> None:
             mutate(model, int(line.split()[1]))
             expected = decode(model, len(expected))
         tokens = decode(model, 1 if line.strip() == "result" else len(expected))
-        intact = tokens == expected[: len(tokens)] and not cache.any()
+        intact = tokens == expected[: len(tokens)] and not cache.any() and int(spare.sum()) == spare_sum
         print("ok" if intact else "corrupt", *tokens, flush=True)
 
 

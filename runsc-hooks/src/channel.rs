@@ -33,7 +33,12 @@ pub enum Word {
     Placement,
     /// A `control::Fallback`, or 0.
     Fallback,
+    BufferStart,
     BufferBytes,
+    /// The memory of the blocks that the library has touched.
+    TakenBytes,
+    /// Written by the drop-in: 1 once it has seen that the buffer has no memory but that.
+    UntouchedIsZero,
     /// What the driver has put into the buffer through `memcpy`, zeros included.
     CopiedBytes,
     ZeroBytes,

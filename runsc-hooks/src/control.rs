@@ -54,6 +54,8 @@ pub enum Header {
     FirstDevicePair,
     /// Host: 1 if the driver is not to begin before its buffers are loaded whole.
     LoadFirst = Header::FirstDevicePair as isize + 4 * MAX_GPUS as isize,
+    /// Host: counts its updates of `Slot::Committed`.
+    Updates,
 }
 
 impl Header {
@@ -85,6 +87,8 @@ pub enum Slot {
     FirstStep,
     /// A `Fallback`, or 0.
     Fallback = 24,
+    /// Host: the memory that the buffer's file has.
+    Committed,
 }
 
 impl Slot {
@@ -119,8 +123,8 @@ pub enum Fallback {
     NoLibrary = 1,
     /// The driver made a buffer of its own, or a second one beside ours.
     NotRecognised,
-    /// The host did not answer in time, or its file could not be mapped.
-    NoHostBuffer,
+    /// The driver uses the buffer by itself too, so zeros are moved like other bytes.
+    NoZeroSkipping,
     /// The driver moves most of its bytes by other means than `memcpy`.
     NoMemcpy,
     /// The buffer could not be guarded, so the restore waited for all of it.
@@ -129,7 +133,7 @@ pub enum Fallback {
 
 impl Fallback {
     pub const ALL: [Self; 5] =
-        [Self::NoLibrary, Self::NotRecognised, Self::NoHostBuffer, Self::NoMemcpy, Self::NoGuard];
+        [Self::NoLibrary, Self::NotRecognised, Self::NoZeroSkipping, Self::NoMemcpy, Self::NoGuard];
 }
 
 #[derive(Clone, Copy, PartialEq, Debug)]
@@ -183,6 +187,6 @@ impl core::fmt::Display for FileName {
     }
 }
 
-const _: () = assert!(Header::LoadFirst.word() < HEADER_WORDS);
+const _: () = assert!(Header::Updates.word() < HEADER_WORDS);
 const _: () = assert!(Step::Unlock.word(0) + 2 <= Slot::Fallback.word(0));
-const _: () = assert!(Slot::Fallback.word(0) < Slot::Wanted.word(1));
+const _: () = assert!(Slot::Committed.word(0) < Slot::Wanted.word(1));

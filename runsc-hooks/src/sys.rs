@@ -43,7 +43,6 @@ pub mod number {
     pub const MPROTECT: usize = 10;
     pub const MUNMAP: usize = 11;
     pub const SIGPROCMASK: usize = 14;
-    pub const PREAD: usize = 17;
     pub const ACCESS: usize = 21;
     pub const MREMAP: usize = 25;
     pub const MADVISE: usize = 28;
@@ -62,6 +61,7 @@ pub mod number {
     pub const EXIT_GROUP: usize = 231;
     pub const TGKILL: usize = 234;
     pub const MBIND: usize = 237;
+    pub const FALLOCATE: usize = 285;
     pub const PROCESS_VM_READV: usize = 310;
     pub const PROCESS_VM_WRITEV: usize = 311;
 }
@@ -172,10 +172,9 @@ impl File {
         Self::open(format_args!("{}/{name}", control::EXCHANGE_DIRECTORY), flags)
     }
 
-    /// Whether all of `bytes` could be read.
-    pub fn read_at(&self, bytes: &mut [u8], offset: usize) -> bool {
-        // SAFETY: the kernel writes within `bytes`.
-        (unsafe { call(number::PREAD, [self.0, bytes.as_mut_ptr() as usize, bytes.len(), offset]) }) == Ok(bytes.len())
+    pub fn allocate(&self, offset: usize, len: usize) {
+        // SAFETY: takes only integers.
+        let _ = unsafe { call(number::FALLOCATE, [self.0, 0, offset, len]) };
     }
 
     pub fn holds_at_least(&self, bytes: usize) -> bool {

@@ -36,39 +36,47 @@ pub fn no_exchange(cause: &str) -> Fallback {
 
 /// `has_known_cause` says that the lack of a host buffer has been listed already.
 pub fn of_processes(processes: &[Process], has_known_cause: bool) -> Vec<Fallback> {
-    let of_process = |Process { pid, fallback, .. }: &Process| {
-        let about = |kind, cause, remedy| Fallback::new(kind, format!("CUDA process {pid} {cause}"), remedy);
-        Some(match (*fallback)? {
-            Cause::NoLibrary => about(
-                "library_not_loaded",
-                "has not loaded runsnap's library, so it takes the slow path and is not checked for shared GPU memory",
-                "have whatever starts it keep /dev/.runsnap/librunsnap-preload.so in LD_PRELOAD",
-            )
-            .slow(),
-            Cause::NotRecognised => about(
-                "buffer_not_recognised",
-                "takes the slow path, because runsnap does not recognise the buffer that its driver makes",
-                REPORT_IT,
-            )
-            .slow(),
-            Cause::NoMemcpy => {
-                about("no_memcpy", "has a driver whose copies runsnap cannot speed up or overlap", REPORT_IT).slow()
-            }
-            Cause::NoHostBuffer if has_known_cause => return None,
-            Cause::NoHostBuffer => about(
-                NO_HOST_BUFFER,
-                "has its buffer in the sandbox's memory, because it got no file from the host",
-                "checkpoint as root with --gpu-buffer=host, and let the process open one more file",
-            )
-            .slow(),
-            Cause::NoGuard => about(
-                "no_overlap",
-                "had to wait until its whole buffer was loaded",
-                "let it start one more thread, and take the snapshot again",
-            ),
-        })
+    let in_sandbox = processes.iter().filter(|process| process.buffer == "sandbox" && !has_known_cause);
+    let without_file = in_sandbox.map(|Process { pid, .. }| {
+        let cause =
+            format!("CUDA process {pid} has its buffer in the sandbox's memory, having got no file from the host");
+        let remedy = "checkpoint as root with --gpu-buffer=host, and let the process open one more file";
+        Fallback::new(NO_HOST_BUFFER, cause, remedy).slow()
+    });
+    without_file.chain(processes.iter().filter_map(in_library)).collect()
+}
+
+fn in_library(process: &Process) -> Option<Fallback> {
+    let (kind, cause, remedy, slow) = match process.fallback? {
+        Cause::NoLibrary => (
+            "library_not_loaded",
+            "has not loaded runsnap's library, so it takes the slow path and is not checked for shared GPU memory",
+            "have whatever starts it keep /dev/.runsnap/librunsnap-preload.so in LD_PRELOAD",
+            true,
+        ),
+        Cause::NotRecognised => (
+            "buffer_not_recognised",
+            "takes the slow path, because runsnap does not recognise the buffer that its driver makes",
+            REPORT_IT,
+            true,
+        ),
+        Cause::NoMemcpy => {
+            ("no_memcpy", "has a driver whose copies runsnap cannot speed up or overlap", REPORT_IT, true)
+        }
+        Cause::NoZeroSkipping => (
+            "no_zero_skipping",
+            "has a driver that uses its buffer without memcpy too, so zeros take time and memory",
+            REPORT_IT,
+            process.zero_bytes > process.buffer_bytes / 2,
+        ),
+        Cause::NoGuard => (
+            "no_overlap",
+            "had to wait until its whole buffer was loaded",
+            "let it start one more thread, and take the snapshot again",
+            false,
+        ),
     };
-    processes.iter().filter_map(of_process).collect()
+    Some(Fallback { slow, ..Fallback::new(kind, format!("CUDA process {} {cause}", process.pid), remedy) })
 }
 
 pub fn lacks_host_buffer(listed: &[Fallback]) -> bool {

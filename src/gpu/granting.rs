@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use runsc_hooks::control::{ALL_READY, Answer, FileName, MAX_PROCESSES, Slot, encode_ready};
+use runsc_hooks::control::{ALL_READY, Answer, FileName, Header, MAX_PROCESSES, Slot, encode_ready};
 
 use super::MAX_BUFFER;
 use super::control::Control;
@@ -37,7 +37,7 @@ impl Granter<'_> {
         // What the sandbox's own memory may grow to, once a buffer is to be there.
         let mut own_limit = None::<u64>;
         let mut before = self.control.read()?;
-        while !stop.wait(POLL) {
+        for update in (1..).take_while(|_| !stop.wait(POLL)) {
             let words = self.control.read()?;
             for (slot, answered) in answered.iter_mut().enumerate() {
                 // Seen twice, since one read can catch the word half written.
@@ -60,6 +60,10 @@ impl Granter<'_> {
                 self.control.set(Slot::Answer.word(slot), answer as u64)?;
             }
             reservation.set(self.unfilled_bytes() + own_limit.map_or(0, |limit| limit.saturating_sub(own_bytes())));
+            for (slot, file) in &*self.files.lock() {
+                self.control.set(Slot::Committed.word(*slot), committed_bytes(file)?)?;
+            }
+            self.control.set(Header::Updates.word(), update)?;
             before = words;
         }
         Ok(())

@@ -56,12 +56,11 @@ pub fn read(exchange: &Exchange) -> Vec<Process> {
             _ => "driver",
         };
         // The programs of an older snapshot give no cause.
-        let implied = [("driver", Fallback::NotRecognised), ("sandbox", Fallback::NoHostBuffer)];
-        let implied = implied.into_iter().find_map(|(place, cause)| (place == buffer).then_some(cause));
         let has_copied = [Step::Checkpoint, Step::Restore].iter().any(|step| words[step.word(slot)] != 0);
+        let implied = (has_copied && buffer == "driver").then_some(Fallback::NotRecognised);
         let given = Fallback::ALL.into_iter().find(|cause| *cause as u64 == words[Slot::Fallback.word(slot)]);
         Process {
-            fallback: given.or(implied.filter(|_| has_copied)),
+            fallback: given.or(implied),
             pid: words[Slot::Pid.word(slot)],
             buffer,
             buffer_bytes: words[Slot::BufferBytes.word(slot)],

@@ -21,11 +21,14 @@ fn every_drivers_buffer_is_recognised_and_its_zeros_are_skipped() {
     ] {
         let testbed = testbed();
         let spec = gpu_spec(&testbed, "--fake-gpu 256", driver).variable("FAKE_CUDA_HABIT", habit);
+        // With no worker to fault ahead, the blocks of zeros stay untouched.
+        let spec = spec.variable("RUNSNAP_COPY_WORKERS", if habit == "direct" { "0" } else { "1" });
         let (mut sandbox, expected) = start_spec(&testbed, &spec);
         for (place, listed) in [("host", &[][..]), ("sandbox", &["no_host_buffer"])] {
             let (snapshot, flag) = (testbed.path(place), format!("--gpu-buffer={place}"));
             let report = sandbox.snapshot(&snapshot, &[TOGGLE, &flag, "--leave-running"]).unwrap();
-            assert_eq!((places(&report), &*own_fallbacks(&report)), (vec![place], listed), "{driver} {habit}");
+            let listed = [listed, (habit == "direct").then_some("no_zero_skipping").as_slice()].concat();
+            assert_eq!((places(&report), own_fallbacks(&report)), (vec![place], listed), "{driver} {habit}");
             assert!(number(&report["gpu"][0], "zero_bytes") > 60 * MIB, "{report}");
             assert_eq!((sandbox.confirm("check").unwrap(), buffer_bytes(&sandbox)), (expected.clone(), 0));
             restored(&testbed, &snapshot, &sandbox.bundle, &expected);
@@ -35,12 +38,19 @@ fn every_drivers_buffer_is_recognised_and_its_zeros_are_skipped() {
 
 #[test]
 fn a_driver_may_do_what_it_likes_with_its_buffer() {
-    for (habit, listed) in [("poisons", &[][..]), ("skips-zeros", &[]), ("trims", &[]), ("no-memcpy", &["no_memcpy"])] {
+    for (habit, listed) in [
+        ("poisons", [&["no_zero_skipping"][..], &[]]),
+        ("skips-zeros", [&[], &[]]),
+        ("trims", [&[], &[]]),
+        ("no-memcpy", [&["no_memcpy"], &["no_memcpy"]]),
+    ] {
         let testbed = testbed();
         let spec = gpu_spec(&testbed, "--fake-gpu 128", "999.1.2").variable("FAKE_CUDA_HABIT", habit);
         let (mut sandbox, mut expected) = start_spec(&testbed, &spec);
         // The second cycle gets the first one's buffer, and has zeros where that had data.
-        for (name, flag) in [("first", "--keep-gpu-buffer"), ("second", "--gpu-buffer=host")] {
+        for (name, flag, listed) in
+            [("first", "--keep-gpu-buffer", listed[0]), ("second", "--gpu-buffer=host", listed[1])]
+        {
             let report = sandbox.snapshot(&testbed.path(name), &[TOGGLE, "--leave-running", flag]).unwrap();
             assert_eq!((places(&report), &*own_fallbacks(&report)), (vec!["host"], listed), "{habit}");
             assert_eq!(sandbox.confirm("check").unwrap(), expected, "{habit}");
@@ -93,4 +103,15 @@ fn an_access_to_what_is_not_loaded_waits_for_it() {
         assert_eq!(exit_code(&mut toggle), Some(0));
         assert_eq!(sandbox.confirm("check").unwrap(), expected);
     }
+}
+
+#[test]
+fn zeros_take_no_memory_on_their_way_back_either() {
+    let testbed = testbed();
+    let (mut sandbox, _) = start_spec(&testbed, &gpu_spec(&testbed, "--fake-gpu 512", DRIVER_595));
+    let expected = sandbox.confirm("clear").unwrap();
+    sandbox.snapshot(&testbed.path("first"), &["--leave-running", "--keep-gpu-buffer", TOGGLE]).unwrap();
+    assert_eq!(sandbox.confirm("check").unwrap(), expected);
+    // Half is data, and the workers had faulted up to 64 MiB ahead.
+    assert!((256 * MIB..340 * MIB).contains(&buffer_bytes(&sandbox)), "{}", buffer_bytes(&sandbox));
 }

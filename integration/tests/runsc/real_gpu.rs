@@ -10,11 +10,15 @@ use serde_json::json;
 use crate::fake_gpu::{DRIVER_595, buffer_bytes, places, start_spec};
 use crate::support::*;
 
-/// The spec with the host's libcuda, and with each of the others.
-fn on_each_libcuda(spec: &Spec) -> Vec<Spec> {
+/// Runs a test of the PyTorch workload on the host's libcuda and on each of the others, at once.
+fn on_each_libcuda(launcher: &[&str], test: impl Fn(Spec) + Sync) {
+    let (scratch, python) = (testbed(), std::env::var("RUNSNAP_PYTHON").unwrap_or("/usr/bin/python3".into()));
+    std::fs::write(scratch.path("sharing.py"), include_str!("../../sharing.py")).unwrap();
+    let spec = Spec::new(&[launcher, &[&python, "/sharing.py"]].concat()).with_gpu();
+    let spec = spec.bind(scratch.path("sharing.py"), "/sharing.py", "ro");
     let others = std::env::var("RUNSNAP_LIBCUDAS").unwrap_or_default();
     let others = others.split_terminator(':').map(|directory| spec.clone().with_libcuda(directory.as_ref()));
-    [spec.clone()].into_iter().chain(others).collect()
+    std::thread::scope(|scope| others.chain([spec.clone()]).for_each(|spec| drop(scope.spawn(|| test(spec)))));
 }
 
 fn gpu_spec(flags: &str) -> Spec {
@@ -148,9 +152,7 @@ fn a_killed_checkpoint_and_one_that_the_application_starts_keep_the_gpu() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn every_libcuda_takes_the_fast_path_in_a_worker_with_its_own_preload() {
-    let mut spec = gpu_spec("");
-    spec.0["process"]["args"] = json!(["/usr/bin/env", "LD_PRELOAD=libm.so.6", "/workload", "--gpu", "1024"]);
-    for spec in on_each_libcuda(&spec) {
+    on_each_libcuda(&["/usr/bin/env", "LD_PRELOAD=libm.so.6"], |spec| {
         let mut testbed = testbed();
         testbed.globals.push("--file-access-mounts=exclusive".into());
         let (mut sandbox, expected) = start_spec(&testbed, &spec);
@@ -164,18 +166,15 @@ fn every_libcuda_takes_the_fast_path_in_a_worker_with_its_own_preload() {
         let (mut clone, report) =
             restored_with_report(&testbed, &mut restore, &testbed.path("second"), &sandbox.bundle);
         assert_eq!((own_fallbacks(&report), clone.confirm("check").unwrap()), (vec![], expected), "{report}");
-    }
+    });
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn shared_memory_is_refused_for_as_long_as_it_is_shared() {
-    let python = std::env::var("RUNSNAP_PYTHON").unwrap_or("/usr/bin/python3".into());
-    let spec = Spec::new(&[&python, "/sharing.py"]).with_gpu();
-    let check = |spec: Spec| {
+    on_each_libcuda(&[], |spec| {
         let testbed = testbed();
-        std::fs::write(testbed.path("sharing.py"), include_str!("../../sharing.py")).unwrap();
-        let (mut sandbox, expected) = start_spec(&testbed, &spec.bind(testbed.path("sharing.py"), "/sharing.py", "ro"));
+        let (mut sandbox, expected) = start_spec(&testbed, &spec);
         for (way, words) in [("tensor", ["has exported", "has opened"]), ("handle", ["has exported", "has imported"])] {
             let snapshot = testbed.path(way);
             sandbox.confirm(&format!("share {way}")).unwrap();
@@ -186,8 +185,7 @@ fn shared_memory_is_refused_for_as_long_as_it_is_shared() {
             assert_eq!(places(&sandbox.snapshot(&snapshot, &[]).unwrap()), ["host"]);
             sandbox = restored(&testbed, &snapshot, &sandbox.bundle, &expected);
         }
-    };
-    std::thread::scope(|scope| on_each_libcuda(&spec).into_iter().for_each(|spec| drop(scope.spawn(|| check(spec)))));
+    });
 }
 
 #[test]

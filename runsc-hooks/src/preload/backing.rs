@@ -1,32 +1,32 @@
 //! The memory behind a lent buffer: a file that the host grants, or the process's own.
 //!
-//! It is real memory at the driver's address, so the driver may use it in any way. The notes on
-//! its blocks only say where looking for zeros is worthwhile, and nothing rests on them.
+//! It is real memory at the driver's address, so the driver may use it in any way. A note for each
+//! block says what we have done with it.
 
 use core::arch::asm;
 use core::ops::Range;
+use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicU8, AtomicU32};
 use core::time::Duration;
 
-use super::{channel, pool, streaming};
+use super::{channel, pool};
 use crate::channel::Word;
-use crate::control::{self, Answer, Fallback, FileName, Slot};
+use crate::control::{self, Answer, FileName, Slot};
 use crate::sys::{self, File, MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MAP_SHARED};
 use crate::sys::{Mapping, PAGE, PROT_READ_WRITE, SharedWords, number};
 
 /// A huge page, and the unit in which use is noted.
 pub const BLOCK: usize = 2 << 20;
-/// A worker's share of a copy. It divides a block.
-pub const SLICE: usize = 128 << 10;
 const PRIVATE: usize = MAP_PRIVATE | MAP_ANONYMOUS;
 const POLL: Duration = Duration::from_micros(250);
 /// An announcement whose author does not answer for two seconds has lapsed.
 const POLLS_FOR_AN_ANSWER: u32 = 8000;
 
-const UNTOUCHED: u8 = 0;
-const FAULTED: u8 = 1;
-const WRITTEN: u8 = 2;
+/// We have taken none of the block's pages.
+pub const UNTOUCHED: u8 = 0;
+/// We have taken all of them, and copied only zeros there.
+pub const FAULTED: u8 = 1;
+pub const WRITTEN: u8 = 2;
 
 pub struct NoRoom;
 
@@ -41,8 +41,6 @@ pub struct HostLink {
     pub control: SharedWords,
     pub slot: usize,
     pub file: File,
-    /// Slices into which the file is read, and a bit for each that is in use.
-    scratch: (Mapping, AtomicU32),
 }
 
 impl HostLink {
@@ -61,26 +59,13 @@ impl HostLink {
         }
         let open = |answer| {
             let file = File::in_exchange(FileName { token, slot: Some(slot) }, sys::O_RDWR).ok()?;
-            let scratch = Mapping::new(u32::BITS as usize * SLICE, PROT_READ_WRITE, PRIVATE, None).ok()?;
-            file.holds_at_least(bytes).then_some((Self { control, slot, file, scratch: (scratch, 0.into()) }, answer))
+            file.holds_at_least(bytes).then_some((Self { control, slot, file }, answer))
         };
         Ok([Answer::NewFile, Answer::KeptFile].into_iter().find(|granted| *granted as u64 == answer).and_then(open))
     }
 
     pub fn ready_bytes(&self) -> u64 {
         control::ready_bytes(self.control.get(Slot::Ready.word(self.slot)))
-    }
-
-    /// Reading a hole through the mapping would allocate it, and reading it from the file does not.
-    fn is_zero(&self, offset: usize, len: usize) -> bool {
-        let (slices, taken) = &self.scratch;
-        let claim = |bits: u32| bits.checked_add(1).map(|next| bits | next);
-        let Ok(number) = taken.fetch_update(SeqCst, SeqCst, claim).map(u32::trailing_ones) else { return false };
-        // SAFETY: the bit makes this slice ours, and no caller asks for more than a slice.
-        let bytes = unsafe { core::slice::from_raw_parts_mut((slices.address + number as usize * SLICE) as _, len) };
-        let is_zero = self.file.read_at(bytes, offset) && streaming::is_zero(bytes);
-        taken.fetch_and(!(1 << number), SeqCst);
-        is_zero
     }
 }
 
@@ -108,16 +93,19 @@ impl Backing {
         }
         match &backing.host {
             Some(host) => host.control.set(Slot::Held.word(host.slot), 1),
-            None if backing.map(backing.range()) => {
-                channel(Word::Fallback).store(Fallback::NoHostBuffer as u64, SeqCst);
-            }
+            None if backing.map(backing.range()) => {}
             None => return Err((backing.memory, None)),
         }
         if answer == Some(Answer::KeptFile) {
-            (0..backing.notes.len).for_each(|block| backing.note(block).store(FAULTED, Relaxed));
+            (0..backing.notes.len).for_each(|block| backing.note(block).store(WRITTEN, Relaxed));
         }
         if let Some(unfit) = kept.and_then(|kept| backing.take_over(kept)) {
             unfit.drop_in_background();
+        }
+        // A huge page of the file reaches beyond the buffer's ends, and small ones must count the same.
+        for block in [0, backing.notes.len - 1] {
+            backing.host.iter().for_each(|host| host.file.allocate(block * BLOCK, BLOCK));
+            backing.claim(block, FAULTED);
         }
         Ok(backing)
     }
@@ -169,7 +157,10 @@ impl Backing {
         let moved = || unsafe { sys::call(number::MREMAP, [from, len, len, MOVE_TO, self.memory.address]) }.is_ok();
         if self.host.is_none() && moved() {
             for block in 0..self.notes.len.min(kept.notes.len) {
-                self.note(block).store(kept.note(block).load(Relaxed).min(FAULTED), Relaxed);
+                if kept.noted(block) != UNTOUCHED {
+                    self.note(block).store(FAULTED, Relaxed);
+                    self.count_as_taken(block);
+                }
             }
             (kept.memory.address, kept.memory.len) = (from + len, kept.memory.len - len);
         }
@@ -182,53 +173,35 @@ impl Backing {
         unsafe { AtomicU8::from_ptr((self.notes.address + block) as *mut u8) }
     }
 
-    fn note_at(&self, address: usize) -> &AtomicU8 {
-        self.note(self.offset_of(address) / BLOCK)
+    pub fn noted(&self, block: usize) -> u8 {
+        self.note(block).load(Relaxed)
     }
 
-    fn block(&self, block: usize) -> Range<usize> {
+    pub fn blocks(&self) -> usize {
+        self.notes.len
+    }
+
+    pub fn block(&self, block: usize) -> Range<usize> {
         self.address_of(block * BLOCK).max(self.range().start)
             ..self.address_of((block + 1) * BLOCK).min(self.range().end)
     }
 
-    pub fn may_be_zero(&self, address: usize) -> bool {
-        self.note_at(address).load(Relaxed) != WRITTEN
+    fn count_as_taken(&self, block: usize) {
+        let bytes = if self.host.is_some() { BLOCK } else { self.block(block).len() };
+        channel(Word::TakenBytes).fetch_add(bytes as u64, SeqCst);
     }
 
-    pub fn note_written(&self, address: usize) {
-        self.note_at(address).store(WRITTEN, Relaxed);
-    }
-
-    /// Whether a part of one slice holds only zeros. False may also mean that it could not be read.
-    pub fn is_zero(&self, part: Range<usize>) -> bool {
-        match &self.host {
-            Some(host) => host.is_zero(self.offset_of(part.start), part.len()),
-            // SAFETY: the part is mapped, and the driver is copying it, so nobody else writes to it.
-            None => streaming::is_zero(unsafe { core::slice::from_raw_parts(part.start as *const u8, part.len()) }),
+    /// Raises a block's note. All its pages are taken at once, so that the drop-in can tell from
+    /// their total whether the driver has touched any other block.
+    pub fn claim(&self, block: usize, note: u8) {
+        if self.noted(block) < note && self.note(block).fetch_max(note, Relaxed) == UNTOUCHED {
+            self.touch(block, true);
+            self.count_as_taken(block);
         }
     }
 
-    /// Has a part of one slice read as zeros without taking memory for it, if that can be done.
-    pub fn make_zero(&self, part: Range<usize>) -> bool {
-        let pages = part.start.next_multiple_of(PAGE)..part.end / PAGE * PAGE;
-        if self.host.is_some() || pages.is_empty() || self.note_at(part.start).load(Relaxed) != UNTOUCHED {
-            return self.is_zero(part);
-        }
-        // gVisor allocates even the pages that are only read.
-        // SAFETY: these pages are to be overwritten with zeros, and private ones come back as such.
-        self.is_zero(part.start..pages.start) && self.is_zero(pages.end..part.end) && unsafe { discard(pages) }
-    }
-
-    /// Takes a block's page faults now, without changing it. Addresses from `limit` on are not loaded yet.
-    pub fn touch(&self, block: usize, for_writing: bool, limit: usize) {
-        if block >= self.notes.len || self.block(block).end > limit {
-            return;
-        }
-        if for_writing {
-            self.note(block).fetch_max(FAULTED, Relaxed);
-        } else if self.host.is_some() && self.note(block).load(Relaxed) != WRITTEN {
-            return;
-        }
+    /// Takes a block's page faults now, without changing it.
+    pub fn touch(&self, block: usize, for_writing: bool) {
         for page in self.block(block).step_by(PAGE) {
             // SAFETY: the page is mapped. Adding zero atomically cannot undo a concurrent store,
             // and in assembly the compiler cannot weaken it to a load.
@@ -248,7 +221,7 @@ impl Backing {
             let part = self.block(block);
             // SAFETY: the driver has given the buffer back.
             unsafe {
-                if self.note(block).load(Relaxed) != UNTOUCHED || !discard(part.clone()) {
+                if self.noted(block) != UNTOUCHED || !discard(part.clone()) {
                     core::ptr::write_bytes(part.start as *mut u8, 0, part.len());
                 }
             }

@@ -125,6 +125,7 @@ pub fn provide(at: Option<usize>, len: usize) -> Option<Result<usize, Errno>> {
     // SAFETY: just withdrawn.
     unsafe { deposit(backing) };
     transfer::begin();
+    channel(Word::BufferStart).store(range.start as u64, SeqCst);
     START.store(range.start, SeqCst);
     LEN.store(range.len(), SeqCst);
     if on_host {

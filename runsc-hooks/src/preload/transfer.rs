@@ -1,15 +1,26 @@
 //! The driver's copies into the buffer and out of it, and the page faults that run ahead of them.
+//!
+//! Zeros are not stored in a block that is still untouched, nor read from one. That would be wrong
+//! if the driver had stored something there by itself, and looking takes the very memory that we
+//! mean to save. So before skipping we look at a sample, and stop at the first surprise. And such
+//! blocks are taken for zeros at the restore only if the drop-in has found that they have no pages.
 
+use core::slice::from_raw_parts;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use super::backing::{BLOCK, Backing, SLICE};
+use super::backing::{BLOCK, Backing, FAULTED, UNTOUCHED, WRITTEN};
 use super::streaming::{self, Width};
 use super::{buffer, channel, guard, in_phase, pool};
 use crate::channel::{Phase, Word};
-use crate::control::Slot;
+use crate::control::{Fallback, Slot};
 use crate::sys;
 
+/// A worker's share of a copy. It divides a block.
+const SLICE: usize = 128 << 10;
+/// The sample: the first slices of zeros, and then one block in so many.
+const FIRST_SAMPLES: usize = 4 * BLOCK / SLICE;
+const SAMPLE_INTERVAL: usize = 128;
 /// How many blocks are faulted ahead of the driver; also the most that a run of zeros can waste.
 const LOOKAHEAD: usize = 32;
 
@@ -17,9 +28,13 @@ const LOOKAHEAD: usize = 32;
 static FAULT_LIMIT: AtomicUsize = AtomicUsize::new(0);
 static NEXT_FAULT: AtomicUsize = AtomicUsize::new(0);
 static RESTORING: AtomicBool = AtomicBool::new(false);
+static SAMPLED: AtomicUsize = AtomicUsize::new(0);
+static SKIPS_ZEROS: AtomicBool = AtomicBool::new(true);
 
 /// For each new buffer.
 pub fn begin() {
+    SAMPLED.store(0, SeqCst);
+    SKIPS_ZEROS.store(true, SeqCst);
     RESTORING.store(false, SeqCst);
     NEXT_FAULT.store(0, SeqCst);
     FAULT_LIMIT.store(LOOKAHEAD, SeqCst);
@@ -46,26 +61,50 @@ impl Transfer<'_> {
         let aligned = (self.inside / SLICE + slice) * SLICE;
         let part = aligned.max(self.inside)..(aligned + SLICE).min(self.inside + self.len);
         let (inside, outside, len) = (part.start, self.outside + (part.start - self.inside), part.len());
-        let may_be_zero = self.backing.may_be_zero(inside);
+        let block = self.backing.offset_of(inside) / BLOCK;
         // SAFETY: the slice lies in the buffer, and in the caller's range.
         unsafe {
-            if !self.filling {
-                if may_be_zero && self.backing.host.is_some() && self.backing.is_zero(part) {
-                    core::ptr::write_bytes(outside as *mut u8, 0, len);
-                } else {
-                    streaming::copy(Width::widest(), outside, inside, len);
-                }
-            } else if may_be_zero
-                && streaming::is_zero(core::slice::from_raw_parts(outside as *const u8, len))
-                && self.backing.make_zero(part)
-            {
+            if !self.filling && is_known_zero(self.backing, block) {
+                core::ptr::write_bytes(outside as *mut u8, 0, len);
+            } else if !self.filling {
+                streaming::copy(Width::widest(), outside, inside, len);
+            } else if self.can_skip(block, inside, from_raw_parts(outside as *const u8, len)) {
                 self.skipped.fetch_add(len, Relaxed);
             } else {
-                self.backing.note_written(inside);
+                self.backing.claim(block, WRITTEN);
                 streaming::copy(Width::widest(), inside, outside, len);
             }
         }
     }
+
+    /// Whether `source` is zeros, and so is its place in the buffer.
+    ///
+    /// # Safety
+    /// That place must lie in that block.
+    unsafe fn can_skip(&self, block: usize, place: usize, source: &[u8]) -> bool {
+        if self.backing.noted(block) == WRITTEN || !SKIPS_ZEROS.load(Relaxed) || !streaming::is_zero(source) {
+            return false;
+        }
+        // A small copy is the driver's bookkeeping, which is the likeliest to replace something.
+        let is_sample =
+            self.len < SLICE || block.is_multiple_of(SAMPLE_INTERVAL) || SAMPLED.load(Relaxed) < FIRST_SAMPLES;
+        if self.backing.noted(block) == UNTOUCHED && !is_sample {
+            return true;
+        }
+        self.backing.claim(block, FAULTED);
+        SAMPLED.fetch_add(1, Relaxed);
+        // SAFETY: the caller's promise, and the driver is copying there, so nobody else writes to it.
+        let is_zero = streaming::is_zero(unsafe { from_raw_parts(place as *const u8, source.len()) });
+        if !is_zero {
+            SKIPS_ZEROS.store(false, Relaxed);
+            channel(Word::Fallback).store(Fallback::NoZeroSkipping as u64, Relaxed);
+        }
+        is_zero
+    }
+}
+
+fn is_known_zero(backing: &Backing, block: usize) -> bool {
+    backing.noted(block) == UNTOUCHED && channel(Word::UntouchedIsZero).load(Relaxed) != 0
 }
 
 /// Performs a `memcpy` that reaches the buffer. False leaves it to the ordinary one.
@@ -115,6 +154,15 @@ fn look_ahead_from(block: usize, filling: bool) {
 pub fn fault_ahead() -> bool {
     let claim = |next: usize| (next < FAULT_LIMIT.load(SeqCst)).then_some(next + 1);
     let Ok(block) = NEXT_FAULT.fetch_update(SeqCst, SeqCst, claim) else { return false };
-    buffer::with_backing(|backing| backing.touch(block, !RESTORING.load(SeqCst), guard::loaded_until(backing)));
+    buffer::with_backing(|backing| {
+        if block >= backing.blocks() || backing.block(block).end > guard::loaded_until(backing) {
+            return;
+        }
+        if !RESTORING.load(SeqCst) {
+            backing.claim(block, FAULTED);
+        } else if !is_known_zero(backing, block) {
+            backing.touch(block, false);
+        }
+    });
     true
 }

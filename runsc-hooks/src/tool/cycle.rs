@@ -167,7 +167,7 @@ impl<'a> Cycle<'a> {
     pub fn restore(&mut self) -> Result<(), Failure> {
         let cores = self.cores_per_process(CHECKPOINTED);
         for (member, library) in self.libraries(CHECKPOINTED) {
-            if library.get(Word::Placement) == Placement::Host as u64 && !Host::await_buffer(library) {
+            if library.is_on_host() && !Host::await_buffer(library) {
                 return Err(Failure::Call { action: "restore", pid: member.pid, code: NOT_LOADED });
             }
             self.arm(member, library, cores, Phase::Restore);
@@ -212,8 +212,12 @@ impl<'a> Cycle<'a> {
 
     /// Makes one call on all the members that are in the state `from`.
     fn step(&mut self, step: Step, call: Call, (from, to): (u32, u32), limit: Option<Duration>) -> Result<(), Failure> {
-        let pids: Vec<u64> =
-            self.members.iter().filter(|member| member.state == Some(from)).map(|member| member.pid).collect();
+        let pids = self
+            .members
+            .iter()
+            .filter(|member| member.state == Some(from))
+            .map(|member| member.pid)
+            .collect::<Vec<_>>();
         let progress = || self.libraries(from).map(|(_, library)| library.get(Word::Progress)).sum();
         let batches = pids.chunks(if self.sequential { 1 } else { pids.len().max(1) });
         let outcomes: Vec<_> = batches.flat_map(|pids| call_each(self.driver, call, pids, limit, &progress)).collect();
@@ -227,6 +231,12 @@ impl<'a> Cycle<'a> {
         for (member, outcome) in self.members.iter_mut().filter(|member| member.state == Some(from)).zip(outcomes) {
             if let Some(library) = &member.library {
                 library.set(Word::Phase, Phase::Idle as u64);
+                if step == Step::Checkpoint && outcome.result.is_ok() && library.get(Word::ZeroBytes) != 0 {
+                    library.certify_zeros(|| match &self.host {
+                        Some(host) if library.is_on_host() => host.committed_bytes(member.slot),
+                        _ => library.resident_bytes(),
+                    });
+                }
             }
             if let Some(host) = &self.host {
                 host.record(member.slot, member.pid, step, &outcome, member.library.as_ref());

@@ -9,7 +9,7 @@ use super::library::Library;
 use super::os;
 use crate::channel::Word;
 use crate::control::{self, ALL_READY_BYTES, EXCHANGE_DIRECTORY, Fallback, FileName, Header, MAX_PROCESSES};
-use crate::control::{Placement, Slot, Step, TOKEN_FILE};
+use crate::control::{Slot, Step, TOKEN_FILE};
 use crate::sys::{self, File, O_RDWR, O_TRUNC, SharedWords};
 
 pub struct Host {
@@ -51,6 +51,17 @@ impl Host {
         (0..count).map(|pair| [uuid(2 * pair), uuid(2 * pair + 1)]).collect()
     }
 
+    /// The memory that a buffer's file has now. gVisor itself counts holes as data.
+    pub fn committed_bytes(&self, slot: usize) -> Option<u64> {
+        // The first update may have been measured before we came.
+        let wanted = self.control.get(Header::Updates.word()) + 2;
+        let is_fresh = |_| {
+            sys::sleep(core::time::Duration::from_micros(250));
+            self.control.get(Header::Updates.word()) >= wanted
+        };
+        (slot < MAX_PROCESSES && (0..1000).any(is_fresh)).then(|| self.control.get(Slot::Committed.word(slot)))
+    }
+
     /// Returns once the driver may begin on a library's buffer. False if that will never be loaded.
     pub fn await_buffer(library: &Library) -> bool {
         let slot = library.get(Word::Slot) as usize;
@@ -80,9 +91,8 @@ impl Host {
         };
         self.control.set(Slot::Pid.word(slot), pid);
         note(step, outcome.nanoseconds);
-        let Some(library) = library else {
-            return self.control.set(Slot::Fallback.word(slot), Fallback::NoLibrary as u64);
-        };
+        self.control.set(Slot::Fallback.word(slot), library.map_or(Fallback::NoLibrary as u64, Library::fallback));
+        let Some(library) = library else { return };
         match step {
             Step::Checkpoint => {
                 note(Step::Allocate, library.get(Word::AllocateNanoseconds));
@@ -91,14 +101,6 @@ impl Host {
             Step::Restore => note(Step::Wait, library.get(Word::WaitNanoseconds)),
             _ => return,
         }
-        let fallback = if library.get(Word::Placement) == Placement::Driver as u64 {
-            Fallback::NotRecognised as u64
-        } else if !library.uses_memcpy() && library.get(Word::Fallback) != Fallback::NotRecognised as u64 {
-            Fallback::NoMemcpy as u64
-        } else {
-            library.get(Word::Fallback)
-        };
-        self.control.set(Slot::Fallback.word(slot), fallback);
         for (field, word) in [
             (Slot::Placement, Word::Placement),
             (Slot::BufferBytes, Word::BufferBytes),

@@ -6,6 +6,7 @@ use core::time::Duration;
 
 use super::os;
 use crate::channel::{self, Guard, Special, Word};
+use crate::control::{Fallback, Placement};
 use crate::sys;
 
 pub struct Library {
@@ -45,6 +46,53 @@ impl Library {
         let mut counts = [0; Special::ALL.len()];
         os::read_remote(self.pid, self.channel + 8 * Word::FirstSpecial as usize, &mut counts);
         Special::ALL.into_iter().filter(|kind| counts[*kind as usize] > 0).collect()
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        self.get(Word::Placement) == Placement::Host as u64
+    }
+
+    /// The memory that the process's own buffer has.
+    pub fn resident_bytes(&self) -> Option<u64> {
+        let start = self.get(Word::BufferStart);
+        let (buffer, mut is_inside, mut total) = (start..start + self.get(Word::BufferBytes), false, 0);
+        for line in os::read_text(format_args!("/proc/{}/smaps", self.pid))?.lines() {
+            match (range_of(line), line.strip_prefix("Rss:").or(line.strip_prefix("Swap:"))) {
+                (Some(range), _) => is_inside = range.start < buffer.end && buffer.start < range.end,
+                (None, Some(size)) if is_inside => total += size.split_whitespace().next()?.parse::<u64>().ok()? << 10,
+                _ => {}
+            }
+        }
+        Some(total)
+    }
+
+    /// After a checkpoint: lets the restore take untouched blocks for zeros, if the buffer has no
+    /// other memory than the library took. Workers may still be taking some, hence several tries.
+    pub fn certify_zeros(&self, resident_bytes: impl Fn() -> Option<u64>) {
+        let is_all_ours = |_| {
+            let taken = self.get(Word::TakenBytes);
+            resident_bytes() == Some(taken) || {
+                sys::sleep(Duration::from_millis(2));
+                false
+            }
+        };
+        if (0..8).any(is_all_ours) {
+            self.set(Word::UntouchedIsZero, 1);
+        }
+    }
+
+    /// A `Fallback`, or 0.
+    pub fn fallback(&self) -> u64 {
+        let noted = self.get(Word::Fallback);
+        if self.get(Word::Placement) == Placement::Driver as u64 || noted == Fallback::NotRecognised as u64 {
+            Fallback::NotRecognised as u64
+        } else if !self.uses_memcpy() {
+            Fallback::NoMemcpy as u64
+        } else if self.get(Word::ZeroBytes) != 0 && self.get(Word::UntouchedIsZero) == 0 {
+            Fallback::NoZeroSkipping as u64
+        } else {
+            noted
+        }
     }
 
     /// Whether more than headers went through `memcpy`. A driver may leave zeros out.

@@ -88,7 +88,7 @@ pub struct Options {
     /// MiB of host memory in dense and gpu-dense; the other sizes follow from it
     #[arg(long, default_value_t = 4096)]
     size: u64,
-    /// MiB of GPU memory in gpu-dense; by default twice --size
+    /// MiB of GPU memory in gpu-dense, by default twice --size; llm fills it with further weights
     #[arg(long)]
     gpu_size: Option<u64>,
     /// In dense, gpu-dense and llm, also take a child after a restore and a 1% change
@@ -182,12 +182,13 @@ fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &
             "gpu-dense",
             on_gpu(Spec::workload(&format!("--dense {size} --gpu {}", options.gpu_size.unwrap_or(2 * size))))?,
         ),
-        Scenario::Llm => ("llm", on_gpu(llm(&testbed.path("llm.py"), &options.python)?)?),
+        Scenario::Llm => ("llm", on_gpu(llm(&testbed.path("llm.py"), options)?)?),
     };
     cycle::measure(&testbed, options, name, &spec, storages, table)
 }
 
-fn llm(script: &Path, python: &str) -> Result<Spec> {
+fn llm(script: &Path, options: &Options) -> Result<Spec> {
     std::fs::write(script, include_str!("../../../llm.py"))?;
-    Ok(Spec::new(&[python, "/llm.py"]).bind(script, "/llm.py", "ro"))
+    let mib = options.gpu_size.unwrap_or(0).to_string();
+    Ok(Spec::new(&[&options.python, "/llm.py", &mib]).bind(script, "/llm.py", "ro"))
 }
