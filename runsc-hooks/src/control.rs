@@ -14,6 +14,8 @@ pub const DROP_IN: &str = "cuda-checkpoint";
 pub const GROUP_TOGGLE: &str = "cuda-checkpoint-group";
 pub const LIBRARY: &str = "librunsnap-preload.so";
 pub const LIBRARY_PATH: &core::ffi::CStr = c"/dev/.runsnap/librunsnap-preload.so";
+/// A program with this in its environment is not given the library.
+pub const NO_PRELOAD: &str = "RUNSNAP_PRELOAD=off";
 /// While this file is beside the programs, driver calls are made on one process at a time.
 pub const SEQUENTIAL_FILE: &str = "sequential";
 /// Makes the drop-in give up the buffers of processes that have died.

@@ -33,7 +33,7 @@ use crate::{gpu, watchdog};
 use journal::Journal;
 use overlap::Overlap;
 use preflight::Subject;
-pub use recovery::before_resume;
+pub use recovery::{after_resume, before_resume};
 pub use report::Report;
 use saver::Saver;
 

@@ -96,6 +96,16 @@ pub async fn before_resume(runsc: &Runsc, id: &str) -> Result<bool> {
     Ok(put_right(runsc, &journal).await? || (was_unfinished && runsc.state(id).await?.status != "paused"))
 }
 
+/// Frees the GPU buffers, unless a checkpoint has begun since and may be filling them.
+pub async fn after_resume(runsc: &Runsc, id: &str) {
+    if let Ok(state) = runsc.state(id).await
+        && let Ok(Some(_)) = Bundle::of(&state)
+        && let Ok(_lock) = Journal::lock(runsc, &state)
+    {
+        Bundle::tidy_exchange(runsc, id).await;
+    }
+}
+
 /// That storage may be why the checkpoint was killed, so it cannot hold us for long.
 fn remove_data(snapshot: PathBuf) {
     let (done, ended) = crossbeam_channel::bounded::<()>(0);

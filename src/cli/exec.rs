@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 
 use anyhow::Result;
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use runsc_hooks::control::NO_PRELOAD;
 use serde_json::json;
 
 use super::Invocation;
@@ -18,7 +19,8 @@ use crate::workers::block_on;
 
 pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
     let (mut flags, rest) = Flags::parse_exec(words);
-    let sets_preload = flags.values("env").any(|entry| entry.to_str().and_then(with_library).is_some());
+    let sets_preload = flags.values("env").any(|entry| entry.to_str().and_then(with_library).is_some())
+        && flags.values("env").all(|entry| entry != NO_PRELOAD);
     let Some(id) = rest.iter().find(|word| *word != "--") else { return invocation.pass_on() };
     if !(sets_preload || flags.value("process").is_some()) || !Bundle::any_exists() {
         return invocation.pass_on();

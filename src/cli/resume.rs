@@ -8,7 +8,6 @@ use serde_json::json;
 
 use super::{Invocation, output};
 use crate::checkpoint;
-use crate::runsc::bundle::Bundle;
 use crate::runsc::flags::Flags;
 use crate::runsc::wrapper;
 use crate::workers::block_on;
@@ -21,7 +20,7 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
         let recovered = checkpoint::before_resume(&runsc, &id).await?;
         if !recovered {
             let status = wrapper::run(runsc.command("resume", &Flags::default(), &id)).await?;
-            Bundle::tidy_exchange(&runsc, &id).await;
+            checkpoint::after_resume(&runsc, &id).await;
             if !status.success() {
                 return Ok(wrapper::mirror(status));
             }

@@ -9,7 +9,7 @@ use crate::facts::Facts;
 use crate::gpu::driver::{self, Setup};
 use crate::gpu::{stream_name, topology};
 use crate::runsc::header::Header;
-use crate::runsc::spec::Spec;
+use crate::runsc::spec::{ADDED_ANNOTATION, Spec};
 use crate::runsc::{Runsc, spec_difference};
 use crate::store::Snapshot;
 
@@ -20,7 +20,8 @@ pub async fn check(
     header: Option<&Header>,
     spec: Option<&Spec>,
 ) -> Result<()> {
-    let changed = spec.filter(|spec| facts.spec_digest != Some(spec_difference::digest(spec)));
+    let is_created = |spec: &Spec| spec.annotation(ADDED_ANNOTATION).is_some();
+    let changed = spec.filter(|spec| is_created(spec) || facts.spec_digest != Some(spec_difference::digest(spec)));
     let in_spec = header.zip(changed).and_then(|(header, spec)| in_spec(runsc, header, spec));
     refuse(&snapshot.path, in_runsc(runsc, facts, header).await?.or_else(|| in_gpus(facts, spec?)).or(in_spec))
 }
@@ -89,6 +90,13 @@ fn in_spec(runsc: &Runsc, header: &Header, spec: &Spec) -> Option<String> {
     let from_flag = || runsc.globals.value(FLAG)?.to_str();
     let is_enforced =
         spec.annotation(&format!("dev.gvisor.flag.{FLAG}")).or_else(from_flag).is_none_or(|mode| mode == "enforce");
-    let difference = spec_difference::first(&header.spec(spec.container_name()).filter(|_| is_enforced)?, spec)?;
+    let saved = header.spec(spec.container_name()).filter(|_| is_enforced)?;
+    if spec.annotation(ADDED_ANNOTATION).is_some() && saved.has_sharing_hints() != spec.has_sharing_hints() {
+        return Some(format!(
+            "`create` has given the container other mount annotations than were saved, which depend on \
+             --file-access-mounts; delete it and let `restore` create it, or create it with --{FLAG}=warning"
+        ));
+    }
+    let difference = spec_difference::first(&saved, spec)?;
     Some(format!("in the spec, {difference}; use the saved value, or pass --{FLAG}=ignore"))
 }

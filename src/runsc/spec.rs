@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use runsc_hooks::control::{EXCHANGE_DIRECTORY, GROUP_TOGGLE, LIBRARY_PATH, PROGRAMS_DIRECTORY};
+use runsc_hooks::control::{EXCHANGE_DIRECTORY, GROUP_TOGGLE, LIBRARY_PATH, NO_PRELOAD, PROGRAMS_DIRECTORY};
 use serde_json::{Value, json};
 
 use super::flags::Flags;
@@ -195,6 +195,9 @@ impl Spec {
     pub fn preload_library(&mut self) -> Result<()> {
         let Some(process) = self.0["process"].as_object_mut() else { return Ok(()) };
         let environment = process.entry("env").or_insert(Value::Null);
+        if items(environment).any(|entry| entry == NO_PRELOAD) {
+            return Ok(());
+        }
         if !items(environment).any(|entry| entry.as_str().and_then(with_library).is_some()) {
             push(environment, "LD_PRELOAD=".into())?;
         }

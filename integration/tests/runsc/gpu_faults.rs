@@ -119,6 +119,18 @@ fn the_exchange_works_where_runsc_caches_its_mounts() {
     };
     testbed.globals = usual;
     restored(&testbed, &snapshot, &bundle, &expected);
+
+    // `create` cannot know what a snapshot was saved with.
+    for (mode, code) in [("enforce", 121), ("warning", 0)] {
+        let command = |verb| {
+            let mut command = testbed.command(Tool::Runsnap, &format!("--restore-spec-validation={mode}"));
+            command.arg(verb);
+            command
+        };
+        let created = testbed.launch_command(&mut command("create"), &bundle).unwrap().launched().unwrap();
+        let words: &[_] = if code == 0 { &[] } else { &["let `restore` create it"] };
+        fails(command("restore").args(["--detach", "--image-path"]).arg(&snapshot).arg(&created.id), code, words);
+    }
 }
 
 #[test]

@@ -73,6 +73,8 @@ fn both_processes_are_named_and_an_exporter_alone_is_saved() {
 
 /// It is a plug-in, so its libcuda is not among the program's own libraries.
 const LINKED: &str = r#"
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -82,6 +84,7 @@ void fake_start(void *, size_t);
 void start(void) {
     void *pointer; char command[999];
     fake_start(calloc(16 << 20, 1), 16 << 20);
+    if (!dlsym(RTLD_DEFAULT, "cuMemMap")) exit(7);
     if (cuIpcOpenMemHandle_v2(&pointer, (Handle){}, 1)) exit(9);
     sprintf(command, "%s --toggle --pid %d", getenv("TOOL"), getpid());
     exit(system(command) >> 8);

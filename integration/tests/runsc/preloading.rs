@@ -67,6 +67,8 @@ fn exec_adds_the_library_to_an_environment_of_its_own() {
         assert!(exec(&[&sandbox.id, "/starter", "x"]).starts_with(has));
         let said = exec(&["-env", "LD_PRELOAD=libm.so.6", &sandbox.id, "/starter", "--env", "LD_PRELOAD="]);
         assert!(said.starts_with(&format!("{has} libm.so.6")) && said.ends_with(" LD_PRELOAD=\n"), "{said}");
+        let opted_out = ["--env=LD_PRELOAD=", "--env=RUNSNAP_PRELOAD=off", &sandbox.id, "/starter", "x"];
+        assert!(exec(&opted_out).starts_with('0'));
         let spec = json!({"args": ["/starter", "x"], "cwd": "/", "env": ["A=1"], "user": {"uid": 0, "gid": 0}});
         std::fs::write(&process, spec.to_string()).unwrap();
         for flag in ["--detach=false", "--detach"] {
@@ -94,4 +96,13 @@ fn a_worker_with_its_own_preload_and_one_from_exec_take_the_fast_path() {
     let clone = restored(&testbed, &snapshot, &sandbox.bundle, &expected);
     eventually("both buffers are freed", || buffer_bytes(&clone) == 0);
     assert_eq!(status(&clone), "running");
+}
+
+#[test]
+fn a_container_can_do_without_the_library() {
+    let testbed = testbed();
+    let spec = gpu_spec(&testbed, "--fake-gpu 16", KNOWN_DRIVER).variable("RUNSNAP_PRELOAD", "off");
+    let ((sandbox, expected), snapshot) = (start_spec(&testbed, &spec), testbed.path("snapshot"));
+    assert_eq!(own_fallbacks(&sandbox.snapshot(&snapshot, &[TOGGLE]).unwrap()), ["library_not_loaded"]);
+    restored(&testbed, &snapshot, &sandbox.bundle, &expected);
 }

@@ -7,13 +7,12 @@ use core::ffi::{CStr, c_char};
 use core::mem::{MaybeUninit, transmute};
 
 use super::loader::Next;
-use crate::control::LIBRARY_PATH;
+use crate::control::{LIBRARY_PATH, NO_PRELOAD};
 use crate::sys::{self, MAP_ANONYMOUS, MAP_PRIVATE, Mapping, PROT_READ_WRITE};
 
 const VARIABLE: &[u8] = b"LD_PRELOAD=";
 /// Stands for a variable that was not set at all.
 const UNSET: &[u8] = b"LD_PRELOAD=:";
-const OPT_OUT: &[u8] = b"RUNSNAP_PRELOAD=off";
 const STACK_WORDS: usize = 1024;
 
 /// A list of strings that ends with a null.
@@ -27,14 +26,14 @@ pub static EXECVE: Next = Next::new(c"execve");
 pub static EXECVPE: Next = Next::new(c"execvpe");
 pub static EXECVEAT: Next = Next::new(c"execveat");
 pub static FEXECVE: Next = Next::new(c"fexecve");
-pub static POSIX_SPAWN: Next = Next::new(c"posix_spawn");
-pub static POSIX_SPAWNP: Next = Next::new(c"posix_spawnp");
+pub static POSIX_SPAWN: Next = Next::versioned(c"posix_spawn", c"GLIBC_2.15");
+pub static POSIX_SPAWNP: Next = Next::versioned(c"posix_spawnp", c"GLIBC_2.15");
 pub static SYSTEM: Next = Next::new(c"system");
 pub static POPEN: Next = Next::new(c"popen");
 
 pub fn start() {
     // Now, since the child of a `fork` may not call the loader.
-    for next in [&EXECVE, &EXECVPE, &EXECVEAT, &FEXECVE, &POSIX_SPAWN, &POSIX_SPAWNP] {
+    for next in [&EXECVE, &EXECVPE, &EXECVEAT, &FEXECVE, &POSIX_SPAWN, &POSIX_SPAWNP, &SYSTEM, &POPEN] {
         next.find();
     }
     // SAFETY: constructors run before the program has threads, and the initial environment is writable.
@@ -79,7 +78,7 @@ unsafe fn undo_addition() {
 fn lacks_library<'a>(mut entries: impl Iterator<Item = &'a [u8]> + Clone) -> bool {
     let value = preload_entry(entries.clone()).map_or(&[][..], |(_, entry)| &entry[VARIABLE.len()..]);
     value.split(|byte| b": ".contains(byte)).all(|path| path != LIBRARY_PATH.to_bytes())
-        && entries.all(|entry| entry != OPT_OUT)
+        && entries.all(|entry| entry != NO_PRELOAD.as_bytes())
         && sys::is_readable(LIBRARY_PATH)
 }
 

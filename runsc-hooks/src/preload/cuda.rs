@@ -9,7 +9,7 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::SeqCst;
 
 use super::channel;
-use super::loader::{self, RTLD_NEXT};
+use super::loader::{self, RTLD_DEFAULT, RTLD_NEXT};
 use super::special_memory::{self, Name};
 use crate::channel::{Special, Word};
 
@@ -121,9 +121,13 @@ unsafe extern "C" fn look_up(library: usize, name: *const c_char) -> usize {
     unsafe {
         let name = CStr::from_ptr(name);
         let address = loader::symbol_in(library, name);
-        // Our own definitions must not make a program believe that it has a driver.
-        if address != 0 && loader::is_in_this_library(address) {
-            return wrap(name, loader::symbol_in(RTLD_NEXT, name));
+        // Our own definitions must not make a program believe that it has a driver. And the caller
+        // may be a plug-in, which would have found a libcuda that only it has loaded.
+        if (address == 0 && library == RTLD_DEFAULT) || (address != 0 && loader::is_in_this_library(address)) {
+            return match loader::driver_symbol(name) {
+                0 => loader::symbol_in(RTLD_NEXT, name),
+                address => wrap(name, address),
+            };
         }
         wrap(name, address)
     }
@@ -135,7 +139,7 @@ unsafe extern "C" fn look_up(library: usize, name: *const c_char) -> usize {
 /// The arguments must be valid for the driver's function of that name.
 pub unsafe fn call_linked(name: &CStr, known: &AtomicUsize, [a, b, c, d, e, f]: [usize; 6], handle: IpcHandle) -> u32 {
     if known.load(SeqCst) == 0 {
-        known.store(wrap(name, loader::driver_symbol(name)), SeqCst);
+        known.store(wrap(name, loader::load_driver_symbol(name)), SeqCst);
     }
     match known.load(SeqCst) {
         0 => NOT_INITIALIZED,

@@ -5,6 +5,7 @@ use core::mem::transmute;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
+pub const RTLD_DEFAULT: usize = 0;
 pub const RTLD_NEXT: usize = usize::MAX;
 
 unsafe extern "C" {
@@ -91,13 +92,34 @@ fn next_symbol(name: &CStr) -> usize {
     address
 }
 
+/// The same for one version of it. Before glibc 2.36, `RTLD_NEXT` gives a function's oldest.
+fn next_version(name: &CStr, version: &CStr) -> Option<usize> {
+    type Dlvsym = unsafe extern "C" fn(usize, *const c_char, *const c_char) -> usize;
+    let dlvsym = Some(next_symbol(c"dlvsym")).filter(|address| *address != 0)?;
+    // SAFETY: that is its type, and both strings are NUL-terminated.
+    let address = unsafe { transmute::<usize, Dlvsym>(dlvsym)(RTLD_NEXT, name.as_ptr(), version.as_ptr()) };
+    dlerror();
+    (address != 0).then_some(address)
+}
+
+const RTLD_LAZY: c_int = 1;
+const RTLD_NOLOAD: c_int = 4;
+
 /// A function of libcuda, also where only a plug-in has loaded that. 0 if there is none.
 pub fn driver_symbol(name: &CStr) -> usize {
-    const LAZY_IF_LOADED: c_int = 1 | 4;
+    in_driver(name, RTLD_LAZY | RTLD_NOLOAD)
+}
+
+/// The same, but loads libcuda if need be, as would the lazy stub that we may be standing in for.
+pub fn load_driver_symbol(name: &CStr) -> usize {
+    in_driver(name, RTLD_LAZY)
+}
+
+fn in_driver(name: &CStr, flags: c_int) -> usize {
     match next_symbol(name) {
-        // SAFETY: the name is NUL-terminated, nothing is loaded, and the handle is `dlopen`'s.
+        // SAFETY: the name is NUL-terminated, and the handle is `dlopen`'s.
         0 => unsafe {
-            let driver = dlopen(c"libcuda.so.1".as_ptr(), LAZY_IF_LOADED);
+            let driver = dlopen(c"libcuda.so.1".as_ptr(), flags);
             if driver == 0 { 0 } else { symbol_in(driver, name) }
         },
         address => address,
@@ -107,12 +129,17 @@ pub fn driver_symbol(name: &CStr) -> usize {
 /// The definition behind one of ours, which may be an allocator's or a sanitizer's.
 pub struct Next {
     name: &'static CStr,
+    version: Option<&'static CStr>,
     address: AtomicUsize,
 }
 
 impl Next {
     pub const fn new(name: &'static CStr) -> Self {
-        Self { name, address: AtomicUsize::new(0) }
+        Self { name, version: None, address: AtomicUsize::new(0) }
+    }
+
+    pub const fn versioned(name: &'static CStr, version: &'static CStr) -> Self {
+        Self { version: Some(version), ..Self::new(name) }
     }
 
     /// 0 until it has been looked up. For callers that an allocator may call, where a lookup could recurse.
@@ -122,7 +149,8 @@ impl Next {
 
     pub fn find(&self) -> usize {
         if self.known() == 0 {
-            self.address.store(next_symbol(self.name), Relaxed);
+            let versioned = self.version.and_then(|version| next_version(self.name, version));
+            self.address.store(versioned.unwrap_or_else(|| next_symbol(self.name)), Relaxed);
         }
         self.known()
     }

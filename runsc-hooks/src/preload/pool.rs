@@ -48,7 +48,8 @@ pub fn reset() {
 /// Starts a detached thread that takes none of the application's signals.
 pub fn spawn(main: ThreadMain, argument: usize) -> bool {
     const SET_MASK: usize = 2;
-    let (all, mut before, mut thread) = (u64::MAX, 0u64, 0);
+    // libc keeps signals 32 to 34 for itself, and `setuid` waits for every thread to take one.
+    let (all, mut before, mut thread) = (!(0b111u64 << 31), 0u64, 0);
     // SAFETY: the masks and the thread's handle are valid for the calls that use them.
     unsafe {
         let _ = sys::call(number::SIGPROCMASK, [SET_MASK, &raw const all as usize, &raw mut before as usize, 8]);
