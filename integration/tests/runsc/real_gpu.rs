@@ -159,7 +159,8 @@ fn every_libcuda_takes_the_fast_path_in_a_worker_with_its_own_preload() {
         for (name, flag) in [("first", "--keep-gpu-buffer"), ("second", "--gpu-buffer=host")] {
             let report = sandbox.snapshot(&testbed.path(name), &["--leave-running", flag]).unwrap();
             assert_eq!((places(&report), own_fallbacks(&report)), (vec!["host"], vec![]), "{report}");
-            assert!(number(&report["gpu"][0], "zero_bytes") > 0, "{report}");
+            // A kept buffer has its pages already.
+            assert_eq!(number(&report["gpu"][0], "zero_bytes") > 0, name == "first", "{report}");
             assert_eq!(sandbox.confirm("check").unwrap(), expected);
         }
         let mut restore = testbed.command(Tool::Runsnap, "restore");
