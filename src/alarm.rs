@@ -29,6 +29,8 @@ pub enum Message {
     Incompatible(String),
     Failure(String),
     Fallbacks(Vec<Fallback>),
+    /// The sandbox has taken all that it wants.
+    Done,
     Readings(Readings),
     Timeline(Vec<Interval>),
 }
@@ -78,6 +80,14 @@ impl Alarm {
                 self.tell_whoever_is_left(&line);
             }
         });
+    }
+
+    /// For what is no failure of the transfer.
+    pub fn note(&self, text: &str) {
+        if let Some(log) = &self.log {
+            crate::runsc::log_error(log, &format!("runsnap: {text}"));
+        }
+        self.tell_whoever_is_left(&printable(text));
     }
 
     /// It never blocks, since nobody may be reading.

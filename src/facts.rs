@@ -34,6 +34,12 @@ pub struct Facts {
     pub cuda_sequential: bool,
     /// What the GPU's checkpoint did without, and so its restore will.
     pub gpu_fallbacks: Vec<Fallback>,
+    /// The addresses at which the original went on with the connections that this holds.
+    pub contested_addresses: Vec<std::net::IpAddr>,
+    /// What a restore puts into the sandbox's memory: without zeros, GPU buffers, or files that go to a disk.
+    pub memory_bytes: u64,
+    pub sandbox_settings: Option<crate::runsc::sandbox_settings::SandboxSettings>,
+    pub host_files: crate::runsc::host_files::HostFiles,
     /// Whether it was published without seeing runsc's exit status.
     pub unconfirmed: bool,
 }

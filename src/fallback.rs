@@ -8,17 +8,23 @@ pub struct Fallback {
     pub kind: String,
     pub cause: String,
     pub remedy: String,
-    /// Whether it costs a multiple of the time, and so earns a warning.
+    /// Whether it costs a multiple of the time.
     pub slow: bool,
+    /// Whether it is told on standard error too: it is slow, or something is lost.
+    pub warning: bool,
 }
 
 impl Fallback {
     pub fn new(kind: &str, cause: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { kind: kind.into(), cause: cause.into(), remedy: remedy.into(), slow: false }
+        Self { kind: kind.into(), cause: cause.into(), remedy: remedy.into(), slow: false, warning: false }
     }
 
     pub fn slow(self) -> Self {
-        Self { slow: true, ..self }
+        Self { slow: true, ..self.warning() }
+    }
+
+    pub fn warning(self) -> Self {
+        Self { warning: true, ..self }
     }
 }
 

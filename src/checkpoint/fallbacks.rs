@@ -31,7 +31,15 @@ impl Checkpoint<'_> {
         let on_host = self.overlap.record().into_iter().filter(|process| process.buffer == "host");
         let bytes = on_host.map(|process| process.buffer_bytes.saturating_sub(process.zero_bytes));
         let huge_pages = gpu::of_huge_pages(bytes.fold(0, u64::saturating_add), self.missed_huge_bytes);
-        let others = [huge_pages, self.overlap.missing_precopy.clone(), missing_landlock()].into_iter().flatten();
-        self.gpu_fallbacks().into_iter().chain(self.writer.fallbacks()).chain(others).collect()
+        let others =
+            [huge_pages, self.overlap.missing_precopy.clone(), missing_landlock(), self.connections.loss.clone()]
+                .into_iter()
+                .flatten();
+        self.gpu_fallbacks()
+            .into_iter()
+            .chain(self.writer.fallbacks())
+            .chain(others)
+            .chain(self.saver.unconfined.lock().clone())
+            .collect()
     }
 }

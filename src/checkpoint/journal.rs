@@ -8,13 +8,14 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::location::absolute_text_path;
 use crate::runsc::call::Tether;
+use crate::runsc::record::Record;
 use crate::runsc::{Runsc, State};
 use crate::sys::process::start_time;
 
@@ -22,6 +23,12 @@ use crate::sys::process::start_time;
 /// and then an `Entry`.
 const RECORD: &str = "record";
 const CALLS: &str = "calls";
+/// Its time is that of runsc's record after our pause, or 0 before. A later change is somebody else's.
+const PAUSED: &str = "paused";
+/// Exists while the sandbox's network may have to be enabled again.
+const DISCONNECTED: &str = "disconnected";
+/// How long `runsc pause` is taken to need, until we have seen it end.
+const PAUSE_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u8)]
@@ -33,6 +40,8 @@ pub enum Debt {
     HookResume = b'h',
     /// `runsc resume` has been started. A second one after a failure would crash the sandbox.
     Resuming = b'w',
+    /// The sandbox has a hook that fails, and that could not be replaced.
+    BrokenHook = b'b',
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,6 +77,13 @@ impl Journal {
         fs::read_dir(all_journals(runsc)).is_ok_and(|mut journals| journals.next().is_some())
     }
 
+    /// That of this container's last checkpoint, if it has died.
+    pub fn left_behind(runsc: &Runsc, id: &str) -> Option<Self> {
+        let sandbox = Self::any_exists(runsc).then(|| Record::find(runsc, id)?.read()?.sandbox)??.pid;
+        let path = Some(all_journals(runsc).join(sandbox.to_string())).filter(|path| path.join(RECORD).exists())?;
+        Self::try_lock(&path, sandbox).ok()?
+    }
+
     /// Those whose sandbox has ended.
     pub fn orphans(runsc: &Runsc) -> impl Iterator<Item = Self> {
         fs::read_dir(all_journals(runsc)).into_iter().flatten().flatten().filter_map(|entry| {
@@ -98,9 +114,39 @@ impl Journal {
     pub fn begin(&self, container: &str, snapshot: &Path, patience: Duration) -> Result<()> {
         let snapshot = absolute_text_path(snapshot)?;
         let entry = Entry { container: container.into(), sandbox_start: start_time(self.sandbox), snapshot, patience };
-        let bytes = [vec![Debt::Nothing as u8], serde_json::to_vec(&entry)?].concat();
-        fs::write(self.path.join(RECORD), bytes)
-            .with_context(|| format!("cannot write to {}; make room there", self.path.display()))
+        let bytes = [vec![self.debt() as u8], serde_json::to_vec(&entry)?].concat();
+        let write = || {
+            File::create(self.path.join(PAUSED))?.set_modified(SystemTime::UNIX_EPOCH)?;
+            fs::write(self.path.join(RECORD), bytes)
+        };
+        write().with_context(|| format!("cannot write to {}; make room there", self.path.display()))
+    }
+
+    /// Runs `runsc pause`, and notes that the pause is ours.
+    pub async fn pause(&self, runsc: &Runsc, id: &str) -> Result<()> {
+        let note = |time| File::open(self.path.join(PAUSED)).and_then(|file| file.set_modified(time));
+        let _ = note(SystemTime::now() + PAUSE_TIME);
+        runsc.call("pause", id).await?;
+        let _ = Record::exact(runsc, id).and_then(|record| record.changed_at()).map(note);
+        Ok(())
+    }
+
+    /// Whether somebody else has paused or resumed the container since, which leaves it to them.
+    pub fn is_superseded(&self, runsc: &Runsc, id: &str, status: &str) -> bool {
+        match self.path.join(PAUSED).metadata().and_then(|facts| facts.modified()) {
+            Ok(SystemTime::UNIX_EPOCH) => status == "paused",
+            Ok(ours) => Record::exact(runsc, id).and_then(|record| record.changed_at()) > Some(ours),
+            Err(_) => false,
+        }
+    }
+
+    pub fn owe_network(&self, is_owed: bool) -> io::Result<()> {
+        let marker = self.path.join(DISCONNECTED);
+        if is_owed { fs::write(marker, "") } else { fs::remove_file(marker) }
+    }
+
+    pub fn owes_network(&self) -> bool {
+        self.path.join(DISCONNECTED).exists() && self.sandbox_lives()
     }
 
     pub fn entry(&self) -> Option<Entry> {
@@ -114,7 +160,9 @@ impl Journal {
     /// Nothing is owed to a sandbox that has ended.
     pub fn debt(&self) -> Debt {
         let first = fs::read(self.path.join(RECORD)).ok().and_then(|bytes| bytes.first().copied());
-        let debt = [Debt::Resume, Debt::HookResume, Debt::Resuming].into_iter().find(|debt| first == Some(*debt as u8));
+        let debt = [Debt::Resume, Debt::HookResume, Debt::Resuming, Debt::BrokenHook]
+            .into_iter()
+            .find(|debt| first == Some(*debt as u8));
         debt.filter(|_| self.sandbox_lives()).unwrap_or(Debt::Nothing)
     }
 
@@ -130,7 +178,7 @@ impl Journal {
 
 impl Drop for Journal {
     fn drop(&mut self) {
-        if self.debt() == Debt::Nothing {
+        if self.debt() == Debt::Nothing && !self.owes_network() {
             let _ = fs::remove_dir_all(&self.path);
         }
     }

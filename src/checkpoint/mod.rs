@@ -1,6 +1,10 @@
 //! Taking a snapshot: setting it up, and giving the container back if it fails.
 
+mod connections;
+mod events;
 mod fallbacks;
+pub mod gate;
+mod hook;
 mod journal;
 mod overlap;
 mod preflight;
@@ -11,12 +15,15 @@ mod settle;
 pub mod standalone;
 mod steps;
 pub mod stock;
+mod survey;
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 
 use crate::error::WorkloadStuck;
@@ -30,10 +37,13 @@ use crate::runsc::flags::Flags;
 use crate::store::{Compression, Options, Writer};
 use crate::sys::signals::Signals;
 use crate::{gpu, watchdog};
-use journal::Journal;
+use connections::Connections;
+use gate::Gate;
+use journal::Debt;
+pub use journal::Journal;
 use overlap::Overlap;
 use preflight::Subject;
-pub use recovery::{after_resume, before_resume};
+pub use recovery::{after_resume, before_command, before_resume};
 pub use report::Report;
 use saver::Saver;
 
@@ -66,6 +76,11 @@ struct Checkpoint<'a> {
     overlap: Arc<Overlap>,
     saver: Saver,
     journal: Arc<Journal>,
+    gate: Arc<Gate>,
+    connections: Connections,
+    /// Whether its user has paused the container, before the checkpoint or during it.
+    stays_paused: Cell<bool>,
+    memory_bytes: Arc<AtomicU64>,
     missed_huge_bytes: u64,
 }
 
@@ -86,6 +101,7 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
         Err(error) => Err(checkpoint.recover(error).await),
         report => report,
     };
+    checkpoint.gate.open();
     gpu::record::add_to_timeline(&checkpoint.overlap.record());
     match (&checkpoint.subject.bundle, &outcome) {
         (None, _) => {}
@@ -111,12 +127,18 @@ impl<'a> Checkpoint<'a> {
         let (runsc_version, mut state) = (runsc_version?, state?);
         preflight::check_status(&state)?;
         let journal = Arc::new(Journal::lock(runsc, &state)?);
+        let (gate, has_hook) = (Arc::new(Gate::of(runsc, &state.id)), request.flags.has(HOOK_FLAGS[0]));
+        if has_hook {
+            gate.close(&gate::HOOK, || Ok(())).await?;
+        }
         // It may be paused by a checkpoint that has died, or that has ended just now.
-        if recovery::put_right(runsc, &journal).await? || state.status == "paused" {
+        if recovery::put_right(runsc, &journal).await? || state.status == "paused" || has_hook {
             state = runsc.state(&request.id).await?;
         }
         Bundle::release_dead_buffers(runsc, &state).await;
         let subject = preflight::check(runsc, request, state, runsc_version)?;
+        ensure!(subject.has_hook || journal.debt() != Debt::BrokenHook, hook::STUCK);
+        let connections = Connections::plan(runsc, request, &subject);
         journal.begin(&subject.state.id, &request.directory, subject.patience)?;
         let runsc = runsc.tethered(journal.tether.clone());
         let saver = Saver::new(&runsc, &subject.state.id, &journal.path, subject.patience)?;
@@ -132,6 +154,10 @@ impl<'a> Checkpoint<'a> {
         Ok(Self {
             runsc,
             request,
+            gate,
+            connections,
+            stays_paused: Cell::new(subject.is_paused()),
+            memory_bytes: Arc::default(),
             subject,
             writer,
             overlap,
@@ -146,13 +172,16 @@ impl<'a> Checkpoint<'a> {
     fn arrange_rescue(&self, runsc: &Runsc) {
         let (runsc, journal, writer, line) =
             (runsc.clone(), self.journal.clone(), self.writer.clone(), self.saver.line.clone());
+        let gate = self.gate.clone();
         watchdog::set_rescue(move |cause| {
             journal.tether.cut();
             writer.fail(cause.to_string());
             line.hang_up();
             let take_over =
                 async { recovery::take_over(&runsc, &journal, &journal.entry().context("no journal")?).await };
-            match crate::workers::block_on(take_over) {
+            let outcome = crate::workers::block_on(take_over);
+            gate.open();
+            match outcome {
                 Ok(_) => cause,
                 Err(stuck) => cause.context(WorkloadStuck(format!("{stuck:#}; the checkpoint had failed"))),
             }

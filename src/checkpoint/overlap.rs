@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use super::preflight::Subject;
 use super::{CUDA_FLAGS, Request};
 use crate::fallback::Fallback;
-use crate::gofer::save::Companion;
 use crate::gofer::{Kind, precopy};
 use crate::gpu::exchange::Exchange;
 use crate::gpu::saving::{Announcement, Settings};
@@ -119,17 +118,15 @@ impl Overlap {
     pub fn record(&self) -> Vec<record::Process> {
         self.exchange.iter().flat_map(record::read).collect()
     }
-}
 
-impl Companion for Overlap {
-    fn paused(&self) -> Result<()> {
+    pub fn paused(&self) -> Result<()> {
         self.paused_at.get_or_init(Instant::now);
         self.precopy.lock().take();
         crate::meter::begin_phase("save", self.memory_bytes());
         self.gpu.as_ref().map_or(Ok(()), Announcement::paused)
     }
 
-    fn before_release(&self) -> Result<()> {
+    pub fn before_release(&self) -> Result<()> {
         self.gpu.as_ref().map_or(Ok(()), Announcement::before_release)
     }
 }

@@ -10,9 +10,10 @@ use runsc_hooks::control::{GROUP_TOGGLE, PROGRAMS_DIRECTORY};
 use super::{CUDA_FLAGS, HOOK_FLAGS, Request};
 use crate::gofer::Kind;
 use crate::gpu::driver;
-use crate::host::{has_swap, headroom_of, own_headroom};
+use crate::host::{can_swap, headroom_of, own_headroom};
 use crate::runsc::bundle::Bundle;
 use crate::runsc::flags::Flags;
+use crate::runsc::sandbox_settings::flags_of_sandbox;
 use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, State, stock_image};
 use crate::store::Writer;
@@ -30,6 +31,8 @@ pub struct Subject {
     pub spec: Spec,
     pub bundle: Option<Bundle>,
     pub runsc_version: String,
+    /// The global flags that its sandbox was started with.
+    pub sandbox_flags: Option<Flags>,
     /// For `runsc checkpoint`.
     pub flags: Flags,
     pub has_hook: bool,
@@ -84,14 +87,15 @@ pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: Stri
         |text: &std::ffi::OsStr| humantime::parse_duration(&text.to_string_lossy()).unwrap_or(STEP_PATIENCE * 1000);
     let for_hook = has_hook.then(|| flags.value(HOOK_FLAGS[1]).map_or(STEP_PATIENCE, parse));
     let patience = for_hook.unwrap_or_default().saturating_add(STEP_PATIENCE * has_cuda_phase.into());
-    Ok(Subject { bundle, state, spec, runsc_version, flags, has_hook, has_cuda_phase, patience })
+    let sandbox_flags = flags_of_sandbox(state.pid);
+    Ok(Subject { sandbox_flags, bundle, state, spec, runsc_version, flags, has_hook, has_cuda_phase, patience })
 }
 
 /// A save makes the sandbox's own process grow, and at its limit that kills it.
 fn check_headroom(State { id, pid, .. }: &State) -> Result<()> {
     let headroom = headroom_of(*pid).unwrap_or(u64::MAX);
     ensure!(
-        headroom >= SAVE_MEMORY || has_swap(),
+        headroom >= SAVE_MEMORY || can_swap(*pid),
         "the container {id:?} is within {} MiB of its memory limit, and saving it would get it killed; \
          raise the limit by 64 MiB or more with `runsnap update`",
         headroom.div_ceil(MIB as u64)
@@ -102,7 +106,8 @@ fn check_headroom(State { id, pid, .. }: &State) -> Result<()> {
 /// Zeros, repeats, a parent and compression can make it fit, so in doubt it is measured.
 pub fn check_space(writer: &Writer, memory: &File) -> Result<()> {
     let directory = writer.directory();
-    let free_memory = if is_on_tmpfs(&directory.handle) && !has_swap() { own_headroom() } else { None };
+    let free_memory =
+        if is_on_tmpfs(&directory.handle) && !can_swap(std::process::id() as i32) { own_headroom() } else { None };
     let room = directory.free_bytes().into_iter().chain(free_memory).min();
     let size = committed_bytes(memory)?;
     if let Some(room) = room.filter(|room| *room < size) {

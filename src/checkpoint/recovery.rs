@@ -3,18 +3,22 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
+use super::hook;
 use super::journal::{Debt, Entry, Journal};
 use super::saver::Saver;
 use crate::error::WorkloadStuck;
 use crate::runsc::bundle::Bundle;
+use crate::runsc::control::Control;
 use crate::runsc::flags::Flags;
-use crate::runsc::{Runsc, State};
+use crate::runsc::{Runsc, State, network};
 use crate::watchdog::Wait;
 
 /// runsc's default for a hook, which sticks to the sandbox, and the drop-in's longest wait.
 pub(super) const RESUME_PATIENCE: Duration = Duration::from_secs(1200);
+const AFTER_FAILED_RESUME: &str = "if its workload is silent, run plain `runsc resume`. If it answers, leave it be: \
+                                   runsc lists it as paused, and another resume would crash it";
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Returns once the GPU is back and the hook has run.
@@ -22,24 +26,55 @@ pub async fn resume(runsc: &Runsc, journal: &Journal, id: &str) -> Result<()> {
     let patience = RESUME_PATIENCE.saturating_add(journal.entry().map_or(Duration::ZERO, |entry| entry.patience));
     let call = runsc.start(runsc.command("resume", &Flags::default(), id), patience).await?;
     let _ = journal.owe(Debt::Resuming);
-    call.finish().await.context("the container did not resume; delete it, and restore it from a snapshot")?;
+    let outcome = match call.finish().await {
+        Err(error) if hook::has_failed(&error) && resume_without_hook(runsc, journal, id).await.is_ok() => {
+            Err(error.context(hook::ResumeFailed))
+        }
+        Err(error) => return Err(error.context(format!("the container did not resume; {AFTER_FAILED_RESUME}"))),
+        Ok(_) => Ok(()),
+    };
     let _ = journal.owe(Debt::Nothing);
-    Ok(())
+    outcome
+}
+
+/// After a failed hook the sandbox runs while runsc lists it as paused, and another `resume` would crash it.
+async fn resume_without_hook(runsc: &Runsc, journal: &Journal, id: &str) -> Result<()> {
+    ensure!(hook::replace(&saver(runsc, journal, id, Duration::ZERO)?).await, hook::STUCK);
+    Control::connect(runsc, id)?.order("containerManager.Pause")?;
+    runsc.call("resume", id).await.map(drop)
+}
+
+fn saver(runsc: &Runsc, journal: &Journal, id: &str, patience: Duration) -> Result<Saver> {
+    // runsc's root may be full.
+    let saver = |scratch: &Path| Saver::new(runsc, id, scratch, patience);
+    saver(&journal.path).or_else(|_| saver(&std::env::temp_dir()))
 }
 
 /// No save may be going on in the sandbox. Says whether the container had to be resumed.
 pub async fn pay_debt(runsc: &Runsc, journal: &Journal, id: &str) -> Result<bool> {
+    let reconnect = || {
+        let outcome = Control::connect(runsc, id).and_then(|control| network::reconnect(&control));
+        outcome.context("the sandbox's network is still disabled; run `runsnap resume`")?;
+        anyhow::Ok(journal.owe_network(false)?)
+    };
+    let reconnected = journal.owes_network().then(reconnect).transpose();
+    let resumed = pay_resume(runsc, journal, id).await?;
+    reconnected.map(|_| resumed)
+}
+
+async fn pay_resume(runsc: &Runsc, journal: &Journal, id: &str) -> Result<bool> {
     let debt = journal.debt();
-    if debt == Debt::Nothing {
+    if matches!(debt, Debt::Nothing | Debt::BrokenHook) {
         return Ok(false);
     }
-    match (debt, runsc.state(id).await?.status.as_str()) {
-        (Debt::HookResume, "running") => drop(runsc.call("pause", id).await?),
-        (Debt::HookResume | Debt::Resume, "paused") => {}
-        (Debt::Resuming, "paused") => bail!(
-            "resuming {id:?} after its last checkpoint failed, and another try can crash it; \
-             if its workload is silent run plain `runsc resume`, and otherwise restore it from a snapshot"
-        ),
+    let status = runsc.state(id).await?.status;
+    let is_ours = !journal.is_superseded(runsc, id, &status);
+    match (debt, status.as_str()) {
+        (Debt::HookResume, "running") if is_ours => journal.pause(runsc, id).await?,
+        (Debt::HookResume | Debt::Resume, "paused") if is_ours => {}
+        (Debt::Resuming, "paused") if is_ours => {
+            bail!("resuming {id:?} after its last checkpoint failed; {AFTER_FAILED_RESUME}")
+        }
         _ => return Ok(journal.owe(Debt::Nothing).map(|()| false)?),
     }
     resume(runsc, journal, id).await.map(|()| true)
@@ -57,18 +92,19 @@ pub async fn take_over(runsc: &Runsc, journal: &Journal, Entry { container, pati
     }
     drop(wait);
     if journal.debt() != Debt::Resuming {
-        // runsc's root may be full.
-        let saver = |scratch: &Path| Saver::new(runsc, container, scratch, *patience);
-        saver(&journal.path).or_else(|_| saver(&std::env::temp_dir()))?.outwait_saves().await;
+        saver(runsc, journal, container, *patience)?.outwait_saves().await;
     }
-    let resumed = pay_debt(runsc, journal, container).await?;
+    let resumed = match pay_debt(runsc, journal, container).await {
+        Err(error) if error.is::<hook::ResumeFailed>() => true,
+        outcome => outcome?,
+    };
     Bundle::tidy_exchange(runsc, container).await;
     Ok(resumed)
 }
 
 /// Finishes what an earlier runsnap left in this journal. Says whether it resumed the container.
 pub async fn put_right(runsc: &Runsc, journal: &Journal) -> Result<bool> {
-    let Some(entry) = journal.entry() else { return Ok(false) };
+    let Some(entry) = journal.entry().filter(|_| journal.debt() != Debt::BrokenHook) else { return Ok(false) };
     let outcome = take_over(&runsc.tethered(journal.tether.clone()), journal, &entry).await;
     if outcome.is_ok() {
         journal.forget();
@@ -92,8 +128,14 @@ pub async fn before_resume(runsc: &Runsc, id: &str) -> Result<bool> {
     sweep(runsc).await;
     let Ok(state @ State { pid: 1.., .. }) = runsc.state(id).await else { return Ok(false) };
     let journal = Journal::lock(runsc, &state)?;
-    let was_unfinished = journal.entry().is_some();
+    let was_unfinished = journal.entry().is_some() && journal.debt() != Debt::BrokenHook;
     Ok(put_right(runsc, &journal).await? || (was_unfinished && runsc.state(id).await?.status != "paused"))
+}
+
+/// For another verb, given the journal of a checkpoint that has died.
+pub async fn before_command(runsc: &Runsc, journal: &Journal, verb: &str) -> Result<()> {
+    ensure!(verb != "pause" || journal.debt() != Debt::BrokenHook, hook::STUCK);
+    put_right(runsc, journal).await.map(drop)
 }
 
 /// Frees the GPU buffers, unless a checkpoint has begun since and may be filling them.

@@ -14,6 +14,7 @@ use anyhow::{Context, Result, anyhow};
 use crossbeam_channel::{Receiver, bounded};
 use parking_lot::Mutex;
 
+use crate::fallback::Fallback;
 use crate::gofer::refusal::Refusal;
 use crate::gofer::{self, Image, Kind};
 use crate::runsc::Runsc;
@@ -54,6 +55,8 @@ pub struct Saver {
     /// What the hook and the CUDA phase may take.
     patience: Duration,
     pub line: Line,
+    /// What the confinement of the last gofer lacked.
+    pub unconfined: Arc<Mutex<Vec<Fallback>>>,
 }
 
 impl Saver {
@@ -66,6 +69,7 @@ impl Saver {
             job,
             patience,
             line: Line::default(),
+            unconfined: Arc::default(),
         })
     }
 
@@ -143,8 +147,9 @@ impl Saver {
         let (socket, (done, ended)) = (Arc::new(socket), tokio::sync::oneshot::channel());
         let (opened, opening) = bounded(0);
         *self.line.0.lock() = Some(Connected { socket: socket.clone(), opening });
+        let unconfined = self.unconfined.clone();
         let server = move || {
-            confine(&needs);
+            *unconfined.lock() = confine(&needs);
             gofer::serve_and_tell(&socket, &image, || drop((opened, descriptors::send(&standby, &[0], &[]))));
             drop(image);
             done.send(())

@@ -4,15 +4,21 @@
 //! `--leave-running`, and end the container only once the snapshot is durable.
 
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use crossbeam_channel::Sender;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
+use super::events::Events;
 use super::journal::Debt;
 use super::preflight::Subject;
 use super::report::{Phases, Preparations, Report};
 use super::settle::explain_unfinished_hook;
-use super::{CUDA_FLAGS, Checkpoint, HOOK_FLAGS, Request, recovery};
+use super::survey::{self, Findings, Survey};
+use super::{Checkpoint, Request, gate, hook, recovery};
 use crate::error::WorkloadStuck;
 use crate::facts::Facts;
 use crate::gofer::Kind;
@@ -22,13 +28,21 @@ use crate::meter::timeline::Span;
 use crate::meter::{self, Counter};
 use crate::runsc::bundle::Bundle;
 use crate::runsc::call::Killed;
+use crate::runsc::control::Control;
 use crate::runsc::cuda_errors;
 use crate::runsc::flags::Flags;
+use crate::runsc::host_files::HostFiles;
+use crate::runsc::sandbox_settings::SandboxSettings;
 use crate::store::Totals;
 use crate::sys::confine::Needs;
 
 /// As long as runsc itself waits.
 const EXIT_PATIENCE: Duration = Duration::from_secs(120);
+
+struct Pause {
+    began: Instant,
+    span: Span,
+}
 
 async fn timed<T>(seconds: &mut f64, work: impl Future<Output = T>) -> T {
     let began = Instant::now();
@@ -40,23 +54,29 @@ async fn timed<T>(seconds: &mut f64, work: impl Future<Output = T>) -> T {
 impl Checkpoint<'_> {
     pub(super) async fn take(&self, began: Instant) -> Result<Report> {
         let (mut phases, mut preparations) = (Phases::default(), Preparations::default());
+        let Survey { work: survey, go_on, answered } = survey::start(&self.runsc, self.request.kind, &self.subject)?;
         timed(&mut preparations.precopy, self.shorten_pause()).await?;
-        timed(&mut preparations.hook, self.run_hook()).await?;
-        if self.request.leave_running {
-            self.writer.hurry();
+        tokio::task::spawn_blocking(move || answered.recv().ok()).await?;
+        let hook_began = Instant::now();
+        let Pause { began: mut paused, span: pause } = self.pause_and_save(go_on).await?;
+        let Findings { host_files, exec_processes } = survey.finish()?;
+        if self.subject.has_hook {
+            // The GPU's checkpoint has come between the hook and the pause.
+            let on_gpu = self.overlap.record().iter().map(gpu::record::Process::suspend_seconds).fold(0.0, f64::max);
+            if let (true, Ok(on_gpu)) =
+                (self.subject.spec.has_gpus(&self.runsc.globals), Duration::try_from_secs_f64(on_gpu))
+            {
+                paused -= on_gpu.min(paused - hook_began);
+            }
+            preparations.hook = (paused - hook_began).as_secs_f64();
         }
-        meter::begin_phase(if self.subject.has_cuda_phase { "suspend GPU" } else { "pause" }, 0);
-        let pause = Span::begin("workload", "paused");
-        self.pause().await?;
-        let paused = Instant::now();
-        self.save().await?;
         let memory_final = self.overlap.paused_at().unwrap_or(paused);
         phases.prepare = (paused - began).as_secs_f64();
         phases.suspend = (memory_final - paused).as_secs_f64();
         phases.save = memory_final.elapsed().as_secs_f64();
 
         meter::begin_phase("publish", 0);
-        let (totals, released) = self.publish_and_release(&mut phases, pause).await?;
+        let (totals, released) = self.publish_and_release(host_files, &mut phases, pause).await?;
         let snapshot = std::path::absolute(&self.request.directory)?;
         released.map_err(|error| {
             WorkloadStuck(format!("the snapshot in {} is whole, but {error:#}", snapshot.display()))
@@ -65,7 +85,7 @@ impl Checkpoint<'_> {
         Ok(Report {
             snapshot,
             container: self.subject.state.id.clone(),
-            status: if self.subject.is_paused() {
+            status: if self.stays_paused.get() {
                 "paused"
             } else if leave_running {
                 "running"
@@ -83,21 +103,26 @@ impl Checkpoint<'_> {
             written_bytes: totals.written_bytes,
             precopied_bytes: totals.early_bytes,
             io: totals.io,
-            fallbacks: self.fallbacks(),
+            fallbacks: self.fallbacks().into_iter().chain(exec_processes).collect(),
             gpu,
         })
     }
 
     /// The inner result is that of resuming or ending the container, which a whole snapshot outlives.
-    async fn publish_and_release(&self, phases: &mut Phases, pause: Span) -> Result<(Totals, Result<()>)> {
+    async fn publish_and_release(
+        &self,
+        files: HostFiles,
+        phases: &mut Phases,
+        pause: Span,
+    ) -> Result<(Totals, Result<()>)> {
         if !self.request.leave_running {
-            let totals = timed(&mut phases.publish, self.publish()).await?;
+            let totals = timed(&mut phases.publish, self.publish(files)).await?;
             drop(pause);
             meter::begin_phase("end", 0);
             return Ok((totals, timed(&mut phases.release, self.end()).await));
         }
-        let resume = async { (self.resume().await, drop(pause)).0 };
-        match tokio::join!(timed(&mut phases.publish, self.publish()), timed(&mut phases.release, resume)) {
+        let resume = async { (self.resume().await, drop(pause), self.gate.open()).0 };
+        match tokio::join!(timed(&mut phases.publish, self.publish(files)), timed(&mut phases.release, resume)) {
             (Err(error), Err(stuck)) => {
                 Err(error.context(WorkloadStuck(format!("{stuck:#}; and there is no snapshot"))))
             }
@@ -125,58 +150,104 @@ impl Checkpoint<'_> {
         Ok(())
     }
 
-    /// A hook cannot run in a paused sandbox, so it gets a save of its own that goes no further.
-    async fn run_hook(&self) -> Result<()> {
+    /// A hook cannot run in a paused sandbox. So then the save comes first, and waits for the pause after the hook.
+    async fn pause_and_save(&self, survey: Sender<()>) -> Result<Pause> {
         if !self.subject.has_hook {
-            return Ok(());
+            let pause = self.pause().await?;
+            return self.save(survey, None).await.map(|()| pause);
         }
         meter::begin_phase("hook", 0);
+        self.unblock_fifos()?;
         self.journal.owe(Debt::HookResume)?;
-        let flags = self.subject.flags.without(&CUDA_FLAGS).with("leave-running", "true");
-        let outcome = self.saver.save_in_vain(Kind::Sandbox, &flags).await;
-        if outcome.as_ref().is_err_and(|error| error.to_string().contains("save/restore binary")) {
-            self.journal.owe(Debt::Nothing)?;
+        let (requests, mut inbox) = unbounded_channel();
+        let pause_on_request = async {
+            let answer: Sender<_> = inbox.recv().await?;
+            let pause = self.pause().await;
+            let _ = answer.send(pause.as_ref().map(drop).map_err(|error| anyhow!("{error:#}")));
+            Some(pause)
+        };
+        match tokio::join!(self.save(survey, Some(requests)), pause_on_request) {
+            (_, Some(Err(error))) => Err(error),
+            (saved, Some(pause)) => saved.and(pause),
+            (saved, None) => saved.and(Err(anyhow!("runsc has saved the sandbox without waiting for its pause"))),
         }
-        outcome.context("the save hook failed")
     }
 
-    async fn pause(&self) -> Result<()> {
+    fn unblock_fifos(&self) -> Result<()> {
+        let may_have_any =
+            self.subject.sandbox_flags.iter().any(|flags| flags.value("host-fifo") == Some("open".as_ref()));
+        if may_have_any { crate::runsc::fifos::unblock(self.subject.state.pid) } else { Ok(()) }
+    }
+
+    async fn pause(&self) -> Result<Pause> {
+        self.writer.stop_yielding();
+        if self.request.leave_running {
+            self.writer.hurry();
+        }
+        let has_gpu_to_come = self.subject.has_cuda_phase && !self.subject.has_hook;
+        meter::begin_phase(if has_gpu_to_come { "suspend GPU" } else { "pause" }, 0);
         // A signal that came while we were not listening is seen here.
         tokio::task::yield_now().await;
+        self.gate.close(&gate::STATUS, || self.writer.check()).await?;
         self.writer.check()?;
+        self.unblock_fifos()?;
+        let span = Span::begin("workload", "paused");
         // runsc saves file systems safely by itself, and a resume would run a hook that is not due.
         let needs_pause = self.request.kind == Kind::Sandbox || !self.request.leave_running;
-        if needs_pause && !self.subject.is_paused() {
+        if needs_pause && !self.stays_paused.get() {
             self.journal.owe(if self.subject.has_hook { Debt::HookResume } else { Debt::Resume })?;
-            // runsc pauses the sandbox first, and then notes that. It has no way to undo only the first.
-            let is_half_done =
-                |error: &anyhow::Error| error.is::<Killed>() || error.to_string().contains("saving container metadata");
-            let stuck = || {
-                WorkloadStuck(
-                    "the sandbox may be paused while runsc lists it as running; if its workload is silent, restart it"
-                        .into(),
-                )
-            };
-            self.runsc
-                .call("pause", &self.subject.state.id)
-                .await
-                .map_err(|error| if is_half_done(&error) { error.context(stuck()) } else { error })?;
+            match self.journal.pause(&self.runsc, &self.subject.state.id).await {
+                Err(error) if error.to_string().contains("in state paused") => {
+                    self.stays_paused.set(true);
+                    self.journal.owe(Debt::Nothing)?;
+                }
+                // runsc pauses the sandbox first, and then notes that. It has no way to undo only the first.
+                Err(error) if error.is::<Killed>() || error.to_string().contains("saving container metadata") => {
+                    let doubt = "the sandbox may be paused while runsc lists it as running; if its workload is silent, \
+                                 `runsc checkpoint` can still save it for a restore";
+                    return Err(error.context(WorkloadStuck(doubt.into())));
+                }
+                outcome => outcome?,
+            }
         }
-        Ok(())
+        Ok(Pause { began: Instant::now(), span })
     }
 
-    async fn save(&self) -> Result<()> {
-        let (kind, flags) = (self.request.kind, self.subject.flags.without(&HOOK_FLAGS).with("leave-running", "true"));
+    async fn save(
+        &self,
+        survey: Sender<()>,
+        pause_requests: Option<UnboundedSender<Sender<Result<()>>>>,
+    ) -> Result<()> {
+        let (kind, flags) = (self.request.kind, self.subject.flags.with("leave-running", "true"));
         let bundle = self.subject.bundle.iter().map(|bundle| bundle.path.clone());
         let needs =
-            Needs { directories: bundle.chain([self.writer.directory().path.clone()]).collect(), network: false };
-        let image = Save { kind, writer: self.writer.clone(), companion: self.overlap.clone() };
+            Needs { directories: bundle.chain([self.writer.directory().path.clone()]).collect(), ..Needs::default() };
+        let connect = || {
+            self.journal.owe_network(true)?;
+            Control::connect(&self.runsc, &self.subject.state.id)
+        };
+        let events = Events {
+            overlap: self.overlap.clone(),
+            pause_requests,
+            survey: Some(survey).into(),
+            pause_patience: crate::watchdog::limit()?,
+            control: self.connections.disconnects.then(connect).transpose()?,
+            memory_bytes: self.memory_bytes.clone(),
+        };
+        let image = Save { kind, writer: self.writer.clone(), companion: Arc::new(events) };
         let outcome = tokio::select! {
             outcome = self.saver.save(&flags, image, needs) => outcome,
             never = self.overlap.watch_growth() => match never {},
         };
         self.overlap.stop();
         self.writer.end_open_packs();
+        let outcome = match outcome {
+            Err(error) if hook::has_failed(&error) => {
+                self.journal.owe(if hook::replace(&self.saver).await { Debt::Nothing } else { Debt::BrokenHook })?;
+                return Err(hook::explain(error));
+            }
+            outcome => outcome,
+        };
         // Our own failure explains more than the errno that runsc saw. Only runsc's exit status
         // tells whether the files that it finalized are complete.
         if !outcome.as_ref().is_err_and(|error| error.is::<Killed>()) {
@@ -187,8 +258,8 @@ impl Checkpoint<'_> {
         Ok(())
     }
 
-    async fn publish(&self) -> Result<Totals> {
-        let Subject { state, spec, bundle, runsc_version, .. } = &self.subject;
+    async fn publish(&self, host_files: HostFiles) -> Result<Totals> {
+        let Subject { state, spec, bundle, runsc_version, sandbox_flags, .. } = &self.subject;
         let gpus = gpu::topology::of(spec);
         let facts = Facts {
             kind: self.request.kind,
@@ -203,6 +274,10 @@ impl Checkpoint<'_> {
             gpu_buffers: self.overlap.gpu_buffers(),
             cuda_sequential: bundle.as_ref().is_some_and(Bundle::is_sequential),
             gpu_fallbacks: self.gpu_fallbacks(),
+            contested_addresses: self.connections.contested_addresses.clone(),
+            memory_bytes: self.memory_bytes.load(Relaxed),
+            sandbox_settings: sandbox_flags.as_ref().map(|flags| SandboxSettings::new(spec, flags)),
+            host_files,
             ..Facts::of_this_run()
         };
         let (writer, facts) = (self.writer.clone(), facts.for_store()?);
@@ -227,9 +302,11 @@ impl Checkpoint<'_> {
             self.subject.flags.clone()
         };
         let ended = self.saver.insist_in_vain(kind, &flags).await;
-        ended.context("the container could not be ended and is still paused; resume or delete it")?;
+        ended.context("the container could not be ended and is still paused; `runsnap resume` lets it go on")?;
+        // What its sockets would say as they close is not in the snapshot.
+        let _ = self.journal.owe_network(false);
         self.resume().await?;
-        let exited = self.subject.is_paused() || exit.map_or(true, |exit| exit.exits_within(EXIT_PATIENCE));
+        let exited = self.stays_paused.get() || exit.map_or(true, |exit| exit.exits_within(EXIT_PATIENCE));
         ensure!(exited, "the sandbox has not exited; delete the container");
         Ok(())
     }

@@ -8,6 +8,7 @@ use super::observe::{Timeline, is_watched, with_progress};
 use super::output::{self, Format};
 use super::{Invocation, boolean, summary};
 use crate::checkpoint::{self, Request, stock};
+use crate::error::WorkloadStuck;
 use crate::fallback::Fallback;
 use crate::gofer::Kind;
 use crate::runsc::flags::Flags;
@@ -107,11 +108,10 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
     let _watchdog = invocation.watch()?;
     let report = arguments.timeline.record(|| with_progress(|| block_on(checkpoint::run(&runsc, &request))))?;
     mark_for_podman(&request)?;
-    report.fallbacks.iter().for_each(output::warn_if_slow);
+    report.fallbacks.iter().for_each(output::warn_of);
     if format.json {
-        return output::print_json(&report);
-    }
-    if is_watched() {
+        output::print_outcome(&report);
+    } else if is_watched() {
         output::complain(&summary::of(&report));
     }
     Ok(0)
@@ -121,11 +121,15 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
 fn mark_for_podman(Request { directory, flags, .. }: &Request) -> Result<()> {
     if directory.ends_with("userdata/checkpoint") && flags.value("work-path").is_some() {
         let mark = || {
-            std::fs::File::create(directory.join("inventory.img"))
+            std::fs::File::options()
+                .append(true)
+                .create(true)
+                .open(directory.join("inventory.img"))
                 .and_then(|_| std::fs::File::open(directory)?.sync_all())
         };
         mark().with_context(|| {
-            format!("the snapshot is whole, but podman needs an empty inventory.img in {}", directory.display())
+            let shown = directory.display();
+            WorkloadStuck(format!("the snapshot is whole, but podman needs an empty inventory.img in {shown}"))
         })?;
     }
     Ok(())
@@ -135,12 +139,12 @@ async fn write_stock_image(runsc: &Runsc, request: &Request, reason: &str, forma
     let (container, flags) = stock::prepare(runsc, request).await?;
     let cause = format!("with {reason}, runsc writes a stock image, which is neither hashed nor synced");
     let fallback = Fallback::new("stock_image", cause, "do without that, if you can").slow();
-    output::warn_if_slow(&fallback);
+    output::warn_of(&fallback);
     let status = wrapper::run(runsc.command(request.kind.verb(), &flags, &request.id)).await?;
     if format.json && status.success() {
-        output::print_json(
+        output::print_outcome(
             &serde_json::json!({"stock_image": std::path::absolute(&request.directory)?.to_string_lossy(), "container": container, "fallbacks": [fallback]}),
-        )?;
+        );
     }
     Ok(wrapper::mirror(status))
 }

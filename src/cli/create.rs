@@ -9,6 +9,7 @@ use super::{Invocation, output};
 use crate::restore::Gofers;
 use crate::runsc::bundle::{self, Bundle};
 use crate::runsc::flags::Flags;
+use crate::runsc::network::{KEEP_FLAG, wants_keep_flag};
 use crate::runsc::spec::Spec;
 use crate::runsc::{programs, wrapper};
 use crate::workers::block_on;
@@ -19,14 +20,18 @@ pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8
     // What is wrong with the arguments or the spec is for runsc to say.
     let ([id], spec) = (arguments.as_slice(), Spec::read(&source).ok()) else { return invocation.pass_on() };
     let gpu_hooks = spec.as_ref().map_or(Ok(false), |spec| spec.wants_additions(invocation.globals))?;
+    let runsc = invocation.runsc()?;
+    let keeps = |spec: &Spec| verb == "run" && spec.may_get_interfaces() && wants_keep_flag(&runsc, spec);
+    let keep_flag = spec.as_ref().is_some_and(keeps).then_some(KEEP_FLAG);
     if !(gpu_hooks || wants_json || Gofers::restores_files(&flags) || spec.as_ref().is_some_and(Gofers::saves_itself)) {
-        return invocation.pass_on();
+        return invocation.pass_on_with(keep_flag);
     }
-    let (runsc, id, _watchdog) = (invocation.runsc()?, id.to_string_lossy(), invocation.watch()?);
+    let runsc = keep_flag.into_iter().fold(runsc, |runsc, flag| runsc.with_global(flag, "true"));
+    let (id, _watchdog) = (id.to_string_lossy(), invocation.watch()?);
     let status = block_on(async {
         let mut gofers = Gofers::new(&runsc, spec.as_ref())?;
         let theirs = gofers.serve_files(&flags.without(&["json"]))?;
-        let add = |spec: &Spec| Bundle::create(&runsc, spec.clone(), None, &source, programs::install_current);
+        let add = |spec: &Spec| Bundle::create(&runsc, &id, spec.clone(), None, &source, programs::install_current);
         let bundle = spec.as_ref().filter(|_| gpu_hooks).map(add).transpose()?;
         let theirs = bundle.iter().fold(theirs, |flags, bundle| flags.with("bundle", &bundle.path));
         let outcome = gofers.run(verb, &theirs, &id).await;
@@ -36,7 +41,7 @@ pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8
         gofers.dismiss(false).await.and(outcome)
     })?;
     if flags.is_set("json") && status.success() {
-        output::print_json(&json!({"container": id, "gpu_hooks": gpu_hooks}))?;
+        output::print_outcome(&json!({"container": id, "gpu_hooks": gpu_hooks}));
     }
     Ok(wrapper::mirror(status))
 }

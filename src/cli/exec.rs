@@ -11,6 +11,7 @@ use runsc_hooks::control::NO_PRELOAD;
 use serde_json::json;
 
 use super::Invocation;
+use crate::checkpoint::gate::{self, Gate};
 use crate::runsc::bundle::Bundle;
 use crate::runsc::flags::Flags;
 use crate::runsc::spec::{Spec, with_library};
@@ -22,6 +23,9 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
     let sets_preload = flags.values("env").any(|entry| entry.to_str().and_then(with_library).is_some())
         && flags.values("env").all(|entry| entry != NO_PRELOAD);
     let Some(id) = rest.iter().find(|word| *word != "--") else { return invocation.pass_on() };
+    // Only until it is open, since the command may run for days.
+    Gate::of(&invocation.runsc()?, &id.to_string_lossy()).pass(&gate::STATUS);
+    super::gated::finish_killed_checkpoint(invocation, "exec", &id.to_string_lossy())?;
     if !(sets_preload || flags.value("process").is_some()) || !Bundle::any_exists() {
         return invocation.pass_on();
     }

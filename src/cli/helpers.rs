@@ -16,7 +16,7 @@ use crate::checkpoint::standalone;
 use crate::disk::Direction;
 use crate::gofer::{self, Kind, refusal::Unavailable};
 use crate::restore::server::{self, Order};
-use crate::restore::watcher;
+use crate::restore::{connections, watcher};
 use crate::runsc::bundle::{Bundle, CLEANUP_NAME};
 use crate::runsc::gofer_options::Options;
 use crate::runsc::installation::STOCK_GOFER;
@@ -32,6 +32,7 @@ pub fn run(program: &OsStr, words: &[OsString]) -> Option<Result<u8>> {
         (GOFER_NAME, _) => act_as_gofer(words),
         (CLEANUP_NAME, [bundle]) => Bundle::open(Path::new(bundle)).map_or(Ok(()), Bundle::remove),
         (watcher::NAME, _) => watcher::run(words),
+        (connections::NAME, _) => connections::run(words),
         _ => return None,
     };
     Some(outcome.map(|()| 0))

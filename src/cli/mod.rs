@@ -5,6 +5,7 @@ mod convert;
 mod create;
 mod doctor;
 mod exec;
+mod gated;
 mod helpers;
 mod hooks;
 mod inspect;
@@ -16,6 +17,7 @@ mod replay;
 mod restore;
 mod resume;
 mod setup;
+mod start;
 mod summary;
 mod transfer;
 pub(crate) mod verbs;
@@ -46,7 +48,13 @@ impl Invocation<'_> {
     }
 
     fn pass_on(&self) -> Result<u8> {
-        Err(wrapper::hand_over(&self.runsc()?, self.words))
+        self.pass_on_with(None)
+    }
+
+    /// With one more global switch.
+    fn pass_on_with(&self, switch: Option<&str>) -> Result<u8> {
+        let added = switch.map(|name| OsString::from(format!("--{name}")));
+        Err(wrapper::hand_over(&self.runsc()?, &[added.as_slice(), self.words].concat()))
     }
 
     /// Until the result is dropped, a stall ends the command. This starts its first thread.
@@ -100,9 +108,15 @@ fn dispatch(invocation: &Invocation, rest: &[OsString]) -> Result<u8> {
         return output::print(&format!("runsnap version {}", env!("CARGO_PKG_VERSION")));
     }
     let [verb, words @ ..] = rest else { return output::print(&Cli::command().render_help().to_string()) };
-    match &*verb.to_string_lossy() {
+    let verb = verb.to_string_lossy();
+    if ["create", "run", "restore", "checkpoint", "resume", "delete"].contains(&&*verb) {
+        runsc::leftovers::sweep();
+    }
+    match &*verb {
         verb @ ("create" | "run") => create::run(invocation, verb, words),
         "exec" => exec::run(invocation, words),
+        verb @ ("kill" | "pause" | "update") => gated::run(invocation, verb, words),
+        "start" => start::run(invocation, words),
         "resume" => resume::run(invocation, words),
         verb if Verb::has_subcommand(verb) => match verbs::parse(verb, words)? {
             (Verb::Checkpoint(arguments), flags) => checkpoint::run(invocation, Kind::Sandbox, arguments, flags),

@@ -7,7 +7,7 @@ use super::output::{self, Format, size};
 use super::{Invocation, boolean};
 use crate::meter::Counter;
 use crate::remote::{CacheSettings, parse_size};
-use crate::restore::{self, Request};
+use crate::restore::{self, Request, VALIDATION_FLAG};
 use crate::runsc::flags::Flags;
 use crate::runsc::wrapper;
 use crate::workers::block_on;
@@ -38,6 +38,10 @@ pub fn run(
     flags: Flags,
 ) -> Result<u8> {
     let (runsc, attached, _watchdog) = (invocation.runsc()?, !flags.is_set("detach"), invocation.watch()?);
+    // runsc takes it only before the verb.
+    let runsc =
+        flags.value(VALIDATION_FLAG).into_iter().fold(runsc, |runsc, mode| runsc.with_global(VALIDATION_FLAG, mode));
+    let flags = flags.without(&[VALIDATION_FLAG]);
     let request = Request {
         id,
         directory,
@@ -45,11 +49,11 @@ pub fn run(
         wait: format.json || timeline.path.is_some(),
         flags,
     };
-    let restore = || block_on(restore::run(&runsc, &request, &output::warn_if_slow));
+    let restore = || block_on(restore::run(&runsc, &request, &output::warn_of));
     // The terminal of an attached restore is the container's.
     let (status, report) = timeline.record(|| if attached { restore() } else { with_progress(restore) })?;
     if format.json && (attached || status.success()) {
-        output::print_json(&report)?;
+        output::print_outcome(&report);
     } else if is_watched() && !attached && status.success() {
         let rest = match Counter::Loaded.get() {
             0 => String::new(),

@@ -25,6 +25,9 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
                 return Ok(wrapper::mirror(status));
             }
         }
-        if flags.is_set("json") { output::print_json(&json!({"container": id, "recovered": recovered})) } else { Ok(0) }
+        if flags.is_set("json") {
+            output::print_outcome(&json!({"container": id, "recovered": recovered}));
+        }
+        Ok(0)
     })
 }

@@ -38,6 +38,11 @@ pub fn export(loader: &Loader, target: &Path) -> Result<Vec<PathBuf>> {
 
     let mut names: Vec<&str> =
         facts.kind.files().iter().copied().filter(|name| snapshot.streams().contains_key(*name)).collect();
+    let is_unfinished = |name: &&str| directory.has(&format!("{name}.draft"));
+    let mut in_the_way = names.iter().chain(&[PROGRAMS, EXCHANGE, ADDITIONS]).filter(|name| directory.has(name));
+    if let Some(name) = in_the_way.next().filter(|_| !names.iter().any(is_unfinished)) {
+        anyhow::bail!("{shown} already has a {name}; move that away or choose another directory");
+    }
     names.sort_by_key(|name| stock_image::MARKERS.contains(name));
     let mut written = Vec::new();
     let outcome = write(loader, &facts, &directory, &names, &mut written);
@@ -62,18 +67,22 @@ fn write(
     let needed: u64 = names.iter().map(|name| streams[*name].len() - streams[*name].zero_bytes()).sum();
     ensure!(directory.free_bytes().is_none_or(|free| free >= needed), "it needs {} MiB; free some space", needed >> 20);
     crate::meter::begin_phase("export", needed);
-    write_additions(loader.snapshot(), facts, &directory.path, written)?;
+    // All first, so that for as long as the export is unfinished, a draft marks the other files as ours.
+    let mut drafts = Vec::new();
     for name in names {
         let draft = format!("{name}.draft");
         let _ = directory.remove(&draft);
-        let file = directory.create(&draft)?;
-        written.push(directory.path.join(&draft));
+        drafts.push((name, directory.create(&draft)?, draft.clone()));
+        written.push(directory.path.join(draft));
+    }
+    write_additions(loader.snapshot(), facts, &directory.path, written)?;
+    for (name, file, draft) in drafts {
         loader.extract(name, file.try_clone()?)?;
         DiskFile::with_contents(file, directory.path.join(&draft), &[])?.sync()?;
         // What an interrupted export has left.
         let _ = directory.remove(name);
         directory.rename(&draft, name).and_then(|()| directory.sync())?;
-        written.pop();
+        written.retain(|path| !path.ends_with(&draft));
         written.push(directory.path.join(name));
     }
     Ok(directory.sync_ancestors()?)

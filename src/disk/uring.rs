@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError, unbounded};
-use io_uring::{IoUring, Probe, opcode, squeue, types::Fd};
+use io_uring::{IoUring, Probe, opcode, register::Restriction, squeue, types::Fd};
 use nix::errno::Errno;
 use nix::libc::POLLIN;
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -14,6 +14,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use super::{Buffer, Direction, Done, Request, Transfer, TransferError, blocking};
 
 const DEPTH: usize = 128;
+const OPERATIONS: [u8; 3] = [opcode::Read::CODE, opcode::Write::CODE, opcode::PollAdd::CODE];
 const DOORBELL: u64 = u64::MAX;
 
 pub struct Ring {
@@ -39,12 +40,15 @@ impl Drop for Doorbell {
 
 impl Ring {
     pub fn start() -> io::Result<Self> {
-        let ring = IoUring::new(2 * DEPTH as u32)?;
+        let ring = IoUring::builder().setup_r_disabled().build(2 * DEPTH as u32)?;
         let mut probe = Probe::new();
         ring.submitter().register_probe(&mut probe)?;
-        if ![opcode::Read::CODE, opcode::Write::CODE, opcode::PollAdd::CODE].iter().all(|&op| probe.is_supported(op)) {
+        if !OPERATIONS.iter().all(|&op| probe.is_supported(op)) {
             return Err(io::ErrorKind::Unsupported.into());
         }
+        // Or the ring would be a way round the gofer's seccomp filter.
+        ring.submitter().register_restrictions(&mut OPERATIONS.map(Restriction::sqe_op))?;
+        ring.submitter().register_enable_rings()?;
         // A seccomp filter can allow the setup and refuse the submissions.
         ring.submit_and_wait(0)?;
         let doorbell = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);

@@ -13,6 +13,7 @@ pub mod refusal;
 pub mod save;
 mod server;
 pub mod standby;
+mod state_file;
 #[cfg(test)]
 mod tests;
 mod urgency;

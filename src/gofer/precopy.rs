@@ -1,18 +1,20 @@
 //! Storing a live sandbox's memory before the pause, so that the pause finds it known.
 //!
-//! Nothing tracks dirty pages. After one pass over everything, blocks are sampled, and those
+//! Nothing tracks dirty pages. After one pass over all that holds still, blocks are sampled, and those
 //! that have changed and then settled are passed again. A missed change costs only time.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use crossbeam_channel::Sender;
 
 use crate::ranges;
 use crate::store::{Writer, fingerprint};
-use crate::sys::files::{committed_bytes, data_ranges, read_up_to};
+use crate::sys::files::{committed_bytes, data_ranges, next_data, read_up_to};
 use crate::sys::{HUGE_PAGE, MIB, PAGE};
 use crate::workers::{Background, Stop};
 
@@ -24,7 +26,11 @@ const MAX_WRITTEN: u64 = 2;
 const MAX_REPEATS: u8 = 2;
 /// Less than this is not worth one of the passes.
 const MIN_PASS: u64 = 32 * MIB as u64;
-const SAMPLE_INTERVAL: std::time::Duration = std::time::Duration::from_millis(100);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
+const FIRST_STEP: u64 = 32 * MIB as u64;
+/// In bytes a second: a tenth of what a core can store.
+const FAST_CHANGE: f64 = 200e6;
+const WATCH_INTERVAL: Duration = Duration::from_millis(15);
 
 /// `caught_up` is dropped when the passes have stopped paying. They go on watching after that,
 /// for what a hook or the GPU driver will write. `is_all_there` says that no GPU state is to come.
@@ -40,6 +46,14 @@ struct Block {
     repeats: u8,
 }
 
+/// By number. Only those that have had data, since the file may be vast and empty.
+type Blocks = BTreeMap<u64, Block>;
+type Signatures = BTreeMap<u64, u64>;
+
+fn span(number: u64) -> Range<u64> {
+    number * BLOCK..(number + 1) * BLOCK
+}
+
 fn run(
     writer: &Writer,
     memory: &File,
@@ -49,35 +63,88 @@ fn run(
 ) -> Result<()> {
     // The hook or the GPU driver is what the pause waits for, so it keeps half of a large host.
     let threads = Writer::threads().min(2).max(Writer::threads() / 2);
-    let as_stored = |signature| Block { stored: signature, seen: signature, repeats: 0 };
+    let as_stored = |(number, signature)| (number, Block { stored: signature, seen: signature, repeats: 0 });
     let _span = crate::meter::timeline::Span::begin("pre-copy", "pre-copy");
-    let mut blocks: Vec<Block> = sample(memory, stop)?.into_iter().map(as_stored).collect();
+    let mut blocks: Blocks = sample(memory, stop)?.into_iter().map(as_stored).collect();
     let everything = data_ranges(memory)?;
     if !(writer.has_parent() && is_mostly_known(writer, memory, &everything, threads, stop)?) {
-        if is_all_there {
-            writer.expect_repeats();
+        let store = |ranges: &[Range<u64>], is_first: bool| {
+            if is_all_there && (!is_first || ranges::total(&everything) <= FIRST_STEP) {
+                writer.expect_repeats();
+            }
+            writer.scan(memory, ranges, threads, stop.flag()).map(drop)
+        };
+        if !first_pass(memory, &mut blocks, &everything, store, stop)? {
+            caught_up.take();
+            stop.wait(SAMPLE_INTERVAL);
         }
-        writer.scan(memory, &everything, threads, stop.flag())?;
     }
 
     let (mut passes, mut last_changed) = (1, u64::MAX);
-    while passes < MAX_PASSES && writer.written_bytes() < MAX_WRITTEN * committed_bytes(memory)? {
-        let signatures = sample(memory, stop)?;
-        let due = settled_changes(&mut blocks, &signatures);
-        let changed = blocks.iter().filter(|block| block.seen != block.stored).count() as u64 * BLOCK;
+    while passes < MAX_PASSES && writer.written_bytes() < MAX_WRITTEN * committed_bytes(memory)? && !stop.is_set() {
+        let due = settled_changes(&mut blocks, &sample(memory, stop)?);
+        let unsettled = blocks.values().filter(|block| block.seen != block.stored).count() as u64 * BLOCK;
+        let changed = unsettled + ranges::total(&due);
+        // Little is left, or the workload changes it as fast as we store it.
+        if changed < MIN_PASS || (changed > last_changed / 2 && (due.is_empty() || passes > 1)) {
+            caught_up.take();
+        }
         if !due.is_empty() {
             writer.scan(memory, &due, threads, stop.flag())?;
             passes += 1;
-        } else if changed < MIN_PASS || changed > last_changed / 2 {
-            // Little is left, or the workload changes it faster than it settles.
-            caught_up.take();
         }
-        last_changed = if due.is_empty() { changed } else { last_changed.min(changed + ranges::total(&due)) };
-        if stop.wait(SAMPLE_INTERVAL) {
-            break;
-        }
+        last_changed = changed;
+        stop.wait(SAMPLE_INTERVAL);
     }
     Ok(())
+}
+
+/// Stores `everything` in steps that double, without the blocks that are seen to change meanwhile.
+/// While many new ones do, it only watches. False if it has given up, because they are the greater part.
+fn first_pass(
+    memory: &File,
+    blocks: &mut Blocks,
+    everything: &[Range<u64>],
+    store: impl Fn(&[Range<u64>], bool) -> Result<()>,
+    stop: &Stop,
+) -> Result<bool> {
+    let within_blocks = |range: &Range<u64>| {
+        let Range { start, end } = *range;
+        (start / BLOCK..end.div_ceil(BLOCK)).map(move |number| span(number).start.max(start)..span(number).end.min(end))
+    };
+    let (mut remaining, mut step) = (everything.iter().flat_map(within_blocks).peekable(), FIRST_STEP);
+    let (mut changing, mut is_spreading, half) = (BTreeSet::new(), false, blocks.len() / 2);
+    while remaining.peek().is_some() && changing.len() <= half.max((MIN_PASS / BLOCK) as usize) && !stop.is_set() {
+        let (began, known) = (Instant::now(), changing.len());
+        if is_spreading {
+            stop.wait(WATCH_INTERVAL);
+        } else {
+            let (mut ranges, mut taken) = (Vec::new(), 0);
+            while let Some(range) = remaining.next_if(|_| taken < step) {
+                taken += ranges::len(&range);
+                if !changing.contains(&(range.start / BLOCK)) {
+                    ranges::push_merged(&mut ranges, range);
+                }
+            }
+            store(&ranges, step == FIRST_STEP)?;
+            step *= 2;
+        }
+        if remaining.peek().is_some() {
+            let now = sample(memory, stop)?;
+            changing.extend(
+                blocks
+                    .iter()
+                    .filter(|(number, block)| now.get(number) != Some(&block.stored))
+                    .map(|(number, _)| *number),
+            );
+            is_spreading =
+                ((changing.len() - known) as u64 * BLOCK) as f64 > FAST_CHANGE * began.elapsed().as_secs_f64();
+        }
+    }
+    let unread = remaining.peek().map(|range| range.start / BLOCK);
+    let is_missing = |number: &u64| unread.is_some_and(|first| *number >= first) || changing.contains(number);
+    blocks.iter_mut().filter(|(number, _)| is_missing(number)).for_each(|(_, block)| block.stored = 0);
+    Ok(unread.is_none())
 }
 
 /// Passes over a few windows. If the parent holds nearly all of them, the pause has little to
@@ -92,32 +159,38 @@ fn is_mostly_known(writer: &Writer, memory: &File, data: &[Range<u64>], threads:
     Ok(writer.written_bytes() - before < ranges::total(&windows) / 5)
 }
 
-/// A signature for each block, from its middle and last pages. Zero if both are zero.
-fn sample(memory: &File, stop: &Stop) -> Result<Vec<u64>> {
-    let mut page = [0; PAGE];
+/// A signature for each block, from its middle and last pages, unless both are zero.
+fn sample(memory: &File, stop: &Stop) -> Result<Signatures> {
+    let (mut page, mut signatures) = ([0; PAGE], Signatures::new());
     let mut sample_page = |end: u64| read_up_to(memory, &mut page, end - PAGE as u64).map(|_| fingerprint(&page));
-    (1..=memory.metadata()?.len() / BLOCK)
-        .take_while(|_| !stop.is_set())
-        .map(|count| Ok(sample_page(count * BLOCK)? ^ sample_page(count * BLOCK - BLOCK / 2)?.rotate_left(1)))
-        .collect()
+    let (mut next, count) = (Some(0), memory.metadata()?.len() / BLOCK);
+    while let Some(number) = next.filter(|number| *number < count && !stop.is_set()) {
+        let end = span(number).end;
+        next = match sample_page(end)? ^ sample_page(end - BLOCK / 2)?.rotate_left(1) {
+            0 => next_data(memory, end)?.map(|position| position / BLOCK),
+            signature => (signatures.insert(number, signature), Some(number + 1)).1,
+        };
+    }
+    Ok(signatures)
 }
 
 /// The blocks that differ from what was stored but not from the last sample.
-fn settled_changes(blocks: &mut Vec<Block>, signatures: &[u64]) -> Vec<Range<u64>> {
-    blocks.resize(blocks.len().max(signatures.len()), Block::default());
+fn settled_changes(blocks: &mut Blocks, signatures: &Signatures) -> Vec<Range<u64>> {
+    for number in signatures.keys() {
+        blocks.entry(*number).or_default();
+    }
     let mut due = Vec::new();
-    for (number, (block, &now)) in blocks.iter_mut().zip(signatures).enumerate() {
-        if now == block.seen && now != block.stored && now != 0 && block.repeats < MAX_REPEATS {
-            due.push(number);
-        }
+    for (&number, block) in blocks.iter_mut() {
+        let now = signatures.get(&number).copied().unwrap_or(0);
+        let is_due = now == block.seen && now != block.stored && now != 0 && block.repeats < MAX_REPEATS;
         block.seen = now;
+        due.extend(is_due.then_some((number, block)));
     }
     let mut changed = Vec::new();
     if due.len() as u64 * BLOCK >= MIN_PASS {
-        for number in due {
-            let block = &mut blocks[number];
+        for (number, block) in due {
             (block.stored, block.repeats) = (block.seen, block.repeats + 1);
-            ranges::push_merged(&mut changed, number as u64 * BLOCK..(number as u64 + 1) * BLOCK);
+            ranges::push_merged(&mut changed, span(number));
         }
     }
     changed
@@ -129,8 +202,8 @@ mod tests {
 
     #[test]
     fn a_filling_buffer_is_taken_once_it_has_settled() {
-        let mut blocks = vec![Block::default(); 10];
-        let filled = |count| (0..100).map(|block| if block < count { block + 1 } else { 0 }).collect::<Vec<u64>>();
+        let mut blocks = Blocks::new();
+        let filled = |count| (0..count).map(|block| (block, block + 1)).collect::<Signatures>();
         assert_eq!(settled_changes(&mut blocks, &filled(40)), []);
         assert_eq!(settled_changes(&mut blocks, &filled(80)), vec![0..40 * BLOCK; 1]);
         assert_eq!(settled_changes(&mut blocks, &filled(80)), vec![40 * BLOCK..80 * BLOCK; 1]);
@@ -139,8 +212,10 @@ mod tests {
 
     #[test]
     fn memory_that_keeps_changing_is_given_up() {
-        let mut blocks = Vec::new();
-        let passes = (2..100).filter(|round| !settled_changes(&mut blocks, &[round / 2; 100]).is_empty());
+        let mut blocks = Blocks::new();
+        let passes = (2..100).filter(|round| {
+            !settled_changes(&mut blocks, &(0..100).map(|block| (block, round / 2)).collect()).is_empty()
+        });
         assert_eq!(passes.count(), usize::from(MAX_REPEATS));
     }
 }

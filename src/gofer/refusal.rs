@@ -9,7 +9,7 @@ use super::{ClientFile, Completer, Image, ImageFile, Kind, Limits, PAGES_FILE, S
 use crate::disk::Direction;
 use crate::sys::PAGE;
 
-/// A save that is made to fail once the sandbox is paused. runsc has no other way to run only the
+/// A save that is made to fail once the sandbox is paused. runsc has no other way to replace the
 /// save hook, to end a paused container as a checkpoint would, or to wait for an earlier save.
 #[derive(Clone)]
 pub struct Refusal {

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 
 use super::datagram::Limits;
 use super::exchange::Completer;
-use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, Submission};
+use super::state_file::StateFile;
+use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, STATE_FILE, Submission};
 use crate::disk::Direction;
 use crate::ranges;
 use crate::store::{Layout, Stream, Writer};
@@ -18,23 +19,37 @@ use crate::sys::files::data_ranges;
 use crate::sys::{MIB, PAGE};
 use crate::workers::Background;
 
-/// Two slots in the sentry's 8 MiB, so that it fills one while we store the other.
-const STATE_LIMITS: Limits = Limits { io_bytes: 4 * MIB as u32, ranges: 1, parallel: 2 };
 /// A page write only tells us ranges, so it may be large.
 const PAGES_LIMITS: Limits = Limits { io_bytes: 1024 * MIB as u32, ranges: 4096, parallel: 4 };
 
-const MAX_STATE_FILE: u64 = 1 << 40;
 /// 64 TiB, in as many separate runs as would take 1.5 GiB to remember.
 const MAX_PAGES_FILE: u64 = 1 << 46;
 const MAX_RUNS: usize = 1 << 26;
 
 /// What runs beside the save of the pages.
 pub trait Companion: Send + Sync {
-    /// The hook and the GPU checkpoint are over, and every task is paused.
+    /// Whether `header_written` is to be called. That makes the state file slower.
+    fn awaits_header(&self) -> bool {
+        false
+    }
+
+    /// The hook and the GPU checkpoint are over and the tasks are stopped, but the sentry still takes a `pause`.
+    fn header_written(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The sentry has begun on the pages, and every task is paused.
     fn paused(&self) -> Result<()>;
 
-    /// The last moment at which the sandbox is certain to be paused.
-    fn before_release(&self) -> Result<()>;
+    /// The kernel's state is stored, and its network stack is still frozen.
+    fn state_saved(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The last moment at which the sandbox is certain to be paused. Gets the main memory's bytes that are not zeros.
+    fn before_release(&self, _memory_bytes: u64) -> Result<()> {
+        Ok(())
+    }
 }
 
 #[derive(Clone)]
@@ -59,45 +74,12 @@ impl Image for Save {
             PAGES_FILE => {
                 Arc::new(Pages { kind: self.kind, writer, companion: self.companion.clone(), state: Mutex::default() })
             }
-            _ => writer.check().map(|()| Arc::new(State { name, writer, contents: Mutex::default() }))?,
+            _ => Arc::new(StateFile::open(name, writer, (name == STATE_FILE).then(|| self.companion.clone()))?),
         })
     }
 
     fn report(&self, error: anyhow::Error) {
         self.writer.fail(format!("{error:#}"));
-    }
-}
-
-/// A file that passes through the sentry's reused slots, so each write is stored at once.
-struct State {
-    name: &'static str,
-    writer: Arc<Writer>,
-    contents: Mutex<(Vec<File>, Stream)>,
-}
-
-impl ImageFile for State {
-    fn limits(&self) -> Limits {
-        STATE_LIMITS
-    }
-
-    fn register(&self, client: ClientFile) -> Result<()> {
-        self.contents.lock().0.push(client.file);
-        Ok(())
-    }
-
-    fn submit(&self, Submission { client_file, ranges, .. }: Submission, completer: Completer) {
-        let (files, stream) = &mut *self.contents.lock();
-        let mut store = || {
-            ensure!(stream.len() < MAX_STATE_FILE, "{} has grown beyond the limit of 1 TiB", self.name);
-            let layout = self.writer.scan(&files[client_file], &ranges, 1, &AtomicBool::new(false))?;
-            ranges.iter().for_each(|range| layout.append(range.clone(), stream));
-            Ok(ranges::total(&ranges))
-        };
-        completer.complete(store());
-    }
-
-    fn finalize(&self) -> Result<()> {
-        self.writer.add_stream(self.name, std::mem::take(&mut self.contents.lock().1))
     }
 }
 
@@ -130,6 +112,7 @@ impl ImageFile for Pages {
         let (file, mut state) = (Arc::new(file), self.state.lock());
         if state.files.is_empty() {
             self.writer.mark();
+            self.writer.stop_yielding();
             self.companion.paused()?;
         }
         if state.files.is_empty() && self.kind == Kind::Sandbox {
@@ -160,9 +143,12 @@ impl ImageFile for Pages {
         // What was cut off would pass for holes, and so for zeros.
         let is_whole = |(file, size): &(Arc<File>, u64)| file.metadata().is_ok_and(|facts| facts.len() >= *size);
         ensure!(files.iter().all(is_whole), "the sandbox's memory has shrunk during the save");
-        let mut stream = Stream::default();
-        submitted.into_iter().for_each(|(file, range)| layouts[file].append(range, &mut stream));
-        self.companion.before_release()?;
+        let (mut stream, mut memory_bytes) = (Stream::default(), 0);
+        for (file, range) in submitted {
+            let stored = layouts[file].append(range, &mut stream);
+            memory_bytes += if file == 0 { stored } else { 0 };
+        }
+        self.companion.before_release(memory_bytes)?;
         self.writer.check()?;
         self.writer.add_stream(PAGES_FILE, stream)
     }

@@ -76,7 +76,11 @@ fn in_library(process: &Process) -> Option<Fallback> {
             false,
         ),
     };
-    Some(Fallback { slow, ..Fallback::new(kind, format!("CUDA process {} {cause}", process.pid), remedy) })
+    Some(Fallback {
+        slow,
+        warning: slow,
+        ..Fallback::new(kind, format!("CUDA process {} {cause}", process.pid), remedy)
+    })
 }
 
 pub fn lacks_host_buffer(listed: &[Fallback]) -> bool {

@@ -1,7 +1,7 @@
 //! How much more memory a sandbox may use.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 fn number(path: &Path) -> Option<u64> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
@@ -47,32 +47,54 @@ fn on_host(root: &Path) -> Option<u64> {
     Some(meminfo("MemAvailable:")? + meminfo("SwapFree:").unwrap_or(0))
 }
 
-fn in_cgroups(root: &Path, pid: i32) -> Vec<Limit> {
+/// The process's memory cgroups with their ancestors, and whether each is of the second version.
+fn groups_of(root: &Path, pid: i32) -> Vec<(PathBuf, bool)> {
     let groups = fs::read_to_string(root.join(format!("proc/{pid}/cgroup"))).unwrap_or_default();
     let in_hierarchy = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        let (mount, limit, usage, prefix) = match controllers {
-            "" => ("sys/fs/cgroup", "memory.max", "memory.current", ""),
-            "memory" => ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-            _ => return None,
-        };
-        let in_group = |group: &Path| {
-            let group = root.join(mount).join(group);
-            let cache = |kind| field(&group.join("memory.stat"), &format!("{prefix}{kind}_file")).unwrap_or(0);
-            let used = number(&group.join(usage))?.saturating_sub(cache("active") + cache("inactive"));
-            Some(Limit {
-                name: group.display().to_string(),
-                headroom: number(&group.join(limit))?.saturating_sub(used),
-            })
-        };
-        Some(Path::new(path.trim_start_matches('/')).ancestors().filter_map(in_group).collect::<Vec<_>>())
+        let mount = ["", "memory"].contains(&controllers).then(|| root.join("sys/fs/cgroup").join(controllers))?;
+        let groups = Path::new(path.trim_start_matches('/')).ancestors();
+        Some(groups.map(|group| (mount.join(group), controllers.is_empty())).collect::<Vec<_>>())
     };
     groups.lines().filter_map(in_hierarchy).flatten().collect()
 }
 
+fn in_cgroups(root: &Path, pid: i32) -> Vec<Limit> {
+    let in_group = |(group, is_second): (PathBuf, bool)| {
+        let (limit, usage, prefix) = match is_second {
+            true => ("memory.max", "memory.current", ""),
+            false => ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        };
+        let cache = |kind| field(&group.join("memory.stat"), &format!("{prefix}{kind}_file")).unwrap_or(0);
+        let used = number(&group.join(usage))?.saturating_sub(cache("active") + cache("inactive"));
+        Some(Limit { name: group.display().to_string(), headroom: number(&group.join(limit))?.saturating_sub(used) })
+    };
+    groups_of(root, pid).into_iter().filter_map(in_group).collect()
+}
+
+pub fn free_swap() -> u64 {
+    free_swap_under(Path::new("/"))
+}
+
+fn free_swap_under(root: &Path) -> u64 {
+    field(&root.join("proc/meminfo"), "SwapFree:").unwrap_or(0) * 1024
+}
+
 /// With swap, a cgroup at its limit slows down instead of being killed.
-pub fn has_swap() -> bool {
-    field(Path::new("/proc/meminfo"), "SwapFree:").is_some_and(|free| free > 0)
+pub fn can_swap(pid: i32) -> bool {
+    can_swap_under(Path::new("/"), pid)
+}
+
+fn can_swap_under(root: &Path, pid: i32) -> bool {
+    let is_barred = |(group, _): &(PathBuf, bool)| {
+        let read = |name: &str| number(&group.join(name));
+        let is_used_up = |limit, usage| read(limit).zip(read(usage)).is_some_and(|(limit, usage)| limit <= usage);
+        // In the first version of cgroups, the limit is on memory and swap together.
+        is_used_up("memory.swap.max", "memory.swap.current")
+            || (is_used_up("memory.memsw.limit_in_bytes", "memory.limit_in_bytes")
+                && read("memory.limit_in_bytes") < Some(1 << 62))
+    };
+    free_swap_under(root) > 0 && !groups_of(root, pid).iter().any(is_barred)
 }
 
 #[cfg(test)]
@@ -92,5 +114,22 @@ mod tests {
         ]);
         assert_eq!(headroom_under(root.path(), 7), Some(1500));
         assert_eq!(headroom_under(root.path(), 8), Some(1_024_000));
+    }
+
+    #[test]
+    fn swap_helps_only_a_cgroup_that_may_use_it() {
+        let root = crate::testing::tree(&[
+            ("proc/7/cgroup", "0::/pod/app\n"),
+            ("proc/8/cgroup", "0::/other\n"),
+            ("proc/9/cgroup", "4:memory:/old\n"),
+            ("proc/meminfo", "SwapFree:    1000 kB\n"),
+            ("sys/fs/cgroup/pod/memory.swap.max", "0\n"),
+            ("sys/fs/cgroup/pod/memory.swap.current", "0\n"),
+            ("sys/fs/cgroup/other/memory.swap.max", "max\n"),
+            ("sys/fs/cgroup/other/memory.swap.current", "0\n"),
+            ("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "9000\n"),
+            ("sys/fs/cgroup/memory/old/memory.memsw.limit_in_bytes", "9000\n"),
+        ]);
+        assert_eq!([7, 8, 9].map(|pid| can_swap_under(root.path(), pid)), [false, true, false]);
     }
 }

@@ -5,6 +5,6 @@ mod memory;
 mod reservation;
 mod seats;
 
-pub use memory::{has_swap, headroom_of, own_headroom};
+pub use memory::{can_swap, free_swap, headroom_of, own_headroom};
 pub use reservation::Reservation;
 pub use seats::{Role, Seat};

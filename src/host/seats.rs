@@ -1,11 +1,12 @@
 //! Who else is checkpointing or restoring on this host, with no daemon to ask.
 //!
 //! Each process locks one byte of a shared file, in the rows of its role. The kernel frees the seat
-//! when the process ends, and nobody ever waits for a lock.
+//! when the process ends, and nobody ever waits for a lock. The file's contents are the time at which
+//! any restore last got on.
 
 use std::fs::{DirBuilder, File};
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,8 @@ use crate::sys::locks;
 
 const SEATS_PER_ROLE: u64 = 4096;
 const RECOUNT_INTERVAL: Duration = Duration::from_millis(20);
+/// A restore that has not got on for this long waits for something else than the disk or the cores.
+const STANDSTILL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy)]
 pub enum Role {
@@ -36,6 +39,7 @@ impl Role {
 pub struct Seat {
     file: Option<File>,
     last_count: Mutex<Option<(Instant, [usize; 3])>>,
+    last_progress: Mutex<Option<Instant>>,
 }
 
 impl Seat {
@@ -45,9 +49,36 @@ impl Seat {
 
     fn take_in(directory: &Path, role: Role) -> Self {
         let _ = DirBuilder::new().recursive(true).mode(0o711).create(directory);
-        let file = File::options().append(true).create(true).mode(0o600).open(directory.join("seats")).ok();
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(directory.join("seats"))
+            .ok();
         let file = file.filter(|file| role.seats().any(|seat| locks::try_lock(file, &(seat..seat + 1))));
-        Self { file, last_count: Mutex::default() }
+        let seat = Self { file, ..Self::default() };
+        if !matches!(role, Role::Checkpoint) {
+            seat.note_progress();
+        }
+        seat
+    }
+
+    /// For a restore.
+    pub fn note_progress(&self) {
+        let (Some(file), mut last) = (&self.file, self.last_progress.lock()) else { return };
+        if last.is_none_or(|time| time.elapsed() >= RECOUNT_INTERVAL) {
+            *last = Some(Instant::now());
+            let _ = file.write_all_at(&milliseconds().to_ne_bytes(), 0);
+        }
+    }
+
+    pub fn sees_moving_restore(&self) -> bool {
+        let mut time = [0; 8];
+        self.others(Role::Restore) + self.others(Role::Start) > 0
+            && self.file.as_ref().is_some_and(|file| file.read_exact_at(&mut time, 0).is_ok())
+            && milliseconds().abs_diff(u64::from_ne_bytes(time)) < STANDSTILL.as_millis() as u64
     }
 
     pub fn others(&self, role: Role) -> usize {
@@ -57,6 +88,10 @@ impl Seat {
             || (Instant::now(), [Role::Checkpoint, Role::Restore, Role::Start].map(|role| count(file, role.seats())));
         last.insert(fresh.unwrap_or_else(recount)).1[role as usize]
     }
+}
+
+fn milliseconds() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64)
 }
 
 fn count(file: &File, seats: Range<u64>) -> usize {

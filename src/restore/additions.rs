@@ -71,7 +71,7 @@ fn add(
     match &target.existing {
         None => {
             let saved = header.and_then(|header| header.spec(spec.container_name()));
-            Bundle::create(runsc, spec.clone(), saved.as_ref(), &target.bundle, install).map(Some)
+            Bundle::create(runsc, &target.id, spec.clone(), saved.as_ref(), &target.bundle, install).map(Some)
         }
         Some(state) if state.status != "created" => {
             bail!("the container {:?} exists and is {}; delete it or choose another id", state.id, state.status)

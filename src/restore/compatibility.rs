@@ -4,26 +4,78 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
+use super::{Target, VALIDATION_FLAG};
 use crate::error::Incompatible;
 use crate::facts::Facts;
 use crate::gpu::driver::{self, Setup};
 use crate::gpu::{stream_name, topology};
+use crate::host::free_swap;
 use crate::runsc::header::Header;
+use crate::runsc::sandbox_settings::{SandboxSettings, flags_of_sandbox};
 use crate::runsc::spec::{ADDED_ANNOTATION, Spec};
-use crate::runsc::{Runsc, spec_difference};
-use crate::store::Snapshot;
+use crate::runsc::{Runsc, host_files, spec_difference};
+use crate::store::{Snapshot, Stream};
+use crate::sys::MIB;
 
 pub async fn check(
     runsc: &Runsc,
     snapshot: &Snapshot,
     facts: &Facts,
     header: Option<&Header>,
-    spec: Option<&Spec>,
+    target: &Target,
 ) -> Result<()> {
+    let spec = target.spec.as_ref().ok();
     let is_created = |spec: &Spec| spec.annotation(ADDED_ANNOTATION).is_some();
     let changed = spec.filter(|spec| is_created(spec) || facts.spec_digest != Some(spec_difference::digest(spec)));
     let in_spec = header.zip(changed).and_then(|(header, spec)| in_spec(runsc, header, spec));
-    refuse(&snapshot.path, in_runsc(runsc, facts, header).await?.or_else(|| in_gpus(facts, spec?)).or(in_spec))
+    let obstacle = in_runsc(runsc, facts, header).await?.or_else(|| in_gpus(facts, spec?)).or(in_spec);
+    let needed_bytes = facts.memory_bytes.saturating_add(gpu_buffer_nonzero_bytes(snapshot, facts));
+    let of_container = |spec| {
+        in_settings(runsc, facts, target, spec)
+            .or_else(|| in_memory_limit(runsc, spec, needed_bytes))
+            .or_else(|| in_host_files(runsc, facts, target, spec))
+    };
+    refuse(&snapshot.path, obstacle.or_else(|| of_container(spec?)))
+}
+
+fn is_validated(runsc: &Runsc, spec: &Spec) -> bool {
+    spec.flag(VALIDATION_FLAG, &runsc.globals).is_none_or(|mode| mode == "enforce")
+}
+
+fn in_settings(runsc: &Runsc, facts: &Facts, target: &Target, spec: &Spec) -> Option<String> {
+    let globals = target.existing.as_ref().map_or(Some(runsc.globals.clone()), |state| flags_of_sandbox(state.pid))?;
+    let saved = facts.sandbox_settings.as_ref().filter(|_| spec.container_name() == facts.container_name.as_deref())?;
+    saved.obstacle(&SandboxSettings::new(spec, &globals), spec, is_validated(runsc, spec))
+}
+
+fn in_host_files(runsc: &Runsc, facts: &Facts, target: &Target, spec: &Spec) -> Option<String> {
+    let applies = is_validated(runsc, spec) && spec.container_name() == facts.container_name.as_deref();
+    applies.then(|| host_files::obstacle(&facts.host_files, spec, &target.bundle))?
+}
+
+/// A pod's limit is not in the spec.
+fn in_memory_limit(runsc: &Runsc, spec: &Spec, needed_bytes: u64) -> Option<String> {
+    let memory = &spec.0["linux"]["resources"]["memory"];
+    let is_applied = spec.switch("ignore-cgroups", &runsc.globals) != Some(true) && !spec.is_in_pod();
+    let limit = memory["limit"].as_u64().filter(|limit| *limit > 0 && is_applied)?;
+    let allowed_swap =
+        memory["swap"].as_u64().filter(|both| *both > 0).map_or(u64::MAX, |both| both.saturating_sub(limit));
+    (needed_bytes > limit.saturating_add(allowed_swap.min(free_swap()))).then(|| {
+        let [needed, limit] = [needed_bytes, limit].map(|bytes| bytes.div_ceil(MIB as u64));
+        format!(
+            "it needs {needed} MiB of memory, and the spec's memory limit is {limit} MiB; raise that to {} MiB or more",
+            needed + 128
+        )
+    })
+}
+
+fn gpu_buffer_nonzero_bytes(snapshot: &Snapshot, facts: &Facts) -> u64 {
+    gpu_buffers(snapshot, facts).fold(0, |sum, stream| sum.saturating_add(stream.len() - stream.zero_bytes()))
+}
+
+fn gpu_buffers<'a>(snapshot: &'a Snapshot, facts: &'a Facts) -> impl Iterator<Item = &'a Stream> {
+    let slots = facts.gpu_buffers.iter().flat_map(|buffers| &buffers.slots);
+    slots.filter_map(|slot| snapshot.streams().get(&stream_name(*slot)))
 }
 
 fn refuse(snapshot: &Path, obstacle: Option<String>) -> Result<()> {
@@ -32,9 +84,7 @@ fn refuse(snapshot: &Path, obstacle: Option<String>) -> Result<()> {
 }
 
 pub fn gpu_buffer_bytes(snapshot: &Snapshot, facts: &Facts) -> u64 {
-    let slots = facts.gpu_buffers.iter().flat_map(|buffers| &buffers.slots);
-    let buffers = slots.filter_map(|slot| snapshot.streams().get(&stream_name(*slot)));
-    buffers.fold(0, |sum, stream| sum.saturating_add(stream.len()))
+    gpu_buffers(snapshot, facts).fold(0, |sum, stream| sum.saturating_add(stream.len()))
 }
 
 /// Asking is slow, so it starts at once and goes on while the sandbox boots, and the gofer waits for the answer.
@@ -86,17 +136,13 @@ fn in_gpus(facts: &Facts, spec: &Spec) -> Option<String> {
 }
 
 fn in_spec(runsc: &Runsc, header: &Header, spec: &Spec) -> Option<String> {
-    const FLAG: &str = "restore-spec-validation";
-    let from_flag = || runsc.globals.value(FLAG)?.to_str();
-    let is_enforced =
-        spec.annotation(&format!("dev.gvisor.flag.{FLAG}")).or_else(from_flag).is_none_or(|mode| mode == "enforce");
-    let saved = header.spec(spec.container_name()).filter(|_| is_enforced)?;
+    let saved = header.spec(spec.container_name()).filter(|_| is_validated(runsc, spec))?;
     if spec.annotation(ADDED_ANNOTATION).is_some() && saved.has_sharing_hints() != spec.has_sharing_hints() {
         return Some(format!(
             "`create` has given the container other mount annotations than were saved, which depend on \
-             --file-access-mounts; delete it and let `restore` create it, or create it with --{FLAG}=warning"
+             --file-access-mounts; delete it and let `restore` create it, or create it with --{VALIDATION_FLAG}=warning"
         ));
     }
     let difference = spec_difference::first(&saved, spec)?;
-    Some(format!("in the spec, {difference}; use the saved value, or pass --{FLAG}=ignore"))
+    Some(format!("in the spec, {difference}; use the saved value, or pass --{VALIDATION_FLAG}=ignore"))
 }

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, ensure};
@@ -38,6 +39,7 @@ pub struct Gofers<'a> {
 
 struct Attendant {
     connection: Arc<OnceLock<UnixStream>>,
+    is_done: Arc<AtomicBool>,
     task: JoinHandle<Result<Vec<Fallback>>>,
 }
 
@@ -76,9 +78,10 @@ impl<'a> Gofers<'a> {
     ) -> Result<PathBuf> {
         let desk = self.job()?.open_desk(kind.verb())?;
         order.is_observed = kind == Kind::Sandbox && (timeline::is_enabled() || std::io::stderr().is_terminal());
-        let (directory, connection) = (desk.directory.clone(), Arc::default());
-        let task = tokio::spawn(attend(desk, order, check, self.shares_stderr, Arc::clone(&connection)));
-        self.attendants.push(Attendant { connection, task });
+        let (directory, connection, is_done) = (desk.directory.clone(), Arc::default(), Arc::default());
+        let shared = (Arc::clone(&connection), Arc::clone(&is_done));
+        let task = tokio::spawn(attend(desk, order, check, self.shares_stderr, shared));
+        self.attendants.push(Attendant { connection, is_done, task });
         Ok(directory)
     }
 
@@ -102,11 +105,16 @@ impl<'a> Gofers<'a> {
         wrapper::run(self.job.iter().fold(command, |command, job| job.equip(command))).await
     }
 
+    /// Whether a gofer has yet to say that it is done.
+    pub fn is_loading(&self) -> bool {
+        self.attendants.iter().any(|attendant| !attendant.is_done.load(Relaxed))
+    }
+
     /// Fails with the gofers' first failure so far, or with `wait`, until the last page is loaded.
     /// Any later one they report themselves. Returns what they have had to do without.
     pub async fn dismiss(self, wait: bool) -> Result<Vec<Fallback>> {
         let mut fallbacks = Vec::new();
-        for Attendant { connection, task } in self.attendants {
+        for Attendant { connection, task, .. } in self.attendants {
             let Some(connection) = connection.get() else { continue };
             if !wait {
                 let _ = connection.shutdown(Shutdown::Read);
@@ -122,7 +130,7 @@ async fn attend(
     order: Order,
     check: impl Future<Output = Result<()>>,
     shares_stderr: bool,
-    shared: Arc<OnceLock<UnixStream>>,
+    (shared, is_done): (Arc<OnceLock<UnixStream>>, Arc<AtomicBool>),
 ) -> Result<Vec<Fallback>> {
     let (gofer, checked) = tokio::join!(desk.next_gofer(), check);
     let gofer = gofer?.into_std()?;
@@ -139,6 +147,7 @@ async fn attend(
             Ok(Message::Incompatible(text)) => outcome = Err(Incompatible(text).into()),
             Ok(Message::Failure(text)) => outcome = Err(anyhow!(text)),
             Ok(Message::Fallbacks(more)) => fallbacks.extend(more),
+            Ok(Message::Done) => is_done.store(true, Relaxed),
             Ok(Message::Readings(readings)) => meter::mirror(&readings),
             Ok(Message::Timeline(intervals)) => intervals.into_iter().for_each(timeline::add),
             // The gofer was killed in the middle of a line.

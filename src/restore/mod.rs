@@ -2,7 +2,9 @@
 
 mod additions;
 mod compatibility;
+pub mod connections;
 mod gofers;
+mod helper;
 pub mod server;
 pub mod watcher;
 
@@ -31,6 +33,8 @@ use crate::store::{MANIFEST_FILE, Snapshot};
 use crate::sys::confine::missing_landlock;
 pub use gofers::Gofers;
 use server::Order;
+
+pub const VALIDATION_FLAG: &str = "restore-spec-validation";
 
 pub struct Request {
     pub id: String,
@@ -61,6 +65,7 @@ pub struct Report {
 
 /// The container that is restored into.
 struct Target {
+    id: String,
     /// runsc also restores into a container that `create` has made, and then ignores --bundle.
     existing: Option<State>,
     bundle: PathBuf,
@@ -76,6 +81,7 @@ struct Checked {
     /// Those that are known beforehand.
     fallbacks: Vec<Fallback>,
     gpu_buffer_bytes: u64,
+    contested_addresses: Vec<std::net::IpAddr>,
 }
 
 /// The status is runsc's: for an attached restore, the container's own. So that may end much later,
@@ -93,7 +99,8 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
     let snapshot = if is_stock { None } else { Some(open()?) };
     let existing = runsc.existing(id).await;
     let bundle = existing.as_ref().map_or_else(|| bundle::user_bundle(flags), |state| Ok(state.bundle.clone()))?;
-    let target = Target { existing, spec: Spec::read(&bundle), bundle, loads_first: request.loads_first() };
+    let target =
+        Target { id: id.clone(), existing, spec: Spec::read(&bundle), bundle, loads_first: request.loads_first() };
     let (checked, additions) = match snapshot {
         Some(snapshot) => {
             let (checked, additions) = check_and_add(runsc, snapshot, &target).await?;
@@ -139,7 +146,7 @@ async fn check_and_add(runsc: &Runsc, snapshot: Snapshot, target: &Target) -> Re
     facts.require_kind(Kind::Sandbox, &snapshot.path)?;
     let gpu_memory = Box::pin(compatibility::check_gpu_memory(&snapshot, &facts, spec));
     let header = Header::read(|len| snapshot.read(STATE_FILE, 0..len))?;
-    compatibility::check(runsc, &snapshot, &facts, header.as_ref(), spec).await?;
+    compatibility::check(runsc, &snapshot, &facts, header.as_ref(), target).await?;
     let bundle = match additions::from_snapshot(runsc, target, &snapshot, &facts, header.as_ref())? {
         None => additions::by_digest(runsc, target, header.as_ref(), &snapshot.path)?,
         bundle => bundle,
@@ -147,7 +154,8 @@ async fn check_and_add(runsc: &Runsc, snapshot: Snapshot, target: &Target) -> Re
     let gpu_buffer_bytes = compatibility::gpu_buffer_bytes(&snapshot, &facts);
     let small_pages = gpu_fallbacks::of_huge_pages(gpu_buffer_bytes, u64::MAX);
     let fallbacks = facts.gpu_fallbacks.into_iter().chain(small_pages).chain(missing_landlock()).collect();
-    Ok((Checked { path: snapshot.path, gpu_memory, fallbacks, gpu_buffer_bytes }, bundle))
+    let contested_addresses = facts.contested_addresses;
+    Ok((Checked { path: snapshot.path, gpu_memory, fallbacks, gpu_buffer_bytes, contested_addresses }, bundle))
 }
 
 async fn start(
@@ -158,6 +166,8 @@ async fn start(
     additions: Option<&Bundle>,
     access: Option<Access>,
 ) -> Result<(ExitStatus, Vec<Fallback>)> {
+    let contested = snapshot.as_ref().map_or(&[][..], |checked| &checked.contested_addresses);
+    let (runsc, disconnects) = &connections::arrange(runsc, target, contested);
     let mut gofers = Gofers::new(runsc, target.spec.as_ref().ok().filter(|_| target.existing.is_none()))?;
     let gpu_bundle = additions.map(|bundle| bundle.path.clone());
     let mut flags = gofers.serve_files(&request.flags)?.with("image-path", &request.directory);
@@ -174,14 +184,18 @@ async fn start(
     meter::begin_phase("start", 0);
     let (id, is_detached) = (&request.id, flags.is_set("detach"));
     let has_gpu = additions.is_some() || target.spec.as_ref().is_ok_and(|spec| spec.has_gpus(&runsc.globals));
+    let reconnecting = disconnects.then(|| connections::spawn(runsc, id, gofers.shares_stderr)).transpose()?;
     let restore = gofers.run("restore", &flags, id);
     let status = if has_gpu && !is_detached { watcher::beside(runsc, id, restore).await? } else { restore.await? };
+    if let Some(helper) = reconnecting {
+        connections::settle(helper, status.success() && is_detached).await;
+    }
     let wait = status.success() && request.wait && is_ours;
     let mut waited = Ok(());
     if wait && is_detached {
         meter::rename_phase("GPU and last pages");
         waited = watcher::wait(runsc, id).await;
-    } else if has_gpu && is_detached && status.success() {
+    } else if (has_gpu || gofers.is_loading()) && is_detached && status.success() {
         watcher::spawn(runsc, id, gofers.shares_stderr)?;
     }
     // The gofer's failure explains more than runsc's.

@@ -13,6 +13,7 @@ use crate::alarm::{Alarm, Message};
 use crate::disk::{Direction, Restrictions};
 use crate::error::Incompatible;
 use crate::facts::Facts;
+use crate::fallback::Fallback;
 use crate::gofer::load::Load;
 use crate::gofer::refusal::Unavailable;
 use crate::gofer::{self, Kind};
@@ -22,7 +23,7 @@ use crate::host::{Reservation, Role, Seat, huge_pages};
 use crate::meter::{self, Counter, timeline};
 use crate::remote::{self, Access, CacheSettings};
 use crate::store::{Loader, Snapshot};
-use crate::sys::confine::{Needs, confine};
+use crate::sys::confine::{Needs, confine, seal};
 use crate::sys::process;
 use crate::workers::Background;
 
@@ -59,15 +60,20 @@ pub fn run(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) {
 /// Confines the process before it starts any thread that lasts.
 fn open(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) -> Result<(Arc<Loader>, Option<Buffers>)> {
     let directories = order.gpu_bundle.iter().cloned();
+    let report = |gaps: Vec<Fallback>| {
+        if !gaps.is_empty() && !alarm.tell(&Message::Fallbacks(gaps.clone())) {
+            gaps.iter().for_each(|gap| alarm.note(&format!("warning: {gap}")));
+        }
+    };
     let (snapshot, seat) = if let Some(access) = &order.access {
         let cache = order.cache.iter().map(|cache| cache.directory.clone());
-        confine(&Needs { directories: directories.chain(cache).collect(), network: true });
+        report(confine(&Needs { directories: directories.chain(cache).collect(), network: true, ring: false }));
         // It takes no seat: it waits for the network, and checkpoints need not.
         (alarm.watch(socket).and_then(|_watchdog| remote::open(&order.snapshot, access, order.cache.as_ref()))?, None)
     } else {
         let snapshot = alarm.watch(socket).and_then(|_watchdog| Snapshot::open(&order.snapshot))?;
         let seat = (kind == Kind::Sandbox).then(|| Seat::take(Role::Restore));
-        confine(&Needs { directories: directories.collect(), network: false });
+        report(confine(&Needs { directories: directories.collect(), network: false, ring: true }));
         (snapshot, seat)
     };
     let facts = Facts::of(&snapshot)?;
@@ -80,6 +86,7 @@ fn open(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) -> R
     }
     meter::begin_phase("load", snapshot.sizes().nonzero_bytes());
     let loader = Loader::start(Arc::new(snapshot), Restrictions::from_settings()?)?;
+    report(seal().into_iter().collect());
     if let Some(seat) = seat {
         loader.sit_at(seat);
     }
@@ -120,6 +127,7 @@ fn serve(
     }
     let small_pages = (Counter::SmallBlocks.get() > Counter::HugeBlocks.get()).then(huge_pages::refused);
     alarm.tell(&Message::Fallbacks(loader.fallbacks().into_iter().chain(small_pages).collect()));
+    alarm.tell(&Message::Done);
     drop(observer);
     Ok(())
 }

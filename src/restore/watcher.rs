@@ -1,18 +1,13 @@
-//! Seeing a GPU restore to its end. runsc brings the GPU back after its `restore` has returned, and
-//! if that fails it kills the sandbox and tells the cause only to `runsc wait --restore`.
+//! Seeing a restore to its end. runsc loads pages and brings the GPU back after its `restore` has returned,
+//! and if that fails it kills the sandbox and tells the cause only to `runsc wait --restore`.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::os::fd::AsFd;
-use std::os::unix::process::CommandExt;
-use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
-use crate::alarm::Alarm;
+use super::helper;
 use crate::runsc::bundle::Bundle;
-use crate::runsc::flags::Flags;
 use crate::runsc::{Runsc, cuda_errors, is_failed_restore};
 
 /// Our `argv[0]` in that role.
@@ -36,18 +31,17 @@ pub async fn wait(runsc: &Runsc, id: &str) -> Result<()> {
         if is_failed_restore(&error) {
             cuda_errors::explain(error, "its GPU did not come back").context(RestoreFailed(id.into()))
         } else {
-            error.context(format!("the sandbox of {id:?} has ended before its restore was confirmed"))
+            error.context(format!(
+                "the sandbox of {id:?} has ended before its restore was confirmed, \
+                 as it does if its gofer is killed or its memory limit is too low"
+            ))
         }
     })
 }
 
 /// Starts a process that waits, and that outlives us. It reports as a gofer does.
 pub fn spawn(runsc: &Runsc, id: &str, shares_stderr: bool) -> Result<tokio::process::Child> {
-    let mut command = runsc.with_environment(std::process::Command::new("/proc/self/exe"));
-    command.arg0(NAME).arg(runsc.path()).arg(id).args(runsc.globals.words()).process_group(0);
-    command.stdin(Stdio::null()).stdout(Stdio::null());
-    command.stderr(if shares_stderr { Stdio::inherit() } else { Stdio::null() });
-    tokio::process::Command::from(command).spawn().context("cannot start the process that watches the GPU's restore")
+    helper::spawn(NAME, runsc, id, shares_stderr).context("cannot start the process that watches the restore")
 }
 
 /// Watches while `restore` runs, which lasts as long as the container does.
@@ -77,14 +71,12 @@ pub async fn beside<T>(runsc: &Runsc, id: &str, restore: impl Future<Output = T>
 
 /// The body of that process.
 pub fn run(words: &[OsString]) -> Result<()> {
-    let [path, id, globals @ ..] = words else { bail!("{NAME} is started by `runsnap restore`") };
-    let (runsc, id) = (Runsc::at(path.into(), Flags::parse_global(globals).0), id.to_string_lossy());
+    let (runsc, id) = helper::arguments(words)?;
     crate::workers::block_on(async {
         let Err(error) = wait(&runsc, &id).await else { return Ok(()) };
         // Whoever has deleted the container does not need to hear that it has ended.
         if error.is::<RestoreFailed>() || runsc.existing(&id).await.is_some() {
-            let stderr = std::io::stderr().as_fd().try_clone_to_owned().ok().map(File::from);
-            Alarm::new(None, stderr, runsc.globals.value("log").and_then(crate::runsc::open_log)).raise(error);
+            helper::alarm(&runsc).raise(error);
         }
         Ok(())
     })

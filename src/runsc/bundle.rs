@@ -12,6 +12,7 @@ use runsc_hooks::control::{GROUP_TOGGLE, PROGRAMS_DIRECTORY, RELEASE_FLAG, SEQUE
 use serde_json::json;
 
 use super::flags::Flags;
+use super::leftovers::Pending;
 use super::spec::{ADDED_ANNOTATION, Spec};
 use super::{Runsc, State, programs};
 use crate::gpu::exchange::Exchange;
@@ -24,6 +25,8 @@ const MARKER: &str = "runsnap-bundle";
 
 pub struct Bundle {
     pub path: PathBuf,
+    /// For the command that has made it.
+    _pending: Option<Pending>,
 }
 
 /// Where each set of programs is kept. An image that plain runsc saved does not hold its own.
@@ -46,6 +49,7 @@ impl Bundle {
     /// `saved` is the spec in the image, for a restore.
     pub fn create(
         runsc: &Runsc,
+        id: &str,
         mut spec: Spec,
         saved: Option<&Spec>,
         user_bundle: &Path,
@@ -55,8 +59,9 @@ impl Bundle {
         let hint =
             || format!("cannot set up the GPU hooks in {}; run as root or set RUNSNAP_STATE_DIR", bundles.display());
         make_directory(&bundles, 0o711).with_context(hint)?;
-        let path = tempfile::Builder::new().prefix("").rand_bytes(16).tempdir_in(&bundles).with_context(hint)?.keep();
-        let bundle = Self { path };
+        let pending = Pending::new(runsc, id).with_context(hint)?;
+        let bundle = Self { path: bundles.join(&pending.name), _pending: Some(pending) };
+        DirBuilder::new().mode(0o700).create(&bundle.path).with_context(hint)?;
         let fill = || -> Result<()> {
             fs::write(bundle.path.join(MARKER), "")?;
             // In a user namespace, runsc opens the mounts as the mapped user.
@@ -93,7 +98,11 @@ impl Bundle {
     }
 
     pub fn open(path: &Path) -> Option<Self> {
-        path.join(MARKER).is_file().then(|| Self { path: path.into() })
+        path.join(MARKER).is_file().then(|| Self::at(path.into()))
+    }
+
+    pub(super) fn at(path: PathBuf) -> Self {
+        Self { path, _pending: None }
     }
 
     /// Ours, if the container was created with additions.

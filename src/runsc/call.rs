@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 
+use crate::sys::process::died_before_exec;
 use crate::watchdog::Wait;
 
 /// runsc died by a signal, so what it had asked of the sandbox may still be going on.
@@ -62,8 +63,15 @@ impl Call {
         command.process_group(0).stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped());
         let program = Path::new(command.get_program()).display().to_string();
         let _wait = Wait::for_command("runsc", extra);
-        let child = tokio::process::Command::from(command).spawn().with_context(|| format!("cannot run {program}"))?;
-        Ok(Self { child, _wait })
+        let mut command = tokio::process::Command::from(command);
+        loop {
+            let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
+            // A signal to our group still reaches a child that has yet to leave it.
+            if !child.id().is_some_and(died_before_exec) {
+                return Ok(Self { child, _wait });
+            }
+            child.wait().await?;
+        }
     }
 
     pub fn pid(&self) -> Option<u32> {

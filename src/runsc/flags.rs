@@ -104,6 +104,10 @@ impl Flags {
         self.0.iter().rfind(|flag| flag.name == name)
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.last(name).is_some()
+    }
+
     pub fn value(&self, name: &str) -> Option<&OsStr> {
         self.last(name)?.value.as_deref()
     }
@@ -131,7 +135,7 @@ impl Flags {
 
     /// Sets a flag unless the user has.
     pub fn with_default(&self, name: &str, value: &str) -> Self {
-        if self.last(name).is_some() { self.clone() } else { self.with(name, value) }
+        if self.has(name) { self.clone() } else { self.with(name, value) }
     }
 
     pub fn words(&self) -> impl Iterator<Item = OsString> {

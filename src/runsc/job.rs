@@ -18,11 +18,13 @@ use tokio::net::UnixListener;
 use super::Runsc;
 use super::gofer_options::Options;
 use super::installation::{GOFER, Installation, STOCK_GOFER};
+use super::leftovers::{SCRATCH_PREFIX, until_locked};
 
 pub const SIDECARS_VARIABLE: &str = "GVISOR_SIDECAR_BINARIES_DIR";
 const SIDECARS: &str = "bin";
 
-pub struct Job(tempfile::TempDir);
+/// With the lock that keeps a sweep away.
+pub struct Job(tempfile::TempDir, File);
 
 /// An image directory of a job, at which its gofers call.
 pub struct Desk {
@@ -34,7 +36,14 @@ impl Job {
     pub fn create(runsc: &Runsc, scratch: &Path) -> Result<Self> {
         let installation = Installation::of(runsc)?;
         let build = || -> Result<Self> {
-            let job = Self(tempfile::Builder::new().prefix("runsnap-").tempdir_in(scratch)?);
+            let make = || loop {
+                let directory = tempfile::Builder::new().prefix(SCRATCH_PREFIX).tempdir_in(scratch)?;
+                match File::open(&directory) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    lock => return Ok(Self(directory, lock?)),
+                }
+            };
+            let job = until_locked(make, |job| &job.1)?;
             let links = job.0.path().join(SIDECARS);
             fs::create_dir(&links)?;
             // The sentry may be started as another user.

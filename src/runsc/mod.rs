@@ -3,14 +3,21 @@
 pub mod bundle;
 pub mod call;
 pub mod completeness;
+pub mod control;
 pub mod cuda_errors;
+pub mod fifos;
 pub mod flags;
 pub(crate) mod go_json;
 pub mod gofer_options;
 pub mod header;
+pub mod host_files;
 pub mod installation;
 pub mod job;
+pub mod leftovers;
+pub mod network;
 pub mod programs;
+pub mod record;
+pub mod sandbox_settings;
 pub mod spec;
 pub mod spec_difference;
 pub mod stock_image;
@@ -93,6 +100,10 @@ impl Runsc {
     /// For calls that are meant to fail, and would mislead a reader of the caller's log.
     pub fn without_log(&self) -> Self {
         Self { globals: self.globals.without(&["log"]), ..self.clone() }
+    }
+
+    pub fn with_global(&self, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
+        Self { globals: self.globals.with(name, value), ..self.clone() }
     }
 
     pub fn tethered(&self, tether: Arc<Tether>) -> Self {

@@ -121,8 +121,29 @@ impl Spec {
         }
     }
 
-    fn flag<'a>(&'a self, name: &str, globals: &'a Flags) -> Option<&'a str> {
+    /// One of runsc's global flags, which an annotation may override.
+    pub fn flag<'a>(&'a self, name: &str, globals: &'a Flags) -> Option<&'a str> {
         self.annotation(&format!("dev.gvisor.flag.{name}")).or_else(|| globals.value(name)?.to_str())
+    }
+
+    /// The same for a boolean. None if it has not been given.
+    pub fn switch(&self, name: &str, globals: &Flags) -> Option<bool> {
+        let annotated = self.annotation(&format!("dev.gvisor.flag.{name}")).and_then(|value| parse_boolean(value).ok());
+        annotated.or_else(|| globals.has(name).then(|| globals.is_set(name)))
+    }
+
+    pub fn network_namespace(&self) -> Option<&Path> {
+        let namespace = items(&self.0["linux"]["namespaces"]).find(|namespace| namespace["type"] == "network")?;
+        namespace["path"].as_str().filter(|path| !path.is_empty()).map(Path::new)
+    }
+
+    /// False for a new network namespace that no hook can add to before the container starts.
+    pub fn may_get_interfaces(&self) -> bool {
+        let is_new = items(&self.0["linux"]["namespaces"]).any(|namespace| namespace["type"] == "network");
+        let has_hook = |kind: &str| items(&self.0["hooks"][kind]).next().is_some();
+        !is_new
+            || self.network_namespace().is_some()
+            || ["prestart", "createRuntime", "createContainer"].into_iter().any(has_hook)
     }
 
     /// Why a tmpfs on the host cannot hold this container's GPU buffers.

@@ -1,43 +1,14 @@
 //! Giving up what serving a sandbox does not need. It binds the calling thread, and those that it
-//! starts later. What the kernel lacks is left out.
+//! starts later. What fails is left out, and reported.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use caps::{CapSet, Capability, CapsHashSet};
 use landlock::{ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules};
-use nix::libc;
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 
+use super::system_calls;
 use crate::fallback::Fallback;
-
-/// Root can do harm with these even without capabilities, or could win capabilities back.
-const FORBIDDEN_CALLS: [i64; 24] = [
-    libc::SYS_execve,
-    libc::SYS_execveat,
-    libc::SYS_ptrace,
-    libc::SYS_process_vm_readv,
-    libc::SYS_process_vm_writev,
-    libc::SYS_pidfd_getfd,
-    libc::SYS_pidfd_send_signal,
-    libc::SYS_kill,
-    libc::SYS_mount,
-    libc::SYS_umount2,
-    libc::SYS_unshare,
-    libc::SYS_setns,
-    libc::SYS_bpf,
-    libc::SYS_perf_event_open,
-    libc::SYS_userfaultfd,
-    libc::SYS_keyctl,
-    libc::SYS_add_key,
-    libc::SYS_open_by_handle_at,
-    libc::SYS_chmod,
-    libc::SYS_fchmodat,
-    libc::SYS_chown,
-    libc::SYS_fchownat,
-    libc::SYS_setxattr,
-    libc::SYS_lsetxattr,
-];
 
 #[derive(Clone, Default)]
 pub struct Needs {
@@ -45,13 +16,30 @@ pub struct Needs {
     pub directories: Vec<PathBuf>,
     /// Sockets, and reading any file: resolvers, certificates and tokens can be anywhere.
     pub network: bool,
+    /// Whether an io_uring is still to be made, and `seal` called after that.
+    pub ring: bool,
 }
 
-pub fn confine(needs: &Needs) {
-    let _ = nix::sys::prctl::set_no_new_privs();
-    let _ = restrict_files(needs);
-    drop_capabilities(needs);
-    let _ = restrict_calls(needs);
+/// Returns what could not be done, but for a kernel without Landlock.
+#[must_use]
+pub fn confine(needs: &Needs) -> Vec<Fallback> {
+    let failures = [
+        failure("the chance of new privileges", nix::sys::prctl::set_no_new_privs()),
+        failure("file access", restrict_files(needs)),
+        failure("capabilities", drop_capabilities(needs)),
+        failure("system calls", system_calls::restrict(needs.network, needs.ring)),
+    ];
+    failures.into_iter().flatten().collect()
+}
+
+#[must_use]
+pub fn seal() -> Option<Fallback> {
+    failure("use of io_uring", system_calls::forbid_new_rings())
+}
+
+fn failure(what: &str, outcome: Result<(), impl std::fmt::Display>) -> Option<Fallback> {
+    let cause = format!("the gofer's {what} could not be limited: {}", outcome.err()?);
+    Some(Fallback::new("no_confinement", cause, "run runsnap where seccomp, Landlock and capset are allowed").warning())
 }
 
 pub fn missing_landlock() -> Option<Fallback> {
@@ -73,7 +61,7 @@ fn restrict_files(needs: &Needs) -> Result<(), landlock::RulesetError> {
     rules.add_rules(path_beneath_rules(&needs.directories, write))?.restrict_self().map(drop)
 }
 
-fn drop_capabilities(needs: &Needs) {
+fn drop_capabilities(needs: &Needs) -> Result<(), caps::errors::CapsError> {
     let is_open_to_us = |path: &std::path::Path, wanted: u32| {
         let shift = |facts: &std::fs::Metadata| if facts.uid() == nix::unistd::geteuid().as_raw() { 6 } else { 0 };
         path.metadata().is_ok_and(|facts| facts.mode() >> shift(&facts) & wanted == wanted)
@@ -86,18 +74,8 @@ fn drop_capabilities(needs: &Needs) {
         Capability::CAP_DAC_READ_SEARCH => needs.network,
         _ => false,
     });
-    let _ = caps::clear(None, CapSet::Inheritable);
-    for set in [CapSet::Effective, CapSet::Permitted] {
-        let _ = caps::set(None, set, &kept);
-    }
-}
-
-fn restrict_calls(needs: &Needs) -> Result<(), seccompiler::Error> {
-    let sockets = [libc::SYS_socket, libc::SYS_connect].into_iter().filter(|_| !needs.network);
-    let rules = FORBIDDEN_CALLS.into_iter().chain(sockets).map(|call| (call, Vec::new())).collect();
-    let filter =
-        SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(libc::EPERM as u32), TargetArch::x86_64)?;
-    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
+    caps::clear(None, CapSet::Inheritable)?;
+    [CapSet::Effective, CapSet::Permitted].into_iter().try_for_each(|set| caps::set(None, set, &kept))
 }
 
 #[cfg(test)]
@@ -108,14 +86,20 @@ mod tests {
     fn a_confined_thread_keeps_only_its_directories() {
         let (allowed, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         let (needs, secret) =
-            (Needs { directories: vec![allowed.path().into()], network: false }, other.path().join("x"));
+            (Needs { directories: vec![allowed.path().into()], ..Needs::default() }, other.path().join("x"));
         std::fs::write(&secret, "x").unwrap();
         let confined = move || {
-            confine(&needs);
+            assert_eq!(confine(&needs), []);
             std::fs::write(needs.directories[0].join("pack"), "x").unwrap();
             assert!(std::fs::read(&secret).is_err() && std::fs::remove_file(&secret).is_err(), "is Landlock enabled?");
             assert!(std::os::unix::net::UnixDatagram::unbound().is_err());
             assert!(std::process::Command::new("/bin/true").status().is_err());
+            // No list of refused calls had these: a ring can open sockets, and Landlock does not cover the others.
+            assert!(io_uring::IoUring::new(2).is_err());
+            let own = std::fs::File::open(needs.directories[0].join("pack")).unwrap();
+            assert!(own.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o4755)).is_err());
+            assert!(own.set_modified(std::time::UNIX_EPOCH).is_err());
+            assert!(std::os::unix::net::UnixDatagram::pair().is_err());
             assert!(caps::read(None, CapSet::Permitted).unwrap().is_empty());
         };
         std::thread::spawn(confined).join().unwrap();

@@ -46,6 +46,14 @@ pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
     }
 }
 
+/// The first position from `position` on that is not in a hole.
+pub fn next_data(file: &File, position: u64) -> io::Result<Option<u64>> {
+    match lseek(file, position as i64, Whence::SeekData) {
+        Err(Errno::ENXIO) => Ok(None),
+        found => Ok(Some(found? as u64)),
+    }
+}
+
 /// Fills `bytes` from `position`, or up to the end of the file. Returns the count.
 pub fn read_up_to(file: &File, bytes: &mut [u8], position: u64) -> io::Result<usize> {
     let mut filled = 0;

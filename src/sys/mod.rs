@@ -14,6 +14,7 @@ pub mod process;
 #[allow(unsafe_code)]
 pub mod shared_memory;
 pub mod signals;
+mod system_calls;
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;

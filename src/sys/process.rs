@@ -1,7 +1,7 @@
 //! Ties between processes.
 
 use std::io;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
@@ -29,6 +29,14 @@ impl ExitWatch {
         Ok(Self(unsafe { OwnedFd::from_raw_fd(number as RawFd) }))
     }
 
+    /// One of that process's descriptors, which shares its flags with the original.
+    pub fn copy_descriptor(&self, number: RawFd) -> nix::Result<OwnedFd> {
+        // SAFETY: pidfd_getfd takes three integers and touches no memory.
+        let copy = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_getfd, self.0.as_raw_fd(), number, 0) })?;
+        // SAFETY: the kernel has just created the descriptor, so nothing else owns it.
+        Ok(unsafe { OwnedFd::from_raw_fd(copy as RawFd) })
+    }
+
     pub fn exits_within(&self, time: Duration) -> bool {
         loop {
             let timeout = PollTimeout::try_from(time).unwrap_or(PollTimeout::MAX);
@@ -47,6 +55,27 @@ pub fn die_by_signal(signal: i32) {
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);
     }
+}
+
+pub fn signal_thread(pid: i32, thread: i32, signal: Signal) {
+    // SAFETY: tgkill takes three integers and touches no memory.
+    unsafe { libc::syscall(libc::SYS_tgkill, pid, thread, signal as i32) };
+}
+
+pub fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and without a new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as i32, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Whether a child that has just been spawned has died before it could start its program.
+pub fn died_before_exec(pid: u32) -> bool {
+    const EXITING_WITHOUT_EXEC: u64 = 0x4 | 0x40;
+    let text = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let flags = text.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(6)?.parse::<u64>().ok());
+    flags.is_some_and(|flags| flags & EXITING_WITHOUT_EXEC == EXITING_WITHOUT_EXEC)
 }
 
 /// When a process began, which tells it from a later one with the same pid. None once it has ended.

@@ -6,13 +6,17 @@ use std::task::Poll;
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{self, SignalKind};
 
+use super::process::is_ignored;
+
 /// Once this is made, its signals no longer end the process, and one that comes early is kept.
 pub struct Signals(Vec<(Signal, unix::Signal)>);
 
 impl Signals {
+    /// Like runsc, it leaves SIGHUP and SIGINT ignored if they are, as under `nohup` or in a script's background.
     pub fn listen(kinds: &[Signal]) -> io::Result<Self> {
+        let is_wanted = |kind: &&Signal| !(matches!(kind, Signal::SIGHUP | Signal::SIGINT) && is_ignored(**kind));
         let listen = |&kind: &Signal| Ok((kind, unix::signal(SignalKind::from_raw(kind as i32))?));
-        kinds.iter().map(listen).collect::<io::Result<_>>().map(Self)
+        kinds.iter().filter(is_wanted).map(listen).collect::<io::Result<_>>().map(Self)
     }
 
     pub async fn arrival(&mut self) -> Signal {

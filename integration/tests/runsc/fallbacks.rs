@@ -87,3 +87,12 @@ fn a_setting_that_rules_out_a_fast_path_is_named_as_the_cause() {
         assert!(report["fallbacks"][0]["cause"].as_str().unwrap().contains("the setting io"));
     }
 }
+
+#[test]
+fn a_gofer_that_cannot_be_confined_says_so() {
+    let testbed = testbed();
+    let (sandbox, snapshot) = (start(&testbed, ""), testbed.path("snapshot"));
+    let mut checkpoint = sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &[]);
+    refuse_calls(&mut checkpoint, &[nix::libc::SYS_seccomp], None, nix::libc::EPERM);
+    fails(&mut checkpoint, 0, &["warning", "system calls could not be limited"]);
+}

@@ -88,3 +88,21 @@ fn clones_restore_at_once_from_a_cold_and_from_a_warm_snapshot() {
         }
     }
 }
+
+#[test]
+fn memory_that_never_holds_still_is_not_stored_again_and_again() {
+    let testbed = testbed();
+    let report = start(&testbed, "--sweep 384").snapshot(&testbed.path("snapshot"), &["--leave-running"]).unwrap();
+    assert!(number(&report, "written_bytes") < number(&report, "stored_bytes") * 3 / 2, "{report}");
+}
+
+#[test]
+fn a_vast_empty_segment_is_not_read() {
+    let testbed = testbed();
+    let (mut sandbox, snapshot) = (start(&testbed, "--segment 16384"), testbed.path("snapshot"));
+    let expected = sandbox.confirm("check").unwrap();
+    let mut checkpoint = sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &["--leave-running"]);
+    let report = json(checkpoint.env("RUNSNAP_STALL_SECONDS", "3"));
+    assert!(number(&report, "scanned_bytes") < 256 * MIB, "{report}");
+    restored(&testbed, &snapshot, &sandbox.bundle, &expected);
+}

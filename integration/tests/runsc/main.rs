@@ -2,6 +2,7 @@
 
 mod campaign;
 mod command_line;
+mod connections;
 mod conversion;
 mod damage;
 mod drop_in;
@@ -17,7 +18,9 @@ mod gpu_sharing;
 mod incremental;
 mod interface;
 mod loop_disk;
+mod meanwhile;
 mod memory;
+mod misfits;
 mod packages;
 mod plain_runsc;
 mod portability;
@@ -27,6 +30,8 @@ mod real_programs;
 mod recovery;
 mod refusals;
 mod remote;
+mod save_hooks;
 mod sharing;
 mod support;
 mod too_soon;
+mod veth;

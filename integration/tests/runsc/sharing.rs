@@ -8,30 +8,25 @@ use runsnap_integration::Tool;
 use crate::support::*;
 
 #[test]
-fn a_checkpoint_yields_to_a_restore_and_goes_on_when_that_dies() {
+fn a_checkpoint_yields_only_to_a_restore_that_moves_and_never_in_its_pause() {
     let testbed = testbed();
-    let (large, small, [first, second, third]) =
-        (start(&testbed, "--dense 512"), start(&testbed, "--dense 32"), ["a", "b", "c"].map(|name| testbed.path(name)));
+    let (large, small, first) = (start(&testbed, "--dense 1024"), start(&testbed, "--dense 32"), testbed.path("first"));
     large.snapshot(&first, &[]).unwrap();
-    let _clone = testbed.launch_restore(Tool::Runsnap, &first, &large.bundle, &["--detach"]).unwrap();
-    let has_seat = |pid: &u32| {
-        fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| status.contains("Seccomp:\t2"))
-    };
-    eventually("the loader works", || gofers(&testbed).iter().any(has_seat));
-    let loader = gofers(&testbed)[0];
-    signal(loader, Signal::SIGSTOP);
-
     let timeline = testbed.path("timeline.json");
-    let mut checkpoint =
-        small.checkpoint_command(Tool::Runsnap, &second, &["--timeline", timeline.to_str().unwrap()]).spawn().unwrap();
-    eventually("it is paused", || status(&small) == "paused");
-    std::thread::sleep(std::time::Duration::from_secs(1));
-    assert!(packs(&second).is_empty());
-    signal(loader, Signal::SIGKILL);
-    assert_eq!(exit_code(&mut checkpoint), Some(0));
-    assert!(fs::read_to_string(&timeline).unwrap().contains("yield to restores"));
-    start(&testbed, "--dense 32").snapshot(&third, &["--timeline", timeline.to_str().unwrap()]).unwrap();
-    assert!(!fs::read_to_string(&timeline).unwrap().contains("yield to restores"));
+    let yields = |name: &str, flag: &str| {
+        small.snapshot(&testbed.path(name), &[flag, "--timeline", timeline.to_str().unwrap()]).unwrap();
+        fs::read_to_string(&timeline).unwrap().contains("yield to restores")
+    };
+    let _clone = testbed.restore(Tool::Runsnap, &first, &large.bundle, &[]).unwrap();
+    assert!(yields("moving", "--leave-running"));
+
+    let _clone = testbed.restore(Tool::Runsnap, &first, &large.bundle, &[]).unwrap();
+    let loaders = gofers(&testbed);
+    loaders.iter().for_each(|pid| signal(*pid, Signal::SIGSTOP));
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    let to_a_stopped_one = yields("standing", "--leave-running");
+    loaders.iter().for_each(|pid| signal(*pid, Signal::SIGCONT));
+    assert!(!to_a_stopped_one && !yields("paused", "--direct=false"));
 }
 
 #[test]

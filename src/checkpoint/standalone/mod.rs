@@ -35,7 +35,9 @@ pub fn run(
 ) -> Result<()> {
     let progress = Arc::new(Progress::start()?);
     let _watchdog = alarm.watch(socket)?;
-    confine(&Needs { directories: vec![directory.clone()], network: false });
+    for gap in confine(&Needs { directories: vec![directory.clone()], ..Needs::default() }) {
+        alarm.note(&format!("warning: {gap}"));
+    }
     let image = Standalone { kind, directory, preparation, alarm, save: Mutex::default(), progress };
     gofer::serve(socket, &image);
     image.progress.paused()?;

@@ -45,8 +45,4 @@ impl Companion for Progress {
         self.precopy.lock().take();
         Ok(())
     }
-
-    fn before_release(&self) -> Result<()> {
-        Ok(())
-    }
 }

@@ -8,10 +8,6 @@ impl Companion for Nobody {
     fn paused(&self) -> Result<()> {
         Ok(())
     }
-
-    fn before_release(&self) -> Result<()> {
-        Ok(())
-    }
 }
 
 /// Sends each list of ranges as one write, then finalizes. Returns why the save has failed.

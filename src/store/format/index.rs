@@ -14,7 +14,7 @@ pub const MAX_PACK: u64 = 256 * MIB as u64;
 pub const MAX_STREAM: u64 = 1 << 48;
 pub const MAX_PACKS: u32 = 1 << 20;
 pub const MAX_STREAMS: u32 = 1024;
-const MAGIC: [u8; 8] = *b"RSNPINDX";
+pub const MAGIC: [u8; 8] = *b"RSNPINDX";
 const ZEROS: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

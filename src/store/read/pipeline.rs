@@ -82,6 +82,7 @@ impl Pipeline {
 
     fn take_buffer(&self) -> Buffer {
         if let Some(seat) = self.seat.get() {
+            seat.note_progress();
             self.pool.share_with(seat.others(Role::Restore), MIN_BUFFERS);
         }
         self.pool.take()

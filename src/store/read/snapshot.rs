@@ -14,7 +14,7 @@ use nix::libc::O_NONBLOCK;
 use super::elsewhere::{Elsewhere, Part};
 use super::pack_check::PackCheck;
 use crate::disk::Pool;
-use crate::error::Damage;
+use crate::error::{Damage, Incompatible};
 use crate::location::absolute_text_path;
 use crate::store::format::chunk::Chunk;
 use crate::store::format::index::{self, Index, Pack};
@@ -51,6 +51,13 @@ impl Snapshot {
                 manifest::FILE_NAME
             ),
             Err(_) => bail!("there is no directory {}; check the path", path.display()),
+            Ok(facts) if facts.is_symlink() && path.join(index::FILE_NAME).is_symlink() => {
+                bail!(Incompatible(format!(
+                    "the files in {} are symbolic links, which runsnap does not follow; name the directory that they \
+                 lead to, or copy it with `cp -a` or `cp -al`",
+                    path.display()
+                )))
+            }
             Ok(_) => {}
         }
         let manifest = Manifest::decode(&read_manifest(&manifest_path)?, &manifest_path)?;
@@ -187,6 +194,7 @@ fn open_regular(path: &Path) -> Result<(File, u64)> {
     // Checked before opening, since opening a device can have effects and a FIFO would block.
     match path.symlink_metadata() {
         Ok(facts) if facts.is_file() => {}
+        Ok(facts) if facts.is_symlink() => bail!(Damage::new(path, 0, "it is not a regular file but a symbolic link")),
         Ok(_) => bail!(Damage::new(path, 0, "it is not a regular file")),
         Err(error) if error.kind() == io::ErrorKind::NotFound => bail!(Damage::new(path, 0, "it is missing")),
         Err(error) => return Err(unreadable(path, error)),

@@ -11,12 +11,13 @@ use super::parent::is_private;
 use super::staging::Staging;
 use crate::disk::DiskFile;
 use crate::error::Damage;
+use crate::store::format::index::Pack;
 use crate::store::read::pack_check::PackCheck;
 use crate::store::read::snapshot::Snapshot;
 use crate::sys::MIB;
 use crate::watchdog::Wait;
 
-pub struct Arrival(Staging);
+pub struct Arrival(Staging, Vec<Pack>);
 
 /// A pack that is verified as far as it has been written.
 pub struct ArrivingPack<'a> {
@@ -28,7 +29,7 @@ pub struct ArrivingPack<'a> {
 impl Arrival {
     pub fn begin(path: &Path, original: &Snapshot) -> Result<Self> {
         let names = original.pack_checks().map(|check| check.name()).collect();
-        Staging::claim_keeping(path, Some(&names)).map(Self)
+        Ok(Self(Staging::claim_keeping(path, Some(&names))?, original.index.packs.clone()))
     }
 
     pub fn free_bytes(&self) -> Option<u64> {
@@ -77,7 +78,7 @@ impl Arrival {
 
     /// Every pack must be finished.
     pub fn publish(&self, index: &[u8], manifest: &[u8]) -> Result<()> {
-        self.0.publish(index, manifest)
+        self.0.publish(index, manifest, &self.1)
     }
 }
 

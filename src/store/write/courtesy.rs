@@ -9,7 +9,7 @@ use crate::disk::Pool;
 use crate::host::{Role, Seat};
 use crate::meter::timeline::Span;
 
-/// In all, so that neither a stream of restores nor a stopped one can starve a checkpoint.
+/// In all, so that a stream of restores cannot starve a checkpoint.
 const MAX_YIELD: Duration = Duration::from_secs(10);
 const NAP: Duration = Duration::from_millis(10);
 /// One to fill, and two for the storage.
@@ -35,7 +35,7 @@ impl Courtesy {
     pub fn await_turn(&self, pool: &Pool, stop: &AtomicBool) {
         pool.share_with(self.seat.others(Role::Checkpoint), MIN_BUFFERS);
         let mut span = None;
-        while !stop.load(Relaxed) && self.seat.others(Role::Restore) + self.seat.others(Role::Start) > 0 {
+        while !stop.load(Relaxed) && self.seat.sees_moving_restore() {
             let mut yielded = self.yielded.lock();
             if *yielded >= MAX_YIELD || self.is_awaited.load(Relaxed) {
                 break;

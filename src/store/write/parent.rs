@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::packs::Packs;
 use super::staging::Staging;
 use crate::disk::{Engine, Restrictions};
+use crate::fallback::Fallback;
 use crate::store::read::loader::Loader;
 use crate::store::read::snapshot::Snapshot;
 use crate::store::read::verify;
@@ -38,20 +39,35 @@ impl Parent {
 
     /// Links the packs now, so that the parent may be deleted during the checkpoint. The chunks of
     /// a pack that is damaged or cannot be linked stay unknown, and are written from memory.
-    pub(in crate::store) fn bequeath(&self, packs: &mut Packs, staging: &Staging, engine: &Engine) -> Result<()> {
-        let index = &self.snapshot.index;
+    /// Returns why, if that is so for an intact pack.
+    pub(in crate::store) fn bequeath(
+        &self,
+        packs: &mut Packs,
+        staging: &Staging,
+        engine: &Engine,
+    ) -> Result<Option<Fallback>> {
+        let (index, mut obstacle) = (&self.snapshot.index, None);
         let packs_with_files = index.packs.iter().zip(self.snapshot.pack_files());
         for ((pack, file), chunks) in packs_with_files.zip(index.chunks.chunk_by(|a, b| a.pack == b.pack)) {
             let (name, directory) = (pack.name.file_name(), &staging.directory);
-            let is_damaged = self.damaged.as_ref().is_some_and(|damaged| damaged.contains(&chunks[0].pack));
-            if is_private(&file.metadata()?)
-                && !is_damaged
-                && directory.link(&self.snapshot.path.join(&name), &name).is_ok()
-            {
+            if self.damaged.as_ref().is_some_and(|damaged| damaged.contains(&chunks[0].pack)) {
+                continue;
+            } else if !is_private(&file.metadata()?) {
+                let cause = "belong to another user or are open to others".into();
+                obstacle = Some((cause, "give them to this user, with mode 600"));
+            } else if let Err(error) = directory.link(&self.snapshot.path.join(&name), &name) {
+                let remedy = "put both snapshots on one file system that has hard links";
+                obstacle = Some((format!("cannot be linked: {error}"), remedy));
+            } else {
                 packs.inherit(*pack, engine.adopt(file.clone(), directory.path.join(name)), chunks);
             }
         }
-        Ok(())
+        let parent = self.snapshot.path.display();
+        let report = |(cause, remedy)| {
+            let cause = format!("the parent's data is written again, because packs of {parent} {cause}");
+            Fallback::new("parent_not_linked", cause, remedy).slow()
+        };
+        Ok(obstacle.map(report))
     }
 }
 

@@ -93,7 +93,7 @@ impl Writer {
         let manifest = Manifest::new(&encoded, lineage, facts).encode()?;
         check_readable(&manifest, &encoded)?;
         self.check()?;
-        self.staging.publish(&encoded, &manifest)?;
+        self.staging.publish(&encoded, &manifest, &index.packs)?;
         Ok(Totals {
             sizes: Sizes::of(&index, lineage),
             written_bytes: self.written_bytes(),

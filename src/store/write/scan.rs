@@ -45,18 +45,20 @@ struct Run {
 pub struct Layout(Vec<Run>);
 
 impl Layout {
-    /// Appends a scanned range of the file to a stream.
-    pub fn append(&self, range: Range<u64>, stream: &mut Stream) {
+    /// Appends a scanned range of the file to a stream. Returns how much of it is not zeros.
+    pub fn append(&self, range: Range<u64>, stream: &mut Stream) -> u64 {
         let first = self.0.partition_point(|run| run.position + u64::from(run.len) <= range.start);
-        let mut position = range.start;
+        let (mut position, mut stored) = (range.start, 0);
         for run in self.0[first..].iter().take_while(|run| run.position < range.end) {
             let start = run.position.max(position);
             stream.push(Extent { content: Content::Zeros, len: start - position });
             position = range.end.min(run.position + u64::from(run.len));
             let content = Content::Slice { chunk: run.chunk, offset: run.offset + (start - run.position) as u32 };
             stream.push(Extent { content, len: position - start });
+            stored += position - start;
         }
         stream.push(Extent { content: Content::Zeros, len: range.end - position });
+        stored
     }
 }
 

@@ -1,7 +1,9 @@
 //! A directory on its way to being a snapshot: locked, and emptied again unless it is published.
 
 use std::collections::HashSet;
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -10,9 +12,10 @@ use nix::libc::{ENOSYS, EOPNOTSUPP, EPERM};
 
 use crate::disk::{Directory, DiskFile};
 use crate::location::absolute_text_path;
-use crate::store::format::index::{self, PackName};
+use crate::store::format::index::{self, Pack, PackName};
 use crate::store::format::manifest;
 use crate::sys::files::is_served;
+use crate::watchdog::Wait;
 
 const DRAFT_MANIFEST: &str = "manifest.json.draft";
 
@@ -22,6 +25,8 @@ pub struct Staging {
     pub is_append_only: bool,
     /// While set, the snapshot files in the directory are ours to remove.
     disposable: AtomicBool,
+    /// Whether the file with the index's name is ours.
+    owns_index: AtomicBool,
 }
 
 /// Removes what a checkpoint that died has left there, unless another has taken the directory.
@@ -29,6 +34,18 @@ pub fn remove_unfinished(path: &Path) {
     if path.is_dir() {
         drop(Staging::claim(path));
     }
+}
+
+/// It starts as ours do, or else it is blank, as after a power cut, and lies among our other files.
+fn is_unfinished_index(directory: &Directory) -> bool {
+    let (path, mut start) = (directory.path.join(index::FILE_NAME), Vec::new());
+    let _wait = Wait::for_storage(&path);
+    let is_ours = |name: &String| PackName::is_file_name(name) || name == DRAFT_MANIFEST;
+    path.symlink_metadata().is_ok_and(|facts| facts.is_file())
+        && File::open(&path).and_then(|file| file.take(index::MAGIC.len() as u64).read_to_end(&mut start)).is_ok()
+        && (start == index::MAGIC
+            || (start.iter().zip(index::MAGIC).all(|(found, ours)| *found == 0 || *found == ours)
+                && directory.names().is_ok_and(|names| names.iter().any(is_ours))))
 }
 
 impl Staging {
@@ -50,7 +67,14 @@ impl Staging {
             !directory.has(manifest::FILE_NAME),
             "{shown} already holds a snapshot; choose another directory or remove it"
         );
-        let mut staging = Self { directory, is_append_only: false, disposable: AtomicBool::new(kept.is_none()) };
+        let owns_index = directory.has(index::FILE_NAME);
+        ensure!(
+            !owns_index || is_unfinished_index(&directory),
+            "{shown} has an {} that is not runsnap's; move that away or choose another directory",
+            index::FILE_NAME
+        );
+        let (disposable, owns_index) = (AtomicBool::new(kept.is_none()), AtomicBool::new(owns_index));
+        let mut staging = Self { directory, is_append_only: false, disposable, owns_index };
         staging.remove_unpublished_files(kept).with_context(unwritable)?;
         let probe = staging.directory.create(DRAFT_MANIFEST).with_context(unwritable)?;
         staging.is_append_only = is_served(&probe) && probe.set_len(1).is_err();
@@ -58,11 +82,13 @@ impl Staging {
     }
 
     fn write(&self, name: &str, bytes: &[u8]) -> io::Result<DiskFile> {
-        DiskFile::with_contents(self.directory.create(name)?, self.directory.path.join(name), bytes)
+        let file = self.directory.create(name)?;
+        self.owns_index.fetch_or(name == index::FILE_NAME, SeqCst);
+        DiskFile::with_contents(file, self.directory.path.join(name), bytes)
     }
 
     /// The packs must be synced already. When this returns, the snapshot survives a power cut.
-    pub fn publish(&self, index: &[u8], manifest: &[u8]) -> Result<()> {
+    pub fn publish(&self, index: &[u8], manifest: &[u8], packs: &[Pack]) -> Result<()> {
         let directory = &self.directory;
         let publish = || -> io::Result<()> {
             directory.remove(DRAFT_MANIFEST)?;
@@ -84,7 +110,23 @@ impl Staging {
         publish().with_context(|| {
             format!("cannot publish the snapshot in {}; check the storage and its free space", directory.path.display())
         })?;
+        self.check_presence(packs).inspect_err(|_| self.withdraw())?;
         self.disposable.store(false, SeqCst);
+        Ok(())
+    }
+
+    /// Writes to a file go on after it has been removed, so this looks for each as a reader will.
+    fn check_presence(&self, packs: &[Pack]) -> Result<()> {
+        let _wait = Wait::for_storage(&self.directory.path);
+        let files = packs.iter().map(|pack| (pack.name.file_name(), Some(pack.len)));
+        for (name, len) in files.chain([index::FILE_NAME, manifest::FILE_NAME].map(|name| (name.into(), None))) {
+            let path = self.directory.path.join(name);
+            ensure!(
+                path.symlink_metadata().is_ok_and(|facts| len.is_none_or(|len| facts.size() == len)),
+                "{} was removed or changed while the snapshot was being written; keep other programs out of that directory",
+                path.display()
+            );
+        }
         Ok(())
     }
 
@@ -97,8 +139,9 @@ impl Staging {
 
     /// Removes what an unfinished checkpoint wrote, and nothing else.
     fn remove_unpublished_files(&self, kept: Option<&HashSet<String>>) -> io::Result<()> {
+        let owns_index = self.owns_index.swap(false, SeqCst);
         let ours = |name: &&String| {
-            PackName::is_file_name(name) || [index::FILE_NAME, DRAFT_MANIFEST].contains(&name.as_str())
+            PackName::is_file_name(name) || *name == DRAFT_MANIFEST || (owns_index && *name == index::FILE_NAME)
         };
         self.directory
             .names()?

@@ -61,6 +61,7 @@ pub struct Writer {
     pub(super) restore_keeps_up: OnceLock<bool>,
     /// Whether there is a parent, and it was read.
     pub(super) parent_verified: Option<bool>,
+    unlinked_parent: Option<Fallback>,
     pub(super) mark: Mutex<Mark>,
 }
 
@@ -81,9 +82,8 @@ impl Writer {
         let staging = Staging::claim(directory)?;
         let engine = Engine::for_directory(&staging.directory.handle, restrictions)?;
         let mut packs = Packs::default();
-        if let Some(parent) = &parent {
-            parent.bequeath(&mut packs, &staging, &engine)?;
-        }
+        let bequeath = |parent: &Parent| parent.bequeath(&mut packs, &staging, &engine);
+        let unlinked_parent = parent.as_ref().map(bequeath).transpose()?.flatten();
         let outflow = Arc::<Outflow>::default();
         // On mounted object storage a sync can upload the whole file again, or end it.
         let syncer = if engine.is_inline() || engine.is_ordered() {
@@ -111,6 +111,7 @@ impl Writer {
             compressible_bytes: AtomicUsize::new(0),
             restore_keeps_up: OnceLock::new(),
             parent_verified: parent.as_ref().map(Parent::is_verified),
+            unlinked_parent,
             mark: Mutex::default(),
         })
     }
@@ -138,16 +139,23 @@ impl Writer {
     }
 
     pub fn fallbacks(&self) -> Vec<Fallback> {
-        self.engine.missing_uring().into_iter().chain(self.engine.missing_direct_io()).collect()
+        [self.engine.missing_uring(), self.engine.missing_direct_io(), self.unlinked_parent.clone()]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     pub fn written_bytes(&self) -> u64 {
         self.outflow.started_bytes()
     }
 
-    /// For a pause: yields to nobody, and leaves all syncing to `publish`, so that a write cache can take the bytes.
+    /// Leaves all syncing to `publish`, so that a write cache can take the bytes.
     pub fn hurry(&self) {
         self.outflow.hurry();
+    }
+
+    /// For when a paused workload waits for us.
+    pub fn stop_yielding(&self) {
         self.courtesy.stop_yielding();
     }
 

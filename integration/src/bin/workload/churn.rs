@@ -57,3 +57,13 @@ fn churn(count: usize, shared: &Shared) {
         shared.rounds.fetch_add(1, SeqCst);
     }
 }
+
+/// Changes every page of random memory, over and over.
+pub fn sweep(bytes: usize) {
+    let mut memory = Region::new(bytes, |_| true).expect("out of memory").bytes().to_vec();
+    std::thread::spawn(move || {
+        loop {
+            std::hint::black_box(&mut memory).iter_mut().for_each(|byte| *byte = byte.wrapping_add(1));
+        }
+    });
+}

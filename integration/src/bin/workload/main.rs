@@ -10,6 +10,7 @@
 //! - `clear`: overwrites half of the fake GPU with zeros
 //! - `cuda dlsym|proc NAME ARGUMENT...`: makes a driver call, and gives `ok` and its result
 //! - `child COMMAND`: passes a command on to the first child
+//! - `release`: lets the server answer its clients' `wait`
 //! - `exit N`
 
 mod churn;
@@ -17,6 +18,9 @@ mod churn;
 mod gpu;
 mod hook;
 mod memory;
+#[allow(unsafe_code)]
+mod segment;
+mod server;
 
 use std::io::BufRead;
 use std::path::PathBuf;
@@ -67,6 +71,15 @@ struct Options {
     /// Run a thread that wakes every millisecond
     #[arg(long)]
     ticker: bool,
+    /// Run a TCP server on this port
+    #[arg(long)]
+    serve: Option<u16>,
+    /// MiB of memory that a thread overwrites as fast as it can
+    #[arg(long, default_value_t = 0)]
+    sweep: usize,
+    /// GiB of a SysV segment, of which 16 pages are touched
+    #[arg(long, default_value_t = 0)]
+    segment: usize,
     #[command(subcommand)]
     hook: Option<hook::Hook>,
 }
@@ -123,6 +136,13 @@ impl Workload {
         if options.helper {
             gpu::fork_helper()?;
         }
+        options.serve.map(server::start).transpose()?;
+        if options.sweep > 0 {
+            churn::sweep(options.sweep * MIB);
+        }
+        if options.segment > 0 {
+            segment::touch(options.segment << 30)?;
+        }
         if options.ticker {
             std::thread::spawn(tick);
         }
@@ -152,6 +172,7 @@ impl Workload {
             }
             ("cuda", call) => format!("ok {}", gpu::call_driver(call)?),
             ("child", command) if !self.children.is_empty() => self.children[0].ask(command)?,
+            ("release", _) => (server::release(), "ok released".into()).1,
             ("count", _) => TICKS.load(Relaxed).to_string(),
             ("stall", _) => {
                 // Lets the ticker see the end of a gap that has only just ended.

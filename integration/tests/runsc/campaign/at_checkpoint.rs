@@ -82,7 +82,8 @@ impl Attempt {
             trial.subject.sandbox.snapshot(&self.snapshot, &trial.subject.flags).unwrap();
         }
         if self.snapshot.join("manifest.json").exists() {
-            trial.continue_from(&self.snapshot);
+            // A killed one may have been resumed after its snapshot, or on its way to the end.
+            trial.continue_from(&self.snapshot, !is_whole || (code == Some(0) && !self.leave_running));
         }
         let _ = fs::remove_dir_all(&self.snapshot);
         if is_whole { "whole snapshot" } else { "still running" }

@@ -11,10 +11,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use runsnap_integration::{Sandbox, Spec, Testbed, Tool, files_in};
+use runsnap_integration::{Sandbox, Spec, Testbed, Tool, files_in, succeed};
 
 use crate::fake_gpu::{TOGGLE, buffer_bytes, gpu_spec};
 use crate::support::*;
+use crate::veth::{ADDRESS, Client, Veth, networked_testbed};
 
 /// Returns how the fault came out.
 type Fault = fn(&mut Trial) -> &'static str;
@@ -56,6 +57,8 @@ struct Subject<'a> {
     /// An intact snapshot, and how long it took.
     reference: PathBuf,
     usual_time: Duration,
+    /// With a client that stays connected for as long as no clone takes the place of a running original.
+    network: Option<(Veth, Client)>,
 }
 
 struct Trial<'a, 'b> {
@@ -65,18 +68,15 @@ struct Trial<'a, 'b> {
 }
 
 impl<'a> Subject<'a> {
-    fn start(testbed: &'a Testbed, name: &str, spec: &Spec, flags: Vec<&'static str>) -> Self {
+    fn start(testbed: &'a Testbed, name: &str, spec: &Spec, flags: Vec<&'static str>, veth: Option<Veth>) -> Self {
         let (mut sandbox, reference) = (testbed.start(Tool::Runsnap, spec).unwrap(), testbed.path(name));
         let (expected, began) = (sandbox.confirm("check").unwrap(), Instant::now());
         sandbox.snapshot(&reference, &flags).unwrap();
         let usual_time = began.elapsed();
-        Self {
-            sandbox: restored(testbed, &reference, &sandbox.bundle, &expected),
-            expected,
-            flags,
-            reference,
-            usual_time,
-        }
+        veth.iter().for_each(Veth::give_address);
+        let sandbox = restored(testbed, &reference, &sandbox.bundle, &expected);
+        let network = veth.map(|veth| (veth.connect().unwrap(), veth)).map(|(client, veth)| (veth, client));
+        Self { sandbox, expected, flags, reference, usual_time, network }
     }
 }
 
@@ -86,13 +86,22 @@ impl Trial<'_, '_> {
     }
 
     /// Goes on from a snapshot, which proves it whole.
-    fn continue_from(&mut self, snapshot: &Path) {
+    fn continue_from(&mut self, snapshot: &Path, keeps_connections: bool) {
         self.testbed.report("verify", snapshot).unwrap();
-        self.subject.sandbox = restored(self.testbed, snapshot, &self.subject.sandbox.bundle, &self.subject.expected);
+        let Subject { sandbox, expected, network, .. } = &mut *self.subject;
+        if let Some((veth, _)) = network {
+            succeed(self.testbed.command(Tool::Runsc, "delete").args(["--force", &sandbox.id])).unwrap();
+            veth.give_address();
+        }
+        *sandbox = restored(self.testbed, snapshot, &sandbox.bundle, expected);
+        if let Some((veth, client)) = network.as_mut().filter(|_| !keeps_connections) {
+            *client = veth.connect().unwrap();
+        }
     }
 
     fn assert_all_is_well(&mut self) {
-        let Subject { sandbox, expected, flags, reference, .. } = &mut *self.subject;
+        let Subject { sandbox, expected, flags, reference, network, .. } = &mut *self.subject;
+        assert!(network.as_mut().is_none_or(|(_, client)| client.is_intact()), "the connection is lost");
         assert_eq!((status(sandbox).as_str(), &sandbox.confirm("check").unwrap()), ("running", &*expected));
         eventually("no gofer is left", || gofers(self.testbed).is_empty());
         eventually("the GPU buffer is freed", || flags.is_empty() || buffer_bytes(sandbox) == 0);
@@ -107,10 +116,23 @@ impl Trial<'_, '_> {
 
 #[test]
 fn no_fault_loses_the_workload_serves_a_bad_byte_or_hangs() {
-    let (testbed, seed) = (testbed(), setting("RUNSNAP_FAULT_SEED", 1));
+    let (testbed, seed) = (networked_testbed(), setting("RUNSNAP_FAULT_SEED", 1));
+    let veth = Veth::new(ADDRESS);
     let mut subjects = [
-        Subject::start(&testbed, "plain", &Spec::workload("--dense 96"), Vec::new()),
-        Subject::start(&testbed, "gpu", &gpu_spec(&testbed, "--dense 16 --fake-gpu 48", KNOWN_DRIVER), vec![TOGGLE]),
+        Subject::start(
+            &testbed,
+            "plain",
+            &veth.around(Spec::workload("--dense 96 --serve 80")),
+            Vec::new(),
+            Some(veth),
+        ),
+        Subject::start(
+            &testbed,
+            "gpu",
+            &gpu_spec(&testbed, "--dense 16 --fake-gpu 48", KNOWN_DRIVER),
+            vec![TOGGLE],
+            None,
+        ),
     ];
     let mut counts = BTreeMap::<_, BTreeMap<_, u32>>::new();
     let only = std::env::var("RUNSNAP_FAULT_KIND").unwrap_or_default();

@@ -1,0 +1,53 @@
+//! What a checkpoint does at the moments of a save. It runs on the gofer's threads, while the sentry waits.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use crossbeam_channel::{Sender, bounded};
+use parking_lot::Mutex;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::overlap::Overlap;
+use crate::gofer::save::Companion;
+use crate::runsc::control::Control;
+use crate::runsc::network;
+
+pub struct Events {
+    pub overlap: Arc<Overlap>,
+    /// For a save that begins unpaused: takes the request for a pause, with the way to answer it.
+    pub pause_requests: Option<UnboundedSender<Sender<Result<()>>>>,
+    pub pause_patience: Duration,
+    /// For a sandbox that is to be cut off.
+    pub control: Option<Control>,
+    /// Dropped when the sandbox is paused.
+    pub survey: Mutex<Option<Sender<()>>>,
+    pub memory_bytes: Arc<AtomicU64>,
+}
+
+impl Companion for Events {
+    fn awaits_header(&self) -> bool {
+        self.pause_requests.is_some()
+    }
+
+    fn header_written(&self) -> Result<()> {
+        let (answer, outcome) = bounded(1);
+        self.pause_requests.iter().try_for_each(|requests| requests.send(answer.clone()))?;
+        outcome.recv_timeout(self.pause_patience).context("the container could not be paused after its hook")?
+    }
+
+    fn paused(&self) -> Result<()> {
+        self.survey.lock().take();
+        self.overlap.paused()
+    }
+
+    fn state_saved(&self) -> Result<()> {
+        self.control.iter().try_for_each(network::disconnect)
+    }
+
+    fn before_release(&self, memory_bytes: u64) -> Result<()> {
+        self.memory_bytes.store(memory_bytes, Relaxed);
+        self.overlap.before_release()
+    }
+}

@@ -1,0 +1,34 @@
+//! `kill`, `pause` and `update`, which runsc refuses while a checkpoint has the container paused.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+
+use super::Invocation;
+use crate::checkpoint;
+use crate::checkpoint::gate::{self, Gate};
+use crate::runsc::flags::Flags;
+use crate::workers::block_on;
+
+pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8> {
+    let (_, arguments) = Flags::parse_verb(words, |name| name == "all");
+    let Some(id) = arguments.first().map(|id| id.to_string_lossy()) else { return invocation.pass_on() };
+    let runsc = invocation.runsc()?;
+    let gate = Gate::of(&runsc, &id);
+    let has_waited = gate.pass(if verb == "pause" { &gate::BOTH } else { &gate::STATUS });
+    // The checkpoint has ended the container, which is all that a signal could have done.
+    if has_waited && verb == "kill" && block_on(runsc.state(&id)).is_ok_and(|state| state.status == "stopped") {
+        return Ok(0);
+    }
+    finish_killed_checkpoint(invocation, verb, &id)?;
+    gate.hold_through_exec();
+    invocation.pass_on()
+}
+
+/// Gives back a container that a killed checkpoint has left paused.
+pub fn finish_killed_checkpoint(invocation: &Invocation, verb: &str, id: &str) -> Result<()> {
+    let runsc = invocation.runsc()?;
+    let Some(journal) = checkpoint::Journal::left_behind(&runsc, id) else { return Ok(()) };
+    let _watchdog = invocation.watch()?;
+    block_on(checkpoint::before_command(&runsc, &journal, verb))
+}

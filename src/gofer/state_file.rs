@@ -1,0 +1,107 @@
+//! A saved file that passes through the sentry's reused slots, so each write is taken at once.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::{Result, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use parking_lot::Mutex;
+
+use super::save::Companion;
+use super::{ClientFile, Completer, ImageFile, Limits, Submission};
+use crate::ranges;
+use crate::store::{Stream, Writer};
+use crate::sys::{KIB, MIB};
+
+const BATCH: usize = 4 * MIB;
+/// Two slots in the sentry's 8 MiB, so that it fills one while we store the other.
+const LARGE_SLOTS: Limits = Limits { io_bytes: BATCH as u32, ranges: 1, parallel: 2 };
+/// Smaller than the header, so that the sentry comes to us with that, before it locks its kernel.
+const SMALL_SLOTS: Limits = Limits { io_bytes: KIB as u32, ranges: 1, parallel: 32 };
+const MAX_LEN: u64 = 1 << 40;
+
+pub struct StateFile {
+    name: &'static str,
+    writer: Arc<Writer>,
+    /// Only for the kernel's state.
+    companion: Option<Arc<dyn Companion>>,
+    contents: Mutex<Contents>,
+}
+
+#[derive(Default)]
+struct Contents {
+    files: Vec<File>,
+    stream: Stream,
+    /// Small writes that have yet to make a batch.
+    gathered: Vec<u8>,
+}
+
+impl StateFile {
+    pub fn open(name: &'static str, writer: Arc<Writer>, companion: Option<Arc<dyn Companion>>) -> Result<Self> {
+        writer.check().map(|()| Self { name, writer, companion, contents: Mutex::default() })
+    }
+
+    fn header_listener(&self) -> Option<&dyn Companion> {
+        self.companion.as_deref().filter(|companion| companion.awaits_header())
+    }
+
+    fn store(&self, file: &File, ranges: &[Range<u64>], stream: &mut Stream) -> Result<()> {
+        ensure!(stream.len() < MAX_LEN, "{} has grown beyond the limit of 1 TiB", self.name);
+        let layout = self.writer.scan(file, ranges, 1, &AtomicBool::new(false))?;
+        for range in ranges {
+            layout.append(range.clone(), stream);
+        }
+        Ok(())
+    }
+
+    fn store_gathered(&self, Contents { stream, gathered, .. }: &mut Contents) -> Result<()> {
+        if gathered.is_empty() {
+            return Ok(());
+        }
+        let (file, whole) = (File::from(memfd_create("state", MFdFlags::MFD_CLOEXEC)?), 0..gathered.len() as u64);
+        file.write_all_at(gathered, 0)?;
+        gathered.clear();
+        self.store(&file, &[whole], stream)
+    }
+
+    fn take(&self, Submission { client_file, ranges, .. }: &Submission) -> Result<()> {
+        let contents = &mut *self.contents.lock();
+        let Some(listener) = self.header_listener() else {
+            return self.store(&contents.files[*client_file], ranges, &mut contents.stream);
+        };
+        if contents.gathered.is_empty() && contents.stream.len() == 0 {
+            listener.header_written()?;
+        }
+        for range in ranges {
+            let start = contents.gathered.len();
+            contents.gathered.resize(start + ranges::len(range) as usize, 0);
+            contents.files[*client_file].read_exact_at(&mut contents.gathered[start..], range.start)?;
+        }
+        if contents.gathered.len() >= BATCH { self.store_gathered(contents) } else { Ok(()) }
+    }
+}
+
+impl ImageFile for StateFile {
+    fn limits(&self) -> Limits {
+        if self.header_listener().is_some() { SMALL_SLOTS } else { LARGE_SLOTS }
+    }
+
+    fn register(&self, client: ClientFile) -> Result<()> {
+        self.contents.lock().files.push(client.file);
+        Ok(())
+    }
+
+    fn submit(&self, submission: Submission, completer: Completer) {
+        completer.complete(self.take(&submission).map(|()| ranges::total(&submission.ranges)));
+    }
+
+    fn finalize(&self) -> Result<()> {
+        let contents = &mut *self.contents.lock();
+        self.store_gathered(contents)?;
+        self.writer.add_stream(self.name, std::mem::take(&mut contents.stream))?;
+        self.companion.iter().try_for_each(|companion| companion.state_saved())
+    }
+}

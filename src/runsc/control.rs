@@ -1,0 +1,57 @@
+//! The sentry's control socket, for the few calls that runsc has no verb for. docs/protocol.md lists them.
+
+use std::fs::File;
+use std::io::{BufReader, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::Runsc;
+use super::record::Record;
+
+/// The sentry is untrusted. The largest real reply lists the mappings of all its processes.
+const MAX_REPLY: u64 = 256 << 20;
+
+pub struct Control(UnixStream);
+
+#[derive(Deserialize)]
+struct Reply {
+    success: bool,
+    err: String,
+    result: Box<RawValue>,
+}
+
+impl Control {
+    pub fn connect(runsc: &Runsc, id: &str) -> Result<Self> {
+        let sandbox = Record::exact(runsc, id).and_then(|record| record.read()?.sandbox);
+        let path = sandbox.with_context(|| format!("runsc has no sandbox for {id:?}"))?.control_socket_path;
+        // By a descriptor, since the path may be too long for a socket's address.
+        let place = File::options().read(true).custom_flags(nix::libc::O_PATH).open(&path);
+        let socket = place.and_then(|place| UnixStream::connect(format!("/proc/self/fd/{}", place.as_raw_fd())));
+        let socket = socket.with_context(|| format!("cannot reach the sandbox at {}", path.display()))?;
+        socket.set_read_timeout(Some(2 * crate::watchdog::limit()?))?;
+        Ok(Self(socket))
+    }
+
+    pub fn call<T: DeserializeOwned>(&self, method: &str, argument: Value) -> Result<T> {
+        let exchange = || {
+            (&self.0).write_all(json!({"method": method, "arg": argument}).to_string().as_bytes())?;
+            let mut parser = serde_json::Deserializer::from_reader(BufReader::new((&self.0).take(MAX_REPLY)));
+            let reply = Reply::deserialize(&mut parser)?;
+            ensure!(reply.success, "{}", reply.err);
+            Ok(serde_json::from_str(reply.result.get())?)
+        };
+        exchange().with_context(|| format!("the sandbox's {method} has failed"))
+    }
+
+    /// A call without an argument or a result.
+    pub fn order(&self, method: &str) -> Result<()> {
+        self.call::<serde::de::IgnoredAny>(method, json!({})).map(drop)
+    }
+}

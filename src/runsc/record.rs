@@ -1,0 +1,59 @@
+//! runsc's own files about a container, for what its commands do not tell.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use serde::Deserialize;
+
+use super::Runsc;
+
+/// The path of the state file, which runsc replaces whenever the container's status changes.
+pub struct Record(PathBuf);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Contents {
+    pub bundle_dir: PathBuf,
+    pub sandbox: Option<Sandbox>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sandbox {
+    pub pid: i32,
+    pub control_socket_path: PathBuf,
+}
+
+impl Record {
+    /// Of the container with exactly this id.
+    pub fn exact(runsc: &Runsc, id: &str) -> Option<Self> {
+        let alone = runsc.root().join(format!("{id}_sandbox:{id}.state"));
+        if alone.exists() { Some(Self(alone)) } else { Self::only_one(runsc, &format!("{id}_sandbox:")) }
+    }
+
+    /// The same for an id that may be shortened, as runsc allows.
+    pub fn find(runsc: &Runsc, id: &str) -> Option<Self> {
+        Self::exact(runsc, id).or_else(|| Self::only_one(runsc, id))
+    }
+
+    fn only_one(runsc: &Runsc, prefix: &str) -> Option<Self> {
+        let fits = |name: &str| name.starts_with(prefix) && name.ends_with(".state");
+        let mut entries = fs::read_dir(runsc.root()).ok()?.flatten();
+        let mut next = || entries.find(|entry| fits(&entry.file_name().to_string_lossy()));
+        next().filter(|_| next().is_none()).map(|entry| Self(entry.path()))
+    }
+
+    pub fn read(&self) -> Option<Contents> {
+        serde_json::from_slice(&fs::read(&self.0).ok()?).ok()
+    }
+
+    pub fn changed_at(&self) -> Option<SystemTime> {
+        self.0.metadata().ok()?.modified().ok()
+    }
+
+    /// The file that runsc locks with `flock`. It lasts as long as the container.
+    pub fn lock_path(&self) -> PathBuf {
+        self.0.with_extension("lock")
+    }
+}
