@@ -85,6 +85,12 @@ impl Overlap {
         on_host + self.gpu.as_ref().map_or(0, Announcement::buffer_bytes)
     }
 
+    /// Whether its memory file is vast and nearly empty.
+    pub fn is_sparse(&self) -> bool {
+        let len = self.memory.lock().iter().flat_map(File::metadata).map(|facts| facts.len()).sum::<u64>();
+        len / 8 > self.memory_bytes() + (1 << 30)
+    }
+
     /// A sandbox that is still being restored loads the rest before it saves, which is progress too.
     pub async fn watch_growth(&self) -> std::convert::Infallible {
         let mut largest = self.memory_bytes();

@@ -137,14 +137,15 @@ impl Checkpoint<'_> {
         if leave_running && kind == Kind::Sandbox && !self.subject.is_paused() && !self.subject.has_hook {
             meter::begin_phase("pre-copy", self.overlap.memory_bytes());
             // This makes the sentry learn which pages are resident, and so skip them in its scan.
-            let usage = self.runsc.without_log().command(
-                "usage",
-                &Flags::default().with("full", "true"),
-                &self.subject.state.id,
-            );
+            // It asks about every page of the file, holes too.
+            let (flags, id) = (Flags::default().with("full", "true"), &self.subject.state.id);
+            let usage = async {
+                if !self.overlap.is_sparse() {
+                    let _ = self.runsc.run(self.runsc.without_log().command("usage", &flags, id)).await;
+                }
+            };
             let overlap = self.overlap.clone();
-            let (_, caught_up) =
-                tokio::join!(self.runsc.run(usage), tokio::task::spawn_blocking(move || overlap.catch_up()));
+            let ((), caught_up) = tokio::join!(usage, tokio::task::spawn_blocking(move || overlap.catch_up()));
             caught_up?;
         }
         Ok(())

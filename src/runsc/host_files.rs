@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use runsc_hooks::control::{EXCHANGE_DIRECTORY, PROGRAMS_DIRECTORY};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -54,11 +55,12 @@ pub fn mapped_lengths(control: &Control) -> Result<HashMap<String, u64>> {
     Ok(lengths)
 }
 
-/// Where a path in the container lies on the host. None for a place that runsc makes itself.
+/// Where a path in the container lies on the host. None for a place that runsc or we make.
 fn on_host(spec: &Spec, bundle: &Path, path: &Path) -> Option<PathBuf> {
     let mounts =
         || items(&spec.0["mounts"]).filter_map(|mount| Some((Path::new(mount["destination"].as_str()?), mount)));
-    if mounts().any(|(destination, _)| destination.starts_with(path)) || !path.is_absolute() {
+    let is_ours = [PROGRAMS_DIRECTORY, EXCHANGE_DIRECTORY].iter().any(|ours| path.starts_with(ours));
+    if is_ours || mounts().any(|(destination, _)| destination.starts_with(path)) || !path.is_absolute() {
         return None;
     }
     let nearest = mounts().filter(|(destination, _)| path.starts_with(destination));

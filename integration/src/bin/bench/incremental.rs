@@ -14,18 +14,38 @@ const CHILDREN: usize = 50;
 const CLONES: u64 = 8;
 
 pub fn pause(testbed: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
-    let (spec, image) = (Spec::workload(&format!("--dense {} --ticker", options.size)), storage.path("image"));
+    pause_of(("dense", &format!("--dense {}", options.size)), testbed, options, storage, table)
+}
+
+pub fn restless(testbed: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
+    [("sweep", "--sweep 384"), ("segment", "--segment 16384")]
+        .into_iter()
+        .try_for_each(|workload| pause_of(workload, testbed, options, storage, table))
+}
+
+fn pause_of(
+    (name, flags): (&str, &str),
+    testbed: &Testbed,
+    options: &Options,
+    storage: &Storage,
+    table: &mut Table,
+) -> Result<()> {
+    let (spec, image) = (Spec::workload(&format!("{flags} --ticker")), storage.path("image"));
     let mut sides = [testbed.start(Tool::Runsnap, &spec)?, testbed.start(Tool::Runsc, &spec)?];
+    // The side that waits must not take a core from the other.
+    sides.iter().try_for_each(|sandbox| sandbox.verb(Tool::Runsc, "pause").map(drop))?;
     for (round, tool) in options.turns() {
         let sandbox = &mut sides[usize::from(tool == Tool::Runsc)];
+        sandbox.verb(Tool::Runsc, "resume")?;
         sandbox.confirm("mutate 1")?;
         sandbox.ask("stall")?;
         let (total, report) = seconds(|| checkpoint_with(tool, sandbox, &image, storage, &["--leave-running"]))?;
         table.reports.extend(report);
         if round > 0 {
-            table.add(["dense", &storage.name, "--leave-running: pause (s)"], tool, sandbox.ask("stall")?.parse()?);
-            table.add(["dense", &storage.name, "--leave-running: checkpoint (s)"], tool, total);
+            table.add([name, &storage.name, "--leave-running: pause (s)"], tool, sandbox.ask("stall")?.parse()?);
+            table.add([name, &storage.name, "--leave-running: checkpoint (s)"], tool, total);
         }
+        sandbox.verb(Tool::Runsc, "pause")?;
         storage::remove(&image)?;
     }
     Ok(())

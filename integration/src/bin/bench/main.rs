@@ -46,6 +46,8 @@ enum Scenario {
     Hook,
     /// The pause of dense with --leave-running
     Pause,
+    /// The same for 384 MiB that never hold still, and for a SysV segment of 16 TiB that is all but empty
+    Restless,
     /// Fifty children of dense
     Lineage,
     /// --compression auto against none
@@ -166,6 +168,7 @@ fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &
         Scenario::First => return on_each(first::checkpoint),
         Scenario::Hook => return on_each(shapes::slow_hook),
         Scenario::Pause => return on_each(incremental::pause),
+        Scenario::Restless => return on_each(incremental::restless),
         Scenario::Lineage => return on_each(incremental::lineage),
         Scenario::Compression => return on_each(incremental::compression),
         Scenario::Clones => return on_each(incremental::clones),
