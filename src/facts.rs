@@ -8,6 +8,9 @@ use crate::fallback::Fallback;
 use crate::gofer::Kind;
 use crate::gpu::Buffers;
 use crate::gpu::topology::Gpu;
+use crate::runsc::host_files::HostFiles;
+use crate::runsc::network::Network;
+use crate::runsc::sandbox_settings::SandboxSettings;
 use crate::store::{self, Snapshot};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -34,12 +37,12 @@ pub struct Facts {
     pub cuda_sequential: bool,
     /// What the GPU's checkpoint did without, and so its restore will.
     pub gpu_fallbacks: Vec<Fallback>,
-    /// The addresses at which the original went on with the connections that this holds.
-    pub contested_addresses: Vec<std::net::IpAddr>,
+    /// The network on which the original went on with the connections that this holds.
+    pub contested_network: Option<Network>,
     /// What a restore puts into the sandbox's memory: without zeros, GPU buffers, or files that go to a disk.
     pub memory_bytes: u64,
-    pub sandbox_settings: Option<crate::runsc::sandbox_settings::SandboxSettings>,
-    pub host_files: crate::runsc::host_files::HostFiles,
+    pub sandbox_settings: Option<SandboxSettings>,
+    pub host_files: HostFiles,
     /// Whether it was published without seeing runsc's exit status.
     pub unconfirmed: bool,
 }

@@ -11,8 +11,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::overlap::Overlap;
 use crate::gofer::save::Companion;
-use crate::runsc::control::Control;
-use crate::runsc::network;
+use crate::runsc::network::Inlets;
 
 pub struct Events {
     pub overlap: Arc<Overlap>,
@@ -20,7 +19,7 @@ pub struct Events {
     pub pause_requests: Option<UnboundedSender<Sender<Result<()>>>>,
     pub pause_patience: Duration,
     /// For a sandbox that is to be cut off.
-    pub control: Option<Control>,
+    pub inlets: Option<Arc<Inlets>>,
     /// Dropped when the sandbox is paused.
     pub survey: Mutex<Option<Sender<()>>>,
     pub memory_bytes: Arc<AtomicU64>,
@@ -33,17 +32,14 @@ impl Companion for Events {
 
     fn header_written(&self) -> Result<()> {
         let (answer, outcome) = bounded(1);
-        self.pause_requests.iter().try_for_each(|requests| requests.send(answer.clone()))?;
+        self.pause_requests.as_ref().context("no pause is due")?.send(answer)?;
         outcome.recv_timeout(self.pause_patience).context("the container could not be paused after its hook")?
     }
 
     fn paused(&self) -> Result<()> {
+        self.inlets.iter().try_for_each(|inlets| inlets.set_closed(true))?;
         self.survey.lock().take();
         self.overlap.paused()
-    }
-
-    fn state_saved(&self) -> Result<()> {
-        self.control.iter().try_for_each(network::disconnect)
     }
 
     fn before_release(&self, memory_bytes: u64) -> Result<()> {

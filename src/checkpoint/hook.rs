@@ -18,7 +18,8 @@ pub const STUCK: &str = "a save hook that has failed is stuck to this sandbox, w
 pub struct ResumeFailed;
 
 pub fn has_failed(error: &Error) -> bool {
-    error.to_string().contains("save/restore binary")
+    // The shorter words are in runsc's usage too.
+    ["exec", "wait for"].iter().any(|verb| error.to_string().contains(&format!("failed to {verb} save/restore binary")))
 }
 
 pub fn explain(error: Error) -> Error {

@@ -25,10 +25,10 @@ const RECORD: &str = "record";
 const CALLS: &str = "calls";
 /// Its time is that of runsc's record after our pause, or 0 before. A later change is somebody else's.
 const PAUSED: &str = "paused";
-/// Exists while the sandbox's network may have to be enabled again.
+/// Exists while the sandbox's network may have to be let through again.
 const DISCONNECTED: &str = "disconnected";
-/// How long `runsc pause` is taken to need, until we have seen it end.
-const PAUSE_TIME: Duration = Duration::from_secs(2);
+/// Until we have seen `runsc pause` end, any change is taken for its work.
+const PAUSE_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u8)]
@@ -53,10 +53,14 @@ pub struct Entry {
     pub patience: Duration,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("a checkpoint of {0:?} is under way; wait for it to end")]
+pub struct UnderWay(String);
+
 pub struct Journal {
     pub path: PathBuf,
     pub tether: Arc<Tether>,
-    sandbox: i32,
+    pub sandbox: i32,
     _lock: File,
 }
 
@@ -69,7 +73,7 @@ impl Journal {
         let path = all_journals(runsc).join(state.pid.to_string());
         let journal = Self::try_lock(&path, state.pid)
             .with_context(|| format!("cannot use {}; make room there", path.display()))?;
-        journal.with_context(|| format!("a checkpoint of {:?} is under way; wait for it to end", state.id))
+        Ok(journal.ok_or_else(|| UnderWay(state.id.clone()))?)
     }
 
     /// Whether any checkpoint under this root is under way or unfinished.

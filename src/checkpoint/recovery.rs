@@ -6,19 +6,21 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::hook;
-use super::journal::{Debt, Entry, Journal};
+use super::journal::{Debt, Entry, Journal, UnderWay};
 use super::saver::Saver;
 use crate::error::WorkloadStuck;
 use crate::runsc::bundle::Bundle;
 use crate::runsc::control::Control;
 use crate::runsc::flags::Flags;
-use crate::runsc::{Runsc, State, network};
+use crate::runsc::network::Inlets;
+use crate::runsc::{Runsc, State};
 use crate::watchdog::Wait;
 
 /// runsc's default for a hook, which sticks to the sandbox, and the drop-in's longest wait.
 pub(super) const RESUME_PATIENCE: Duration = Duration::from_secs(1200);
 const AFTER_FAILED_RESUME: &str = "if its workload is silent, run plain `runsc resume`. If it answers, leave it be: \
                                    runsc lists it as paused, and another resume would crash it";
+const POLL: Duration = Duration::from_millis(5);
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Returns once the GPU is back and the hook has run.
@@ -53,8 +55,8 @@ fn saver(runsc: &Runsc, journal: &Journal, id: &str, patience: Duration) -> Resu
 /// No save may be going on in the sandbox. Says whether the container had to be resumed.
 pub async fn pay_debt(runsc: &Runsc, journal: &Journal, id: &str) -> Result<bool> {
     let reconnect = || {
-        let outcome = Control::connect(runsc, id).and_then(|control| network::reconnect(&control));
-        outcome.context("the sandbox's network is still disabled; run `runsnap resume`")?;
+        let outcome = Inlets::of(journal.sandbox).and_then(|inlets| inlets.set_closed(false));
+        outcome.context("the sandbox's network is still cut off; run `runsnap resume`")?;
         anyhow::Ok(journal.owe_network(false)?)
     };
     let reconnected = journal.owes_network().then(reconnect).transpose();
@@ -88,7 +90,7 @@ pub async fn take_over(runsc: &Runsc, journal: &Journal, Entry { container, pati
     let resuming = if journal.debt() == Debt::Resuming { RESUME_PATIENCE } else { Duration::ZERO };
     let wait = Wait::for_command("a runsc command of the last checkpoint", patience.saturating_add(resuming));
     while !journal.tether.is_slack() {
-        tokio::time::sleep(Duration::from_millis(5)).await;
+        tokio::time::sleep(POLL).await;
     }
     drop(wait);
     if journal.debt() != Debt::Resuming {
@@ -127,8 +129,14 @@ pub async fn before_resume(runsc: &Runsc, id: &str) -> Result<bool> {
     }
     sweep(runsc).await;
     let Ok(state @ State { pid: 1.., .. }) = runsc.state(id).await else { return Ok(false) };
-    let journal = Journal::lock(runsc, &state)?;
-    let was_unfinished = journal.entry().is_some() && journal.debt() != Debt::BrokenHook;
+    let (mut journal, mut has_waited) = (Journal::lock(runsc, &state), false);
+    // It may be paused by its user, and then a checkpoint leaves it so. That has deadlines of its own.
+    while journal.as_ref().is_err_and(anyhow::Error::is::<UnderWay>) && state.status == "paused" {
+        tokio::time::sleep(POLL).await;
+        (journal, has_waited) = (Journal::lock(runsc, &state), true);
+    }
+    let journal = journal?;
+    let was_unfinished = has_waited || (journal.entry().is_some() && journal.debt() != Debt::BrokenHook);
     Ok(put_right(runsc, &journal).await? || (was_unfinished && runsc.state(id).await?.status != "paused"))
 }
 

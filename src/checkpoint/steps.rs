@@ -29,10 +29,10 @@ use crate::meter::{self, Counter};
 use crate::runsc::bundle::Bundle;
 use crate::runsc::call::Killed;
 use crate::runsc::control::Control;
-use crate::runsc::cuda_errors;
 use crate::runsc::flags::Flags;
 use crate::runsc::host_files::HostFiles;
 use crate::runsc::sandbox_settings::SandboxSettings;
+use crate::runsc::{cuda_errors, network};
 use crate::store::Totals;
 use crate::sys::confine::Needs;
 
@@ -163,6 +163,8 @@ impl Checkpoint<'_> {
         let (requests, mut inbox) = unbounded_channel();
         let pause_on_request = async {
             let answer: Sender<_> = inbox.recv().await?;
+            // After a failure, the gofer asks again for each write that is in flight.
+            drop(inbox);
             let pause = self.pause().await;
             let _ = answer.send(pause.as_ref().map(drop).map_err(|error| anyhow!("{error:#}")));
             Some(pause)
@@ -223,16 +225,15 @@ impl Checkpoint<'_> {
         let bundle = self.subject.bundle.iter().map(|bundle| bundle.path.clone());
         let needs =
             Needs { directories: bundle.chain([self.writer.directory().path.clone()]).collect(), ..Needs::default() };
-        let connect = || {
+        if self.connections.inlets.is_some() {
             self.journal.owe_network(true)?;
-            Control::connect(&self.runsc, &self.subject.state.id)
-        };
+        }
         let events = Events {
             overlap: self.overlap.clone(),
             pause_requests,
             survey: Some(survey).into(),
             pause_patience: crate::watchdog::limit()?,
-            control: self.connections.disconnects.then(connect).transpose()?,
+            inlets: self.connections.inlets.clone(),
             memory_bytes: self.memory_bytes.clone(),
         };
         let image = Save { kind, writer: self.writer.clone(), companion: Arc::new(events) };
@@ -243,7 +244,7 @@ impl Checkpoint<'_> {
         self.overlap.stop();
         self.writer.end_open_packs();
         let outcome = match outcome {
-            Err(error) if hook::has_failed(&error) => {
+            Err(error) if self.subject.has_hook && hook::has_failed(&error) => {
                 self.journal.owe(if hook::replace(&self.saver).await { Debt::Nothing } else { Debt::BrokenHook })?;
                 return Err(hook::explain(error));
             }
@@ -275,7 +276,7 @@ impl Checkpoint<'_> {
             gpu_buffers: self.overlap.gpu_buffers(),
             cuda_sequential: bundle.as_ref().is_some_and(Bundle::is_sequential),
             gpu_fallbacks: self.gpu_fallbacks(),
-            contested_addresses: self.connections.contested_addresses.clone(),
+            contested_network: self.connections.contested.clone(),
             memory_bytes: self.memory_bytes.load(Relaxed),
             sandbox_settings: sandbox_flags.as_ref().map(|flags| SandboxSettings::new(spec, flags)),
             host_files,
@@ -305,7 +306,11 @@ impl Checkpoint<'_> {
         let ended = self.saver.insist_in_vain(kind, &flags).await;
         ended.context("the container could not be ended and is still paused; `runsnap resume` lets it go on")?;
         // What its sockets would say as they close is not in the snapshot.
-        let _ = self.journal.owe_network(false);
+        if self.connections.inlets.is_some() || self.connections.loss.is_some() {
+            let _ =
+                Control::connect(&self.runsc, &self.subject.state.id).and_then(|control| network::disconnect(&control));
+            let _ = self.journal.owe_network(false);
+        }
         self.resume().await?;
         let exited = self.stays_paused.get() || exit.map_or(true, |exit| exit.exits_within(EXIT_PATIENCE));
         ensure!(exited, "the sandbox has not exited; delete the container");

@@ -10,6 +10,7 @@ use crate::gofer::Kind;
 use crate::runsc::Runsc;
 use crate::runsc::control::Control;
 use crate::runsc::host_files::{self, HostFiles};
+use crate::runsc::record::Record;
 use crate::workers::Background;
 
 #[derive(Default)]
@@ -21,7 +22,7 @@ pub struct Findings {
 pub struct Survey {
     /// The save drops this once it has paused the sandbox.
     pub go_on: Sender<()>,
-    /// Closes when the sandbox has answered our questions, which a save should not meet.
+    /// Closes when that has been found out which a save would disturb.
     pub answered: Receiver<()>,
     pub work: Background<Findings>,
 }
@@ -42,11 +43,13 @@ pub fn start(runsc: &Runsc, kind: Kind, Subject { state, spec, .. }: &Subject) -
         (runsc.clone(), state.id.clone(), state.pid, state.bundle.clone(), spec.clone());
     let work = Background::spawn("survey", move |_| {
         let Some(Ok(control)) = is_wanted.then(|| Control::connect(&runsc, &id)) else { return Findings::default() };
+        let file_gofer =
+            Record::exact(&runsc, &id).and_then(|record| record.read()).map_or(0, |record| record.gofer_pid);
         let exec_processes = control.call("containerManager.Processes", id.into()).ok().and_then(started_by_exec);
-        let mapped = host_files::mapped_lengths(&control).unwrap_or_default();
+        let mapped = host_files::mapped_inodes(pid);
         drop((asking, control));
         let _ = paused.recv();
-        Findings { host_files: host_files::in_use(pid, &spec, &bundle, &mapped), exec_processes }
+        Findings { host_files: host_files::in_use(pid, file_gofer, &spec, &bundle, &mapped), exec_processes }
     })?;
     Ok(Survey { go_on, answered, work })
 }

@@ -1,4 +1,4 @@
-//! `kill`, `pause` and `update`, which runsc refuses while a checkpoint has the container paused.
+//! `kill`, `pause`, `update` and `port-forward`, which runsc refuses while a checkpoint has the container paused.
 
 use std::ffi::OsString;
 
@@ -21,7 +21,10 @@ pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8
         return Ok(0);
     }
     finish_killed_checkpoint(invocation, verb, &id)?;
-    gate.hold_through_exec();
+    // That one may run for days.
+    if verb != "port-forward" {
+        gate.hold_through_exec();
+    }
     invocation.pass_on()
 }
 

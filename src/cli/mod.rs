@@ -115,7 +115,7 @@ fn dispatch(invocation: &Invocation, rest: &[OsString]) -> Result<u8> {
     match &*verb {
         verb @ ("create" | "run") => create::run(invocation, verb, words),
         "exec" => exec::run(invocation, words),
-        verb @ ("kill" | "pause" | "update") => gated::run(invocation, verb, words),
+        verb @ ("kill" | "pause" | "update" | "port-forward") => gated::run(invocation, verb, words),
         "start" => start::run(invocation, words),
         "resume" => resume::run(invocation, words),
         verb if Verb::has_subcommand(verb) => match verbs::parse(verb, words)? {

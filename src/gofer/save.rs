@@ -41,11 +41,6 @@ pub trait Companion: Send + Sync {
     /// The sentry has begun on the pages, and every task is paused.
     fn paused(&self) -> Result<()>;
 
-    /// The kernel's state is stored, and its network stack is still frozen.
-    fn state_saved(&self) -> Result<()> {
-        Ok(())
-    }
-
     /// The last moment at which the sandbox is certain to be paused. Gets the main memory's bytes that are not zeros.
     fn before_release(&self, _memory_bytes: u64) -> Result<()> {
         Ok(())

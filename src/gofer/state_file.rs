@@ -26,8 +26,8 @@ const MAX_LEN: u64 = 1 << 40;
 pub struct StateFile {
     name: &'static str,
     writer: Arc<Writer>,
-    /// Only for the kernel's state.
-    companion: Option<Arc<dyn Companion>>,
+    /// Who is to hear of the header.
+    listener: Option<Arc<dyn Companion>>,
     contents: Mutex<Contents>,
 }
 
@@ -41,11 +41,8 @@ struct Contents {
 
 impl StateFile {
     pub fn open(name: &'static str, writer: Arc<Writer>, companion: Option<Arc<dyn Companion>>) -> Result<Self> {
-        writer.check().map(|()| Self { name, writer, companion, contents: Mutex::default() })
-    }
-
-    fn header_listener(&self) -> Option<&dyn Companion> {
-        self.companion.as_deref().filter(|companion| companion.awaits_header())
+        let listener = companion.filter(|companion| companion.awaits_header());
+        writer.check().map(|()| Self { name, writer, listener, contents: Mutex::default() })
     }
 
     fn store(&self, file: &File, ranges: &[Range<u64>], stream: &mut Stream) -> Result<()> {
@@ -69,7 +66,7 @@ impl StateFile {
 
     fn take(&self, Submission { client_file, ranges, .. }: &Submission) -> Result<()> {
         let contents = &mut *self.contents.lock();
-        let Some(listener) = self.header_listener() else {
+        let Some(listener) = &self.listener else {
             return self.store(&contents.files[*client_file], ranges, &mut contents.stream);
         };
         if contents.gathered.is_empty() && contents.stream.len() == 0 {
@@ -86,7 +83,7 @@ impl StateFile {
 
 impl ImageFile for StateFile {
     fn limits(&self) -> Limits {
-        if self.header_listener().is_some() { SMALL_SLOTS } else { LARGE_SLOTS }
+        if self.listener.is_some() { SMALL_SLOTS } else { LARGE_SLOTS }
     }
 
     fn register(&self, client: ClientFile) -> Result<()> {
@@ -101,7 +98,6 @@ impl ImageFile for StateFile {
     fn finalize(&self) -> Result<()> {
         let contents = &mut *self.contents.lock();
         self.store_gathered(contents)?;
-        self.writer.add_stream(self.name, std::mem::take(&mut contents.stream))?;
-        self.companion.iter().try_for_each(|companion| companion.state_saved())
+        self.writer.add_stream(self.name, std::mem::take(&mut contents.stream))
     }
 }

@@ -14,11 +14,13 @@ use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns};
 use nix::unistd::getppid;
 
-use super::{Target, helper};
+use super::{Request, Target, helper};
+use crate::fallback::Fallback;
 use crate::runsc::Runsc;
 use crate::runsc::control::Control;
-use crate::runsc::network::{self, DISCONNECTED_FLAG, KEEP_FLAG};
+use crate::runsc::network::{self, DISCONNECTED_FLAG, KEEP_FLAG, Network};
 use crate::runsc::record::Record;
+use crate::runsc::spec::Spec;
 use crate::sys::process::start_time;
 
 /// Our `argv[0]` as that process.
@@ -27,26 +29,45 @@ const POLL: Duration = Duration::from_millis(3);
 /// The sentry's number for a container that has started, and the next for one that has ended.
 const RUNNING: u32 = 2;
 
-/// Returns the runsc to restore with, and whether `spawn` has to go with it.
-pub(super) fn arrange(runsc: &Runsc, target: &Target, contested: &[IpAddr]) -> (Runsc, bool) {
-    let Some(spec) = target.spec.as_ref().ok().filter(|spec| network::is_own(runsc, spec)) else {
-        return (runsc.clone(), false);
-    };
+pub(super) struct Plan {
+    /// With the flags for the restore.
+    pub runsc: Runsc,
+    /// Whether `spawn` has to go with it.
+    pub disconnects: bool,
+    pub fallback: Option<Fallback>,
+}
+
+pub(super) fn plan(runsc: &Runsc, request: &Request, target: &Target, contested: Option<&Network>) -> Plan {
+    let mut plan = Plan { runsc: runsc.clone(), disconnects: false, fallback: None };
     let created = target.existing.as_ref().map(|state| PathBuf::from(format!("/proc/{}/ns/net", state.pid)));
-    if created.is_none() && !spec.may_get_interfaces() {
-        return (runsc.clone(), false);
+    let has_network = |spec: &&Spec| network::is_own(runsc, spec) && (created.is_some() || spec.may_get_interfaces());
+    let Some(spec) = target.spec.as_ref().ok().filter(has_network) else { return plan };
+    if network::wants_keep_flag(runsc, spec) {
+        plan.runsc = plan.runsc.with_global(KEEP_FLAG, "true");
     }
-    let may_clash = || {
+    let may_clash = |original: &&Network| {
         let own = created.or(spec.network_namespace().map(Into::into)).and_then(|path| addresses_in(&path).ok());
         // A hook may have yet to add them.
-        own.filter(|own| !own.is_empty()).is_none_or(|own| own.iter().any(|address| contested.contains(address)))
+        own.filter(|own| !own.is_empty())
+            .is_none_or(|own| own.iter().any(|address| original.addresses.contains(address)))
     };
     let is_users_choice =
         [KEEP_FLAG, DISCONNECTED_FLAG].iter().any(|flag| spec.switch(flag, &runsc.globals) == Some(true));
-    let disconnects = !contested.is_empty() && !is_users_choice && may_clash();
-    let flags = [(KEEP_FLAG, network::wants_keep_flag(runsc, spec)), (DISCONNECTED_FLAG, disconnects)];
-    let wanted = flags.into_iter().filter(|(_, is_wanted)| *is_wanted);
-    (wanted.fold(runsc.clone(), |runsc, (flag, _)| runsc.with_global(flag, "true")), disconnects)
+    let Some(original) = contested.filter(|_| !is_users_choice).filter(may_clash) else { return plan };
+    // Without a root container, nothing tells when the workload starts.
+    let has_no_root = request.flags.is_set("no-root-container")
+        || Record::exact(runsc, &request.id)
+            .and_then(|record| record.read()?.sandbox)
+            .is_some_and(|sandbox| sandbox.no_root_container);
+    if original.has_fixed_neighbours || has_no_root {
+        let cause = "at its original's address this clone keeps that one's TCP connections, which cannot be closed in a \
+                     sandbox with fixed ARP entries or without a root container";
+        let remedy = format!("give the clone another address, or start the original with --{KEEP_FLAG}=false");
+        plan.fallback = Some(Fallback::new("connections_shared", cause, remedy).warning());
+    } else {
+        (plan.runsc, plan.disconnects) = (plan.runsc.with_global(DISCONNECTED_FLAG, "true"), true);
+    }
+    plan
 }
 
 fn addresses_in(namespace: &Path) -> Result<Vec<IpAddr>> {

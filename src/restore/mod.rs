@@ -27,10 +27,12 @@ use crate::remote::{self, Access, CacheSettings};
 use crate::runsc::bundle::{self, Bundle};
 use crate::runsc::flags::Flags;
 use crate::runsc::header::Header;
+use crate::runsc::network::Network;
 use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, State, gofer_options, stock_image};
 use crate::store::{MANIFEST_FILE, Snapshot};
 use crate::sys::confine::missing_landlock;
+use connections::Plan;
 pub use gofers::Gofers;
 use server::Order;
 
@@ -81,7 +83,7 @@ struct Checked {
     /// Those that are known beforehand.
     fallbacks: Vec<Fallback>,
     gpu_buffer_bytes: u64,
-    contested_addresses: Vec<std::net::IpAddr>,
+    contested_network: Option<Network>,
 }
 
 /// The status is runsc's: for an attached restore, the container's own. So that may end much later,
@@ -111,10 +113,13 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
 
     let path = checked.as_ref().map_or_else(|| std::path::absolute(directory), |checked| Ok(checked.path.clone()))?;
     let mut fallbacks = checked.as_ref().map_or_else(|| vec![stock_fallback()], |checked| checked.fallbacks.clone());
+    let contested = checked.as_ref().and_then(|checked| checked.contested_network.as_ref());
+    let plan = connections::plan(runsc, request, &target, contested);
+    fallbacks.extend(plan.fallback.clone());
     fallbacks.iter().for_each(on_fallback);
     let (buffer_bytes, missed_before) =
         (checked.as_ref().map_or(0, |checked| checked.gpu_buffer_bytes), huge_pages::missed_bytes());
-    let outcome = start(runsc, request, &target, checked, additions.as_ref(), access).await;
+    let outcome = start(&plan, request, &target, checked, additions.as_ref(), access).await;
     let gpu: Vec<_> = additions.iter().flat_map(|bundle| record::read(&bundle.exchange())).collect();
     record::add_to_timeline(&gpu);
     if let Some(bundle) = additions.filter(|_| !outcome.as_ref().is_ok_and(|(status, _)| status.success())) {
@@ -154,20 +159,19 @@ async fn check_and_add(runsc: &Runsc, snapshot: Snapshot, target: &Target) -> Re
     let gpu_buffer_bytes = compatibility::gpu_buffer_bytes(&snapshot, &facts);
     let small_pages = gpu_fallbacks::of_huge_pages(gpu_buffer_bytes, u64::MAX);
     let fallbacks = facts.gpu_fallbacks.into_iter().chain(small_pages).chain(missing_landlock()).collect();
-    let contested_addresses = facts.contested_addresses;
-    Ok((Checked { path: snapshot.path, gpu_memory, fallbacks, gpu_buffer_bytes, contested_addresses }, bundle))
+    let contested_network = facts.contested_network;
+    Ok((Checked { path: snapshot.path, gpu_memory, fallbacks, gpu_buffer_bytes, contested_network }, bundle))
 }
 
 async fn start(
-    runsc: &Runsc,
+    plan: &Plan,
     request: &Request,
     target: &Target,
     snapshot: Option<Checked>,
     additions: Option<&Bundle>,
     access: Option<Access>,
 ) -> Result<(ExitStatus, Vec<Fallback>)> {
-    let contested = snapshot.as_ref().map_or(&[][..], |checked| &checked.contested_addresses);
-    let (runsc, disconnects) = &connections::arrange(runsc, target, contested);
+    let Plan { runsc, disconnects, .. } = plan;
     let mut gofers = Gofers::new(runsc, target.spec.as_ref().ok().filter(|_| target.existing.is_none()))?;
     let gpu_bundle = additions.map(|bundle| bundle.path.clone());
     let mut flags = gofers.serve_files(&request.flags)?.with("image-path", &request.directory);

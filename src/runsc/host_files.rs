@@ -1,58 +1,39 @@
 //! The files of the root file system and the volumes that a sandbox has in use. A snapshot holds only their
 //! names: the restore fails if one has gone, and the workload dies later if a mapped one has become shorter.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
 use runsc_hooks::control::{EXCHANGE_DIRECTORY, PROGRAMS_DIRECTORY};
-use serde::Deserialize;
 use serde_json::json;
 
-use super::control::Control;
 use super::spec::{Spec, items};
 use crate::sys::PAGE;
+use crate::sys::process::children;
 
 /// Where the sentry sees the container's root.
 pub const SENTRY_ROOT: &str = "/root";
 /// Of all names together, which have to fit into the manifest.
 const MAX_NAME_BYTES: usize = 256 << 10;
 
-/// By path in the container: how much of the file is mapped.
+/// By path in the container: the length that the file must have at least.
 pub type HostFiles = BTreeMap<String, u64>;
 
-#[derive(Deserialize)]
-struct Process {
-    #[serde(default)]
-    maps: Vec<Mapping>,
-}
-
-#[derive(Deserialize)]
-struct Mapping {
-    address: Addresses,
-    offset: u64,
-    pathname: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Addresses {
-    start: u64,
-    end: u64,
-}
-
-/// How far each file is mapped by any process.
-pub fn mapped_lengths(control: &Control) -> Result<HashMap<String, u64>> {
-    let processes: Vec<Process> = control.call("containerManager.ProcfsDump", json!({}))?;
-    let mut lengths = HashMap::new();
-    for Mapping { address, offset, pathname } in processes.into_iter().flat_map(|process| process.maps) {
-        let longest = lengths.entry(pathname.unwrap_or_default()).or_default();
-        *longest = offset.saturating_add(address.end.saturating_sub(address.start)).max(*longest);
+/// The inodes that the sentry and the processes in which it runs the workload have mapped. Only before a save, which
+/// unmaps them. The sandbox could tell more, but its `ProcfsDump` crashes it if a process exits meanwhile.
+pub fn mapped_inodes(sentry_pid: i32) -> HashSet<u64> {
+    let (mut unread, mut inodes) = (vec![sentry_pid], HashSet::new());
+    while let Some(pid) = unread.pop() {
+        unread.extend(children(pid));
+        let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+        let inode = |line: &str| line.split_ascii_whitespace().nth(4)?.parse::<u64>().ok();
+        inodes
+            .extend(String::from_utf8_lossy(&maps).lines().filter(|line| !line.contains("/memfd:")).filter_map(inode));
     }
-    Ok(lengths)
+    inodes
 }
 
 /// Where a path in the container lies on the host. None for a place that runsc or we make.
@@ -71,19 +52,36 @@ fn on_host(spec: &Spec, bundle: &Path, path: &Path) -> Option<PathBuf> {
     Some(bundle.join(source.as_str()?).join(path.strip_prefix(destination).ok()?))
 }
 
+/// The mount points that runsc's file gofer has, with links resolved, and whether each is read-only.
+fn mounts_of(file_gofer_pid: i32) -> BTreeMap<PathBuf, bool> {
+    let mount = |line: &str| {
+        let mut fields = line.split(' ').skip(4);
+        Some((fields.next()?.replace("\\040", " ").into(), fields.next()?.starts_with("ro")))
+    };
+    fs::read_to_string(format!("/proc/{file_gofer_pid}/mountinfo"))
+        .unwrap_or_default()
+        .lines()
+        .filter_map(mount)
+        .collect()
+}
+
 /// Only during a save, when the sentry has closed whatever it had merely cached.
-pub fn in_use(sentry_pid: i32, spec: &Spec, bundle: &Path, mapped: &HashMap<String, u64>) -> HostFiles {
+pub fn in_use(sentry_pid: i32, file_gofer_pid: i32, spec: &Spec, bundle: &Path, mapped: &HashSet<u64>) -> HostFiles {
+    let mounts = mounts_of(file_gofer_pid);
     let describe = |link: PathBuf| {
         let path = Path::new("/").join(fs::read_link(&link).ok()?.strip_prefix(SENTRY_ROOT).ok()?);
+        // runsc makes the way to a mount point again.
+        mounts.keys().all(|point| !point.starts_with(&path)).then_some(())?;
         let (open, named) = (link.metadata().ok()?, on_host(spec, bundle, &path)?.symlink_metadata().ok()?);
         // What a hook has mounted, or another container of the pod has open, is not found that way.
-        let name = path
-            .into_os_string()
-            .into_string()
-            .ok()
-            .filter(|_| (open.dev(), open.ino()) == (named.dev(), named.ino()))?;
-        let length = mapped.get(&name).map_or(0, |length| open.len().min(*length));
-        Some((name, length))
+        ((open.dev(), open.ino()) == (named.dev(), named.ino())).then_some(())?;
+        // A mapping shows only once it has been touched. But an image does not change, so any file of it counts.
+        let (point, is_read_only) = mounts.iter().rfind(|(point, _)| path.starts_with(point))?;
+        let must_not_shrink = (point == Path::new("/") && *is_read_only) || mapped.contains(&open.ino());
+        Some((
+            path.into_os_string().into_string().ok()?,
+            if open.is_file() && must_not_shrink { open.len() } else { 0 },
+        ))
     };
     let links = fs::read_dir(format!("/proc/{sentry_pid}/fd")).into_iter().flatten().flatten();
     let files: HostFiles = links.filter_map(|entry| describe(entry.path())).collect();
@@ -104,7 +102,7 @@ pub fn obstacle(files: &HostFiles, spec: &Spec, bundle: &Path) -> Option<String>
                 Some(format!("the workload had {name} open, and {shown} is gone; {remedy}"))
             }
             Ok(facts) if facts.is_file() && facts.len().next_multiple_of(PAGE as u64) < *mapped => Some(format!(
-                "the workload had {mapped} bytes of {name} mapped, and {shown} has only {}; {remedy}",
+                "the workload may have {mapped} bytes of {name} mapped, and {shown} has only {}; {remedy}",
                 facts.len()
             )),
             _ => None,

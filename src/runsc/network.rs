@@ -5,24 +5,33 @@
 //! falls to us to keep a clone off the connections of an original that has gone on.
 
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 
-use anyhow::Result;
-use serde::Deserialize;
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::Runsc;
 use super::control::Control;
 use super::spec::Spec;
+use crate::sys::packet_filter;
+use crate::sys::process::ExitWatch;
 
 pub const KEEP_FLAG: &str = "allow-connected-on-save";
 /// Starts a sandbox with its interfaces disabled.
 pub const DISCONNECTED_FLAG: &str = "pause-external-networking";
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Network {
     pub addresses: Vec<IpAddr>,
     pub keeps_connections: bool,
+    /// Whether it has fixed ARP entries, which the sentry forgets when an interface is disabled.
+    pub has_fixed_neighbours: bool,
 }
+
+/// Copies of the sentry's packet sockets, through which everything from the outside reaches it.
+pub struct Inlets(Vec<OwnedFd>);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -39,6 +48,7 @@ struct Configuration {
 #[serde(rename_all = "PascalCase")]
 struct Link {
     addresses: Option<Vec<Address>>,
+    neighbors: Option<Vec<serde::de::IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -52,14 +62,38 @@ impl Network {
     pub fn of(control: &Control) -> Result<Option<Self>> {
         const MAX_ADDRESSES: usize = 1024;
         let found: Configuration = control.call("containerManager.GetNetworkConfig", json!({}))?;
-        let links = found.links.into_iter().chain(found.xdp_links).flatten();
-        let addresses = links.flat_map(|link| link.addresses).flatten().map(|entry| entry.address);
-        let addresses: Vec<_> = addresses.take(MAX_ADDRESSES).collect();
-        Ok((!addresses.is_empty()).then_some(Self { addresses, keeps_connections: found.allow_connected_on_save }))
+        let links: Vec<_> = found.links.into_iter().chain(found.xdp_links).flatten().collect();
+        let has_fixed_neighbours = links.iter().flat_map(|link| &link.neighbors).any(|entries| !entries.is_empty());
+        let addresses = links.into_iter().flat_map(|link| link.addresses).flatten().map(|entry| entry.address);
+        let (addresses, keeps_connections) =
+            (Vec::from_iter(addresses.take(MAX_ADDRESSES)), found.allow_connected_on_save);
+        Ok((!addresses.is_empty()).then_some(Self { addresses, keeps_connections, has_fixed_neighbours }))
     }
 }
 
-/// From now on no packet enters or leaves the sandbox. Its sockets notice only that.
+impl Inlets {
+    pub fn of(sentry_pid: i32) -> Result<Self> {
+        let (sentry, mut sockets) = (ExitWatch::new(sentry_pid)?, Vec::new());
+        for entry in std::fs::read_dir(format!("/proc/{sentry_pid}/fd"))?.flatten() {
+            if entry.path().read_link().is_ok_and(|target| target.to_string_lossy().starts_with("socket:")) {
+                match sentry.copy_descriptor(entry.file_name().to_string_lossy().parse()?) {
+                    Err(nix::Error::EBADF) => {}
+                    socket => sockets.push(socket.context("cannot reach the sandbox's sockets")?),
+                }
+            }
+        }
+        sockets.retain(packet_filter::is_packet_socket);
+        ensure!(!sockets.is_empty(), "the sandbox's network is not on packet sockets");
+        Ok(Self(sockets))
+    }
+
+    /// While they are closed, the sandbox sees a network that loses every packet, and nothing else.
+    pub fn set_closed(&self, is_closed: bool) -> Result<()> {
+        Ok(self.0.iter().try_for_each(|socket| packet_filter::set_dropping(socket, is_closed))?)
+    }
+}
+
+/// From now on no packet leaves the sandbox either. It forgets its neighbours, so this is for one that is about to end.
 pub fn disconnect(control: &Control) -> Result<()> {
     control.order("Lifecycle.PauseExternalNetworking")
 }

@@ -15,6 +15,9 @@ pub struct Record(PathBuf);
 #[serde(rename_all = "camelCase")]
 pub struct Contents {
     pub bundle_dir: PathBuf,
+    /// Of the process that serves its files.
+    #[serde(default)]
+    pub gofer_pid: i32,
     pub sandbox: Option<Sandbox>,
 }
 
@@ -23,6 +26,8 @@ pub struct Contents {
 pub struct Sandbox {
     pub pid: i32,
     pub control_socket_path: PathBuf,
+    #[serde(default)]
+    pub no_root_container: bool,
 }
 
 impl Record {

@@ -70,6 +70,8 @@ impl SandboxSettings {
         } else if self.directfs != new.directfs && validates_spec && !is_on_host[0] && spec.mapped_root().is_none() {
             // runsc adds a user namespace to the spec for it.
             differs("directfs", &self.directfs, &new.directfs)
+        } else if new.platform == "auto" {
+            None
         } else if self.syscall_patching && new.platform != self.platform {
             differs("platform", &self.platform, &new.platform)
         } else if self.syscall_patching && !new.syscall_patching {

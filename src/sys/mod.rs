@@ -10,6 +10,8 @@ pub mod descriptors;
 pub mod files;
 pub mod locks;
 #[allow(unsafe_code)]
+pub mod packet_filter;
+#[allow(unsafe_code)]
 pub mod process;
 #[allow(unsafe_code)]
 pub mod shared_memory;

@@ -86,11 +86,15 @@ pub fn start_time(pid: i32) -> Option<u64> {
     fields.nth(18)?.parse().ok()
 }
 
+pub fn children(pid: i32) -> Vec<i32> {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists: String = threads.flat_map(|thread| std::fs::read_to_string(thread.path().join("children"))).collect();
+    lists.split_whitespace().flat_map(str::parse).collect()
+}
+
 /// Kills a child of ours that has not been waited for, and its own children.
 pub fn kill_with_children(pid: u32) {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let children: String = threads.flat_map(|thread| std::fs::read_to_string(thread.path().join("children"))).collect();
-    for pid in children.split_whitespace().flat_map(str::parse).chain([pid as i32]) {
+    for pid in children(pid as i32).into_iter().chain([pid as i32]) {
         let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL);
     }
 }

@@ -73,12 +73,12 @@ fn an_upload_loses_no_byte() {
 #[test]
 fn after_a_failed_checkpoint_the_connections_go_on() {
     let (testbed, veth) = (networked_testbed(), Veth::new(ADDRESS));
+    veth.fix_neighbour();
     let sandbox = testbed.start(Tool::Runsnap, &veth.around(Spec::workload("--dense 512 --serve 80"))).unwrap();
     let (mut client, snapshot) = (veth.connect().unwrap(), testbed.path("snapshot"));
     for (is_paused, is_killed) in [(false, false), (true, false), (false, true)] {
         is_paused.then(|| sandbox.verb(Tool::Runsnap, "pause").unwrap());
         let mut checkpoint = sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &[]).spawn().unwrap();
-        // The kernel's state is saved long before the pages, and then the sandbox is cut off.
         eventually("it is well under way", || packs(&snapshot).len() > 3);
         signal(checkpoint.id(), if is_killed { nix::sys::signal::SIGKILL } else { nix::sys::signal::SIGTERM });
         assert_eq!(exit_code(&mut checkpoint), (!is_killed).then_some(128));
@@ -118,4 +118,14 @@ fn a_sandbox_of_plain_runsc_is_told_that_it_loses_them() {
     fails(&mut sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &[]), 0, &words);
     let _clone = replace(&testbed, &veth, sandbox, &snapshot);
     assert!(veth.connect().unwrap().is_intact());
+}
+
+#[test]
+fn a_clone_with_fixed_arp_entries_keeps_its_network_and_says_what_it_shares() {
+    let (testbed, veth) = (networked_testbed(), Veth::new(ADDRESS));
+    veth.fix_neighbour();
+    let (original, snapshot) = (testbed.start(Tool::Runsnap, &server(&veth)).unwrap(), testbed.path("snapshot"));
+    original.snapshot(&snapshot, &["--leave-running"]).unwrap();
+    let clone = replace(&testbed, &veth, original, &snapshot);
+    assert!(veth.connect().unwrap().is_intact() && clone.errors().contains("fixed ARP entries"), "{}", clone.errors());
 }

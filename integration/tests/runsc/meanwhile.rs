@@ -21,15 +21,17 @@ fn in_its_pause(testbed: &Testbed, sandbox: &Sandbox, name: &str, flag: &str) ->
 }
 
 #[test]
-fn kill_pause_and_exec_wait_for_the_pause_to_end() {
+fn other_commands_wait_for_the_pause_to_end() {
     let testbed = testbed();
     for (words, flag, expected) in [
         (&["kill", "KILL"][..], "--leave-running", "stopped"),
         (&["kill", "KILL"], "--direct=false", "stopped"),
         (&["pause"], "--leave-running", "paused"),
+        (&["resume"], "--leave-running", "running"),
         (&["exec", "/bin/true"], "--leave-running", "running"),
     ] {
         let sandbox = start(&testbed, "--dense 64");
+        (words == ["resume"]).then(|| sandbox.verb(Tool::Runsc, "pause").unwrap());
         let mut checkpoint = in_its_pause(&testbed, &sandbox, &sandbox.id, flag);
         let mut command = testbed.command(Tool::Runsnap, words[0]).arg(&sandbox.id).args(&words[1..]).spawn().unwrap();
         std::thread::sleep(Duration::from_millis(300));

@@ -32,6 +32,7 @@ fn a_setting_of_runsc_is_refused_exactly_where_it_would_not_work() {
                 ("--overlay2=root:self,size=1g", true),
                 ("--network=host", false),
                 ("--network=sandbox", true),
+                ("--platform=systrap", true),
                 ("--directfs=false", false),
                 ("--platform=ptrace", false),
                 ("--systrap-disable-syscall-patching", false),
@@ -81,6 +82,27 @@ fn a_file_that_has_gone_or_a_mapped_one_that_is_shorter_is_named() {
     refused(&testbed, &snapshot, &bundle, &["of /app mapped", "has only 5"]);
     install().unwrap();
     restored(&testbed, &snapshot, &bundle, &expected);
+}
+
+#[test]
+fn a_mapped_file_of_a_volume_counts_but_not_what_runsc_makes_in_a_new_image() {
+    let testbed = testbed();
+    let (spec, app) = (with_log(&testbed, Spec::new(&["/log/app"])).0, testbed.path("log/app"));
+    succeed(Command::new("cp").arg(runsnap_integration::build_directory().join("workload")).arg(&app)).unwrap();
+    let image = || {
+        let bundle = testbed.bundle(&spec.clone().bind("/etc", "/link/made/point", "ro")).unwrap();
+        fs::create_dir(bundle.join("rootfs/real"))
+            .and(std::os::unix::fs::symlink("real", bundle.join("rootfs/link")))
+            .unwrap();
+        bundle
+    };
+    let mut original = testbed.launch(Tool::Runsnap, "run", &image(), &["--detach"]).unwrap().launched().unwrap();
+    let (expected, snapshot) =
+        (original.expect_ready().and_then(|()| original.confirm("check")).unwrap(), testbed.path("snapshot"));
+    original.snapshot(&snapshot, &[]).unwrap();
+    drop((original, restored(&testbed, &snapshot, &image(), &expected)));
+    fs::remove_file(&app).and_then(|()| fs::write(&app, "short")).unwrap();
+    refused(&testbed, &snapshot, &image(), &["of /log/app mapped"]);
 }
 
 #[test]

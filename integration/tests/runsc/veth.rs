@@ -4,12 +4,13 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::process::Command;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use runsnap_integration::{Spec, Testbed, succeed};
 
 pub const ADDRESS: &str = "10.77.0.2";
+const OUTSIDE: &str = "02:00:00:00:00:01";
 
 pub fn networked_testbed() -> Testbed {
     let mut testbed = crate::support::testbed();
@@ -21,6 +22,7 @@ pub struct Veth {
     inside: String,
     outside: String,
     address: &'static str,
+    has_fixed_neighbour: AtomicBool,
 }
 
 fn ip(words: &str) {
@@ -31,11 +33,11 @@ impl Veth {
     pub fn new(address: &'static str) -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         let name = || format!("runsnap-test-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed));
-        let veth = Self { inside: name(), outside: name(), address };
+        let veth = Self { inside: name(), outside: name(), address, has_fixed_neighbour: false.into() };
         let Self { inside, outside, .. } = &veth;
         ip(&format!("netns add {inside}"));
         ip(&format!("netns add {outside}"));
-        ip(&format!("-n {inside} link add eth0 type veth peer name eth0 netns {outside}"));
+        ip(&format!("-n {inside} link add eth0 type veth peer name eth0 address {OUTSIDE} netns {outside}"));
         ip(&format!("-n {outside} address add 10.77.0.1/24 dev eth0"));
         for (namespace, link) in [(inside, "lo"), (inside, "eth0"), (outside, "eth0")] {
             ip(&format!("-n {namespace} link set {link} up"));
@@ -47,6 +49,15 @@ impl Veth {
     /// Before each start or restore, since runsc takes it off the interface.
     pub fn give_address(&self) {
         ip(&format!("-n {} address replace {}/24 dev eth0", self.inside, self.address));
+        if self.has_fixed_neighbour.load(Relaxed) {
+            ip(&format!("-n {} neighbour replace 10.77.0.1 lladdr {OUTSIDE} dev eth0 nud permanent", self.inside));
+        }
+    }
+
+    /// As some clouds' network plug-ins do for the gateway.
+    pub fn fix_neighbour(&self) {
+        self.has_fixed_neighbour.store(true, Relaxed);
+        self.give_address();
     }
 
     /// Keeps the client from hearing of the namespace's own kernel, which has the address until runsc takes it.

@@ -36,6 +36,11 @@ pub fn remove_unfinished(path: &Path) {
     }
 }
 
+fn foreign_index(directory: &Path) -> String {
+    let (shown, name) = (directory.display(), index::FILE_NAME);
+    format!("{shown} has an {name} that is not runsnap's; move that away or choose another directory")
+}
+
 /// It starts as ours do, or else it is blank, as after a power cut, and lies among our other files.
 fn is_unfinished_index(directory: &Directory) -> bool {
     let (path, mut start) = (directory.path.join(index::FILE_NAME), Vec::new());
@@ -68,11 +73,7 @@ impl Staging {
             "{shown} already holds a snapshot; choose another directory or remove it"
         );
         let owns_index = directory.has(index::FILE_NAME);
-        ensure!(
-            !owns_index || is_unfinished_index(&directory),
-            "{shown} has an {} that is not runsnap's; move that away or choose another directory",
-            index::FILE_NAME
-        );
+        ensure!(!owns_index || is_unfinished_index(&directory), foreign_index(&path));
         let (disposable, owns_index) = (AtomicBool::new(kept.is_none()), AtomicBool::new(owns_index));
         let mut staging = Self { directory, is_append_only: false, disposable, owns_index };
         staging.remove_unpublished_files(kept).with_context(unwritable)?;
@@ -90,6 +91,7 @@ impl Staging {
     /// The packs must be synced already. When this returns, the snapshot survives a power cut.
     pub fn publish(&self, index: &[u8], manifest: &[u8], packs: &[Pack]) -> Result<()> {
         let directory = &self.directory;
+        ensure!(!directory.has(index::FILE_NAME), foreign_index(&directory.path));
         let publish = || -> io::Result<()> {
             directory.remove(DRAFT_MANIFEST)?;
             let files = [self.write(index::FILE_NAME, index)?, self.write(DRAFT_MANIFEST, manifest)?];
