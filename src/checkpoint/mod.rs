@@ -7,6 +7,7 @@ pub mod gate;
 mod hook;
 mod journal;
 mod overlap;
+mod pausing;
 mod preflight;
 mod recovery;
 mod report;

@@ -4,45 +4,33 @@
 //! `--leave-running`, and end the container only once the snapshot is durable.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use crossbeam_channel::Sender;
-use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use anyhow::{Context, Result, ensure};
 
-use super::events::Events;
 use super::journal::Debt;
+use super::pausing::Pause;
 use super::preflight::Subject;
 use super::report::{Phases, Preparations, Report};
-use super::settle::explain_unfinished_hook;
 use super::survey::{self, Findings, Survey};
-use super::{Checkpoint, Request, gate, hook, recovery};
+use super::{Checkpoint, Request, recovery};
 use crate::error::WorkloadStuck;
 use crate::facts::Facts;
 use crate::gofer::Kind;
-use crate::gofer::save::Save;
 use crate::gpu;
 use crate::meter::timeline::Span;
 use crate::meter::{self, Counter};
 use crate::runsc::bundle::Bundle;
-use crate::runsc::call::Killed;
 use crate::runsc::control::Control;
 use crate::runsc::flags::Flags;
 use crate::runsc::host_files::HostFiles;
+use crate::runsc::network;
 use crate::runsc::sandbox_settings::SandboxSettings;
-use crate::runsc::{cuda_errors, network};
 use crate::store::Totals;
-use crate::sys::confine::Needs;
 
 /// As long as runsc itself waits.
 const EXIT_PATIENCE: Duration = Duration::from_secs(120);
-
-struct Pause {
-    began: Instant,
-    span: Span,
-}
 
 async fn timed<T>(seconds: &mut f64, work: impl Future<Output = T>) -> T {
     let began = Instant::now();
@@ -148,115 +136,6 @@ impl Checkpoint<'_> {
             let ((), caught_up) = tokio::join!(usage, tokio::task::spawn_blocking(move || overlap.catch_up()));
             caught_up?;
         }
-        Ok(())
-    }
-
-    /// A hook cannot run in a paused sandbox. So then the save comes first, and waits for the pause after the hook.
-    async fn pause_and_save(&self, survey: Sender<()>) -> Result<Pause> {
-        if !self.subject.has_hook {
-            let pause = self.pause().await?;
-            return self.save(survey, None).await.map(|()| pause);
-        }
-        meter::begin_phase("hook", 0);
-        self.unblock_fifos()?;
-        self.journal.owe(Debt::HookResume)?;
-        let (requests, mut inbox) = unbounded_channel();
-        let pause_on_request = async {
-            let answer: Sender<_> = inbox.recv().await?;
-            // After a failure, the gofer asks again for each write that is in flight.
-            drop(inbox);
-            let pause = self.pause().await;
-            let _ = answer.send(pause.as_ref().map(drop).map_err(|error| anyhow!("{error:#}")));
-            Some(pause)
-        };
-        match tokio::join!(self.save(survey, Some(requests)), pause_on_request) {
-            (_, Some(Err(error))) => Err(error),
-            (saved, Some(pause)) => saved.and(pause),
-            (saved, None) => saved.and(Err(anyhow!("runsc has saved the sandbox without waiting for its pause"))),
-        }
-    }
-
-    fn unblock_fifos(&self) -> Result<()> {
-        let may_have_any =
-            self.subject.sandbox_flags.iter().any(|flags| flags.value("host-fifo") == Some("open".as_ref()));
-        if may_have_any { crate::runsc::fifos::unblock(self.subject.state.pid) } else { Ok(()) }
-    }
-
-    async fn pause(&self) -> Result<Pause> {
-        self.writer.stop_yielding();
-        if self.request.leave_running {
-            self.writer.hurry();
-        }
-        let has_gpu_to_come = self.subject.has_cuda_phase && !self.subject.has_hook;
-        meter::begin_phase(if has_gpu_to_come { "suspend GPU" } else { "pause" }, 0);
-        // A signal that came while we were not listening is seen here.
-        tokio::task::yield_now().await;
-        self.gate.close(&gate::STATUS, || self.writer.check()).await?;
-        self.writer.check()?;
-        self.unblock_fifos()?;
-        let span = Span::begin("workload", "paused");
-        // runsc saves file systems safely by itself, and a resume would run a hook that is not due.
-        let needs_pause = self.request.kind == Kind::Sandbox || !self.request.leave_running;
-        if needs_pause && !self.stays_paused.get() {
-            self.journal.owe(if self.subject.has_hook { Debt::HookResume } else { Debt::Resume })?;
-            match self.journal.pause(&self.runsc, &self.subject.state.id).await {
-                Err(error) if error.to_string().contains("in state paused") => {
-                    self.stays_paused.set(true);
-                    self.journal.owe(Debt::Nothing)?;
-                }
-                // runsc pauses the sandbox first, and then notes that. It has no way to undo only the first.
-                Err(error) if error.is::<Killed>() || error.to_string().contains("saving container metadata") => {
-                    let doubt = "the sandbox may be paused while runsc lists it as running; if its workload is silent, \
-                                 `runsc checkpoint` can still save it for a restore";
-                    return Err(error.context(WorkloadStuck(doubt.into())));
-                }
-                outcome => outcome?,
-            }
-        }
-        Ok(Pause { began: Instant::now(), span })
-    }
-
-    async fn save(
-        &self,
-        survey: Sender<()>,
-        pause_requests: Option<UnboundedSender<Sender<Result<()>>>>,
-    ) -> Result<()> {
-        let (kind, flags) = (self.request.kind, self.subject.flags.with("leave-running", "true"));
-        let bundle = self.subject.bundle.iter().map(|bundle| bundle.path.clone());
-        let needs =
-            Needs { directories: bundle.chain([self.writer.directory().path.clone()]).collect(), ..Needs::default() };
-        if self.connections.inlets.is_some() {
-            self.journal.owe_network(true)?;
-        }
-        let events = Events {
-            overlap: self.overlap.clone(),
-            pause_requests,
-            survey: Some(survey).into(),
-            pause_patience: crate::watchdog::limit()?,
-            inlets: self.connections.inlets.clone(),
-            memory_bytes: self.memory_bytes.clone(),
-        };
-        let image = Save { kind, writer: self.writer.clone(), companion: Arc::new(events) };
-        let outcome = tokio::select! {
-            outcome = self.saver.save(&flags, image, needs) => outcome,
-            never = self.overlap.watch_growth() => match never {},
-        };
-        self.overlap.stop();
-        self.writer.end_open_packs();
-        let outcome = match outcome {
-            Err(error) if self.subject.has_hook && hook::has_failed(&error) => {
-                self.journal.owe(if hook::replace(&self.saver).await { Debt::Nothing } else { Debt::BrokenHook })?;
-                return Err(hook::explain(error));
-            }
-            outcome => outcome,
-        };
-        // Our own failure explains more than the errno that runsc saw. Only runsc's exit status
-        // tells whether the files that it finalized are complete.
-        if !outcome.as_ref().is_err_and(|error| error.is::<Killed>()) {
-            self.writer.check()?;
-        }
-        outcome.map_err(|error| cuda_errors::explain(explain_unfinished_hook(error), "cannot checkpoint the GPU"))?;
-        ensure!(kind.is_whole(|name| self.writer.has_stream(name)), "runsc did not write a whole image");
         Ok(())
     }
 
