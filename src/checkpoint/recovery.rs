@@ -130,11 +130,13 @@ pub async fn before_resume(runsc: &Runsc, id: &str) -> Result<bool> {
     sweep(runsc).await;
     let Ok(state @ State { pid: 1.., .. }) = runsc.state(id).await else { return Ok(false) };
     let (mut journal, mut has_waited) = (Journal::lock(runsc, &state), false);
-    // It may be paused by its user, and then a checkpoint leaves it so. That has deadlines of its own.
+    // It may be paused by its user, and then a checkpoint leaves it so.
+    let wait = Wait::for_command("the container's checkpoint", RESUME_PATIENCE);
     while journal.as_ref().is_err_and(anyhow::Error::is::<UnderWay>) && state.status == "paused" {
         tokio::time::sleep(POLL).await;
         (journal, has_waited) = (Journal::lock(runsc, &state), true);
     }
+    drop(wait);
     let journal = journal?;
     let was_unfinished = has_waited || (journal.entry().is_some() && journal.debt() != Debt::BrokenHook);
     Ok(put_right(runsc, &journal).await? || (was_unfinished && runsc.state(id).await?.status != "paused"))
