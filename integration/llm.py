@@ -16,6 +16,8 @@ PROMPT = list(range(100, 132))
 
 
 def build_model() -> LlamaForCausalLM:
+    # It compiles kernels as it runs, which now and then crashes under a forward-compatibility libcuda.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     torch.manual_seed(0)
     torch.set_default_dtype(torch.bfloat16)
     config = LlamaConfig(

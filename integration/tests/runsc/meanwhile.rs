@@ -15,7 +15,7 @@ use crate::support::*;
 /// A checkpoint that stays in its pause until it is continued.
 fn in_its_pause(testbed: &Testbed, sandbox: &Sandbox, name: &str, flag: &str) -> Child {
     let checkpoint = sandbox.checkpoint_command(Tool::Runsnap, &testbed.path(name), &[flag]).spawn().unwrap();
-    while children(checkpoint.id()).into_iter().all(|pid| !has_word(pid, "--leave-running=true")) {}
+    spin_until("it saves", || children(checkpoint.id()).into_iter().any(|pid| has_word(pid, "--leave-running=true")));
     signal(checkpoint.id(), Signal::SIGSTOP);
     checkpoint
 }
@@ -51,7 +51,7 @@ fn a_pause_during_the_precopy_holds_and_the_checkpoint_succeeds() {
         let snapshot = disk.path.join(format!("{tool:?}"));
         let mut command = sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &["--leave-running", "--json"]);
         let checkpoint = command.stdout(Stdio::piped()).spawn().unwrap();
-        while packs(&snapshot).is_empty() {}
+        spin_until("it writes", || !packs(&snapshot).is_empty());
         disk.freeze();
         let paused = sandbox.verb(tool, "pause");
         disk.thaw();
@@ -116,7 +116,7 @@ fn under_nohup_a_hangup_is_ignored() {
         .args(ours.get_args())
         .envs(ours.get_envs().map(|(name, value)| (name, value.unwrap())));
     let mut checkpoint = command.stdout(Stdio::null()).spawn().unwrap();
-    while children(checkpoint.id()).is_empty() {}
+    spin_until("it has begun", || !children(checkpoint.id()).is_empty());
     while checkpoint.try_wait().unwrap().is_none() {
         signal(checkpoint.id(), Signal::SIGHUP);
         std::thread::sleep(Duration::from_millis(2));

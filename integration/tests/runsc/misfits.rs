@@ -135,7 +135,7 @@ fn a_pack_that_is_removed_meanwhile_fails_the_checkpoint() {
     let testbed = testbed();
     let (mut sandbox, snapshot) = (start(&testbed, "--dense 256"), testbed.path("snapshot"));
     let checkpoint = sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &[]).stderr(Stdio::piped()).spawn().unwrap();
-    while packs(&snapshot).is_empty() {}
+    spin_until("it writes", || !packs(&snapshot).is_empty());
     fs::remove_file(&packs(&snapshot)[0]).unwrap();
     let output = checkpoint.wait_with_output().unwrap();
     assert!(

@@ -54,6 +54,15 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// The same without sleeping, for a moment that soon passes.
+#[track_caller]
+pub fn spin_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < Duration::from_secs(60), "never came true: {what}");
+    }
+}
+
 pub fn packs(snapshot: &Path) -> Vec<PathBuf> {
     files_in(snapshot).into_iter().filter(|file| file.extension().is_some_and(|kind| kind == "pack")).collect()
 }
