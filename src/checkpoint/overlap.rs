@@ -36,7 +36,7 @@ impl Overlap {
         let has_time = subject.has_hook || subject.has_cuda_phase || (request.leave_running && !subject.is_paused());
         let (caught_up, catching_up) = crossbeam_channel::bounded(0);
         let precopy = match &memory {
-            Some(memory) if has_time && writer.can_shed() => {
+            Some(memory) if has_time && writer.can_remove_chunks() => {
                 Some(precopy::start(writer.clone(), memory.try_clone()?, !subject.has_cuda_phase, caught_up)?)
             }
             _ => None,

@@ -60,7 +60,7 @@ impl Checkpoint<'_> {
     async fn pause(&self) -> Result<Pause> {
         self.writer.stop_yielding();
         if self.request.leave_running {
-            self.writer.hurry();
+            self.writer.defer_sync();
         }
         let has_gpu_to_come = self.subject.has_cuda_phase && !self.subject.has_hook;
         meter::begin_phase(if has_gpu_to_come { "suspend GPU" } else { "pause" }, 0);

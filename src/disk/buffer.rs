@@ -9,18 +9,18 @@ use parking_lot::{Condvar, Mutex};
 
 /// Lends out at most `count` buffers. Waiting for one is what slows producers to the disk's pace.
 #[derive(Clone)]
-pub struct Pool(Arc<Shelf>);
+pub struct Pool(Arc<Shared>);
 
-struct Shelf {
-    stock: Mutex<Stock>,
+struct Shared {
+    state: Mutex<State>,
     returned: Condvar,
 }
 
-struct Stock {
+struct State {
     /// A stack: the warmest buffer goes out first, and a small job never touches the rest.
     free: Vec<MmapMut>,
     count: usize,
-    /// How many of them stay on the shelf, as other processes' share.
+    /// How many of them are not lent out, as other processes' share.
     withheld: usize,
 }
 
@@ -41,16 +41,16 @@ fn release(memory: &mut MmapMut) {
 impl Pool {
     pub fn new(count: usize, size: usize) -> io::Result<Self> {
         let free = (0..count).map(|_| allocate(size)).collect::<io::Result<_>>()?;
-        Ok(Self(Arc::new(Shelf { stock: Mutex::new(Stock { free, count, withheld: 0 }), returned: Condvar::new() })))
+        Ok(Self(Arc::new(Shared { state: Mutex::new(State { free, count, withheld: 0 }), returned: Condvar::new() })))
     }
 
     /// Lends out only our share, and gives the memory of the rest back. That also shares the cores and
     /// the disk's queue, since all work needs a buffer.
     pub fn share_with(&self, others: usize, at_least: usize) {
-        let mut stock = self.0.stock.lock();
-        let withheld = stock.count.saturating_sub(at_least.max(stock.count / (others + 1)));
-        let before = std::mem::replace(&mut stock.withheld, withheld);
-        for memory in stock.free.iter_mut().take(withheld).skip(before) {
+        let mut state = self.0.state.lock();
+        let withheld = state.count.saturating_sub(at_least.max(state.count / (others + 1)));
+        let before = std::mem::replace(&mut state.withheld, withheld);
+        for memory in state.free.iter_mut().take(withheld).skip(before) {
             release(memory);
         }
         if withheld < before {
@@ -59,16 +59,16 @@ impl Pool {
     }
 
     pub fn take(&self) -> Buffer {
-        let mut stock = self.0.stock.lock();
-        self.0.returned.wait_while(&mut stock, |stock| stock.free.len() <= stock.withheld);
-        Buffer { memory: stock.free.pop(), shelf: self.0.clone() }
+        let mut state = self.0.state.lock();
+        self.0.returned.wait_while(&mut state, |state| state.free.len() <= state.withheld);
+        Buffer { memory: state.free.pop(), pool: self.0.clone() }
     }
 }
 
 /// Goes back to its pool when dropped. Its address does not change when it is moved.
 pub struct Buffer {
     memory: Option<MmapMut>,
-    shelf: Arc<Shelf>,
+    pool: Arc<Shared>,
 }
 
 impl Buffer {
@@ -95,12 +95,12 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let mut stock = self.shelf.stock.lock();
+        let mut state = self.pool.state.lock();
         let Some(mut memory) = self.memory.take() else { return };
-        if stock.free.len() < stock.withheld {
+        if state.free.len() < state.withheld {
             release(&mut memory);
         }
-        stock.free.push(memory);
-        self.shelf.returned.notify_one();
+        state.free.push(memory);
+        self.pool.returned.notify_one();
     }
 }

@@ -58,7 +58,7 @@ impl Ring {
             doorbell: doorbell.clone(),
             owners: HashMap::new(),
             waiting: VecDeque::new(),
-            flying: HashMap::new(),
+            in_flight: HashMap::new(),
             next_key: 0,
         };
         std::thread::Builder::new().name("disk".into()).spawn(move || driver.run(&inbox))?;
@@ -94,7 +94,7 @@ struct Driver {
     doorbell: Arc<EventFd>,
     owners: HashMap<u64, Owner>,
     waiting: VecDeque<Operation>,
-    flying: HashMap<u64, Operation>,
+    in_flight: HashMap<u64, Operation>,
     next_key: u64,
 }
 
@@ -136,7 +136,7 @@ impl Driver {
 
     /// Fills the queue, waits for something to end, and handles all that has.
     fn turn(&mut self) -> io::Result<()> {
-        while self.flying.len() < DEPTH
+        while self.in_flight.len() < DEPTH
             && let Some(operation) = self.waiting.pop_front()
         {
             self.launch(operation);
@@ -149,7 +149,7 @@ impl Driver {
         }
         let ended: Vec<_> = self.ring.completion().map(|entry| (entry.user_data(), entry.result())).collect();
         for (key, result) in ended {
-            match self.flying.remove(&key) {
+            match self.in_flight.remove(&key) {
                 Some(operation) => self.advance(operation, result),
                 None => {
                     let _ = self.doorbell.read();
@@ -176,10 +176,10 @@ impl Driver {
             Direction::Read => opcode::Read::new(file, bytes.as_mut_ptr(), len).offset(*position).build(),
             Direction::Write => opcode::Write::new(file, bytes.as_ptr(), len).offset(*position).build(),
         };
-        self.flying.insert(key, operation);
+        self.in_flight.insert(key, operation);
         // SAFETY: the bytes lie in a mapping that does not move. Its owner stays in `owners`,
         // untouched, until the last of its operations has completed, and `abandon` leaks it.
-        // The operation in `flying` keeps the file open.
+        // The operation in `in_flight` keeps the file open.
         unsafe { self.push(&entry.user_data(key)) };
     }
 
@@ -233,7 +233,7 @@ impl Driver {
     fn abandon(&mut self, cause: &io::Error) {
         self.owners.values_mut().for_each(|owner| owner.buffer.leak_memory());
         let unfinished: Vec<_> =
-            self.flying.drain().map(|(_, operation)| operation).chain(self.waiting.drain(..)).collect();
+            self.in_flight.drain().map(|(_, operation)| operation).chain(self.waiting.drain(..)).collect();
         for operation in unfinished {
             let error = operation.transfer.error(operation.direction, io::Error::other(format!("io_uring: {cause}")));
             self.finish(operation.owner, Err(error));

@@ -52,13 +52,13 @@ impl Drop for Completer {
 
 /// The submissions in flight. No two share an id or a byte.
 #[derive(Default)]
-struct Flying {
+struct InFlight {
     by_id: HashMap<u32, Submission>,
     /// The end of each range, by its client file and its start.
     ranges: BTreeMap<(usize, u64), u64>,
 }
 
-impl Flying {
+impl InFlight {
     fn len(&self) -> usize {
         self.by_id.len()
     }
@@ -87,7 +87,7 @@ struct Exchange<'a> {
     image: &'a dyn Image,
     file: &'a dyn ImageFile,
     window: &'a Window,
-    flying: Flying,
+    in_flight: InFlight,
     sender: Sender<(Completion, Option<anyhow::Error>)>,
     outcomes: Receiver<(Completion, Option<anyhow::Error>)>,
 }
@@ -95,9 +95,9 @@ struct Exchange<'a> {
 /// Returns after a shutdown, a Finalize or a fatal error, with no transfer left in flight.
 pub fn run(image: &dyn Image, file: &dyn ImageFile, window: &Window, file_sizes: &Mutex<Vec<u64>>) {
     let (sender, outcomes) = unbounded();
-    let mut exchange = Exchange { image, file, window, flying: Flying::default(), sender, outcomes };
+    let mut exchange = Exchange { image, file, window, in_flight: InFlight::default(), sender, outcomes };
     let outcome = exchange.converse(file_sizes);
-    exchange.collect(exchange.flying.len());
+    exchange.collect(exchange.in_flight.len());
     if let Err(error) = outcome {
         image.report(error);
         window.send(&datagram::encode_reply(EIO, &[]), 0);
@@ -111,25 +111,25 @@ impl Exchange<'_> {
         }
         let mut empty_requests = 0;
         while let Some(count) = self.window.receive() {
-            empty_requests = if count == 0 && self.flying.len() == 0 { empty_requests + 1 } else { 0 };
+            empty_requests = if count == 0 && self.in_flight.len() == 0 { empty_requests + 1 } else { 0 };
             ensure!(empty_requests < MAX_EMPTY_REQUESTS, "the sandbox floods the gofer with empty requests");
             let copy = |offset, bytes: &mut [u8]| self.window.read(offset, bytes);
             let request = datagram::decode(copy, count, self.image.direction(), self.file.limits(), &file_sizes.lock())
                 .map_err(|error| error.context("the sandbox broke the protocol"))?;
             if request.finalize {
-                ensure!(count == 0 && self.flying.len() == 0, "the sandbox finalized a file with writes in flight");
+                ensure!(count == 0 && self.in_flight.len() == 0, "the sandbox finalized a file with writes in flight");
                 self.file.finalize()?;
                 self.window.send(&datagram::encode_reply(0, &[]), 0);
                 break;
             }
             for submission in request.submissions {
                 let (id, wanted) = (submission.id, ranges::total(&submission.ranges) as u32);
-                self.flying.add(&submission)?;
+                self.in_flight.add(&submission)?;
                 crate::watchdog::note_progress();
                 self.file.submit(submission, Completer { id, wanted, outcomes: Some(self.sender.clone()) });
             }
             let minimum = request.min_completions as usize;
-            ensure!(minimum <= self.flying.len(), "the sandbox waits for more transfers than it submitted");
+            ensure!(minimum <= self.in_flight.len(), "the sandbox waits for more transfers than it submitted");
             let completions = self.collect(minimum);
             self.window.send(&datagram::encode_reply(0, &completions), completions.len() as u32);
         }
@@ -139,7 +139,7 @@ impl Exchange<'_> {
     /// Waits for `minimum` completions, and adds any others that are ready.
     fn collect(&mut self, minimum: usize) -> Vec<Completion> {
         let settle = |(completion, error): (Completion, Option<_>)| {
-            self.flying.remove(completion.id);
+            self.in_flight.remove(completion.id);
             if let Some(error) = error {
                 self.image.report(error);
             }

@@ -100,7 +100,7 @@ impl Source {
 
 impl ImageFile for Source {
     fn limits(&self) -> Limits {
-        match (self.holds_memory(), self.loader.snapshot().is_elsewhere()) {
+        match (self.holds_memory(), self.loader.snapshot().is_remote()) {
             (false, _) => STATE_LIMITS,
             (true, false) => PAGES_LIMITS,
             (true, true) => REMOTE_LIMITS,

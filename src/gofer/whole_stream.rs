@@ -30,15 +30,15 @@ pub fn load_into(
     })?;
 
     let mut pieces = ranges::split(&(0..size), limits.io_bytes.into());
-    let mut flying: VecDeque<(u64, Receiver<Result<u64>>)> = VecDeque::new();
+    let mut in_flight: VecDeque<(u64, Receiver<Result<u64>>)> = VecDeque::new();
     loop {
-        for range in pieces.by_ref().take(limits.parallel as usize - flying.len()) {
+        for range in pieces.by_ref().take(limits.parallel as usize - in_flight.len()) {
             let (sender, outcome) = bounded(1);
-            flying.push_back((range.end, outcome));
+            in_flight.push_back((range.end, outcome));
             let read = Submission { id: 0, client_file: 0, offset: range.start, ranges: vec![range] };
             source.read(&read, move |outcome| drop(sender.send(outcome)));
         }
-        let Some((end, outcome)) = flying.pop_front() else { return Ok(()) };
+        let Some((end, outcome)) = in_flight.pop_front() else { return Ok(()) };
         outcome.recv()?.and_then(|_| on_progress(end)).inspect_err(|_| source.abandon())?;
     }
 }

@@ -11,7 +11,7 @@ use super::reader::{self, Opened};
 use super::{Access, Address, Moved, STREAMS};
 use crate::meter::{self, Counter};
 use crate::ranges;
-use crate::store::{Arrival, MANIFEST_FILE, Snapshot};
+use crate::store::{Download, MANIFEST_FILE, Snapshot};
 use crate::workers::try_each_in_parallel;
 
 const MAX_NEIGHBOURS: usize = 1000;
@@ -28,8 +28,8 @@ pub fn pull(source: Address, target: &Path, parent: Option<&Path>, access: &Acce
     };
     let needed: u64 =
         snapshot.pack_checks().filter(|check| !is_at_hand(&check.name())).map(|check| check.pack.len).sum();
-    let arrival = Arrival::begin(target, &snapshot)?;
-    let has_room = arrival.free_bytes().is_none_or(|free| free >= needed);
+    let download = Download::begin(target, &snapshot)?;
+    let has_room = download.free_bytes().is_none_or(|free| free >= needed);
     ensure!(
         has_room,
         "No space left in {}: the snapshot needs {} MiB; free some space or choose another directory",
@@ -41,7 +41,7 @@ pub fn pull(source: Address, target: &Path, parent: Option<&Path>, access: &Acce
     let moved = Mutex::new(Moved::default());
     try_each_in_parallel(snapshot.pack_checks().collect::<Vec<_>>().into_iter(), STREAMS, |check| {
         let (name, len) = (check.name(), check.pack.len);
-        let mut pack = arrival.open(check, &relatives)?;
+        let mut pack = download.open(check, &relatives)?;
         let missing = pack.missing();
         Counter::Loaded.add(missing.start);
         let receive = |bytes: &[u8]| pack.receive(bytes).map(|()| Counter::Loaded.add(bytes.len() as u64));
@@ -53,7 +53,7 @@ pub fn pull(source: Address, target: &Path, parent: Option<&Path>, access: &Acce
         *if is_linked { reused_bytes } else { resumed_bytes } += missing.start;
         Ok(())
     })?;
-    arrival.publish(&index, &manifest).map(|()| moved.into_inner())
+    download.publish(&index, &manifest).map(|()| moved.into_inner())
 }
 
 /// The snapshots beside the target. Names of packs are random, so only a relative has the same.

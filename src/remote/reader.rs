@@ -11,7 +11,7 @@ use super::cache::{Cache, CacheSettings};
 use crate::error::Damage;
 use crate::meter::Counter;
 use crate::store::format::manifest;
-use crate::store::{Elsewhere, INDEX_FILE, MANIFEST_FILE, Manifest, Pack, Part, Snapshot};
+use crate::store::{INDEX_FILE, MANIFEST_FILE, Manifest, Pack, Part, RemotePacks, Snapshot};
 
 /// Requests that one job has in flight, where its chunks lie apart.
 const PARTS_AT_ONCE: usize = 8;
@@ -48,7 +48,7 @@ pub fn open(bucket: Arc<Bucket>, cache: Option<&CacheSettings>) -> Result<Opened
         let cache = cache.map(|settings| Cache::reserve(settings, packs)).transpose()?;
         Ok(Arc::new(Reader { bucket: bucket.clone(), cache }) as _)
     };
-    Ok(Opened { snapshot: Snapshot::elsewhere(url.clone(), parsed, &index, reach)?, index, manifest })
+    Ok(Opened { snapshot: Snapshot::remote(url.clone(), parsed, &index, reach)?, index, manifest })
 }
 
 struct Reader {
@@ -76,7 +76,7 @@ impl Reader {
     }
 }
 
-impl Elsewhere for Reader {
+impl RemotePacks for Reader {
     fn read(&self, parts: &mut [Part], afresh: bool) -> Result<()> {
         match &self.cache {
             Some(cache) => cache.read(parts, afresh, |parts| self.download(parts)),

@@ -20,7 +20,7 @@ use crate::facts::Facts;
 use crate::fallback::Fallback;
 use crate::gofer::{Kind, STATE_FILE};
 use crate::gpu::{fallbacks as gpu_fallbacks, record};
-use crate::host::{Role, Seat, huge_pages};
+use crate::host::{Lease, Role, huge_pages};
 use crate::location::is_url;
 use crate::meter;
 use crate::remote::{self, Access, CacheSettings};
@@ -96,7 +96,7 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
         && (stock_image::exists(directory) || gofer_options::is_for_stock_gofer(directory));
     let access = if is_url(directory) { Some(Access::from_environment()?) } else { None };
     let runsc = &runsc.hiding(access.iter().flat_map(Access::variable_names));
-    let _seat = (flags.is_set("detach") && access.is_none()).then(|| Seat::take(Role::Start));
+    let _lease = (flags.is_set("detach") && access.is_none()).then(|| Lease::take(Role::Start));
     let open = || remote::open(directory, &access.clone().unwrap_or_default(), request.cache.as_ref());
     let snapshot = if is_stock { None } else { Some(open()?) };
     let existing = runsc.existing(id).await;

@@ -19,7 +19,7 @@ use crate::gofer::refusal::Unavailable;
 use crate::gofer::{self, Kind};
 use crate::gpu::exchange::Exchange;
 use crate::gpu::{Buffers, loading};
-use crate::host::{Reservation, Role, Seat, huge_pages};
+use crate::host::{Lease, Reservation, Role, huge_pages};
 use crate::meter::{self, Counter, timeline};
 use crate::remote::{self, Access, CacheSettings};
 use crate::store::{Loader, Snapshot};
@@ -65,16 +65,16 @@ fn open(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) -> R
             gaps.iter().for_each(|gap| alarm.note(&format!("warning: {gap}")));
         }
     };
-    let (snapshot, seat) = if let Some(access) = &order.access {
+    let (snapshot, lease) = if let Some(access) = &order.access {
         let cache = order.cache.iter().map(|cache| cache.directory.clone());
         report(confine(&Needs { directories: directories.chain(cache).collect(), network: true, ring: false }));
-        // It takes no seat: it waits for the network, and checkpoints need not.
+        // It takes no lease: it waits for the network, and checkpoints need not.
         (alarm.watch(socket).and_then(|_watchdog| remote::open(&order.snapshot, access, order.cache.as_ref()))?, None)
     } else {
         let snapshot = alarm.watch(socket).and_then(|_watchdog| Snapshot::open(&order.snapshot))?;
-        let seat = (kind == Kind::Sandbox).then(|| Seat::take(Role::Restore));
+        let lease = (kind == Kind::Sandbox).then(|| Lease::take(Role::Restore));
         report(confine(&Needs { directories: directories.collect(), network: false, ring: true }));
-        (snapshot, seat)
+        (snapshot, lease)
     };
     let facts = Facts::of(&snapshot)?;
     facts.require_kind(kind, &snapshot.path)?;
@@ -87,8 +87,8 @@ fn open(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) -> R
     meter::begin_phase("load", snapshot.sizes().nonzero_bytes());
     let loader = Loader::start(Arc::new(snapshot), Restrictions::from_settings()?)?;
     report(seal().into_iter().collect());
-    if let Some(seat) = seat {
-        loader.sit_at(seat);
+    if let Some(lease) = lease {
+        loader.set_lease(lease);
     }
     Ok((Arc::new(loader), facts.stored_gpu_buffers().cloned()))
 }

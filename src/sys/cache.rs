@@ -28,11 +28,11 @@ pub fn cached_share(file: &File) -> f64 {
 }
 
 /// A read lock that only says "I am reading this". It ends with its process, however that ends.
-pub struct Readership(File);
+pub struct ReaderLock(File);
 
 const FIRST_BYTE: std::ops::Range<u64> = 0..1;
 
-impl Readership {
+impl ReaderLock {
     pub fn join(file: File) -> Self {
         locks::try_share(&file, &FIRST_BYTE);
         Self(file)

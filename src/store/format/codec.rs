@@ -46,7 +46,7 @@ impl Codec {
 
 /// One thread's contexts and scratch space, made when it first meets a compressed chunk.
 #[derive(Default)]
-struct Workbench {
+struct CodecState {
     general: Option<Compressor<'static>>,
     entropy_only: Option<Compressor<'static>>,
     decompressor: Option<Decompressor<'static>>,
@@ -55,7 +55,7 @@ struct Workbench {
 }
 
 thread_local! {
-    static WORKBENCH: RefCell<Workbench> = RefCell::default();
+    static CODEC_STATE: RefCell<CodecState> = RefCell::default();
 }
 
 fn get_or_make<T>(slot: &mut Option<T>, make: impl FnOnce() -> io::Result<T>) -> io::Result<&mut T> {
@@ -75,23 +75,23 @@ fn entropy_coder() -> io::Result<Compressor<'static>> {
 /// unchanged, unless that saves a sixteenth and at least a page.
 pub fn compress_in_place(codec: Codec, chunk: &mut [u8]) -> Option<usize> {
     let limit = (chunk.len() - chunk.len() / 16) / PAGE * PAGE;
-    WORKBENCH.with_borrow_mut(|bench| {
-        bench.output.resize(MAX_CHUNK, 0);
-        let output = &mut bench.output[..limit];
+    CODEC_STATE.with_borrow_mut(|state| {
+        state.output.resize(MAX_CHUNK, 0);
+        let output = &mut state.output[..limit];
         let len = match codec {
             Codec::None => return None,
             Codec::Zstd => {
-                get_or_make(&mut bench.general, || Compressor::new(1)).ok()?.compress_to_buffer(chunk, output).ok()?
+                get_or_make(&mut state.general, || Compressor::new(1)).ok()?.compress_to_buffer(chunk, output).ok()?
             }
             Codec::Planes => {
-                bench.planes.resize(MAX_CHUNK, 0);
-                let (even, odd) = bench.planes[..chunk.len()].split_at_mut(chunk.len() / 2);
+                state.planes.resize(MAX_CHUNK, 0);
+                let (even, odd) = state.planes[..chunk.len()].split_at_mut(chunk.len() / 2);
                 for ((pair, even), odd) in chunk.as_chunks().0.iter().zip(&mut *even).zip(&mut *odd) {
                     // As one word, which the compiler turns into vector shifts and packs.
                     let word = u16::from_le_bytes(*pair);
                     (*even, *odd) = (word as u8, (word >> 8) as u8);
                 }
-                let coder = get_or_make(&mut bench.entropy_only, entropy_coder).ok()?;
+                let coder = get_or_make(&mut state.entropy_only, entropy_coder).ok()?;
                 let first = coder.compress_to_buffer(even, output).ok()?;
                 first + coder.compress_to_buffer(odd, &mut output[first..]).ok()?
             }
@@ -107,7 +107,7 @@ pub fn decompress<T>(codec: Codec, stored: &[u8], len: usize, show: impl FnOnce(
     if codec == Codec::None {
         return Some(show(stored));
     }
-    WORKBENCH.with_borrow_mut(|Workbench { decompressor, planes, output, .. }| {
+    CODEC_STATE.with_borrow_mut(|CodecState { decompressor, planes, output, .. }| {
         output.resize(len.max(output.len()), 0);
         planes.resize(len.max(planes.len()), 0);
         let (output, planes) = (&mut output[..len], &mut planes[..len]);

@@ -1,4 +1,4 @@
-//! Filling a job's buffer from elsewhere.
+//! Filling a job's buffer from remote packs.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::edges::{Edges, Share};
-use super::elsewhere::{Elsewhere, Part, Window};
 use super::plan::{Plan, Read};
+use super::remote_packs::{Part, RemotePacks, Window};
 use crate::store::format::index::Index;
 use crate::store::format::stream::ChunkId;
 
@@ -15,13 +15,13 @@ use crate::store::format::stream::ChunkId;
 const NEIGHBOUR_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Fetcher {
-    source: Arc<dyn Elsewhere>,
+    source: Arc<dyn RemotePacks>,
     pub window: Window,
     edges: Edges,
 }
 
 impl Fetcher {
-    pub fn new(source: Arc<dyn Elsewhere>) -> Self {
+    pub fn new(source: Arc<dyn RemotePacks>) -> Self {
         Self { source, window: Window::new(), edges: Edges::default() }
     }
 

@@ -13,11 +13,11 @@ use super::job::{Job, Load, Priority};
 use super::pack_files::Files;
 use super::pipeline::{Pipeline, Source};
 use super::plan::{self, Shape};
-use super::snapshot::{Home, Snapshot};
+use super::snapshot::{PackLocation, Snapshot};
 use super::target::{NewFile, Target};
 use crate::disk::{IoMethod, Pool, Restrictions};
 use crate::fallback::Fallback;
-use crate::host::{Seat, own_headroom};
+use crate::host::{Lease, own_headroom};
 use crate::store::format::stream::Stream;
 use crate::sys::{self, MIB};
 
@@ -41,8 +41,8 @@ pub struct Loader {
 impl Loader {
     pub fn start(snapshot: Arc<Snapshot>, restrictions: Restrictions) -> Result<Self> {
         let room = || own_headroom().unwrap_or(u64::MAX).saturating_sub(snapshot.sizes().nonzero_bytes());
-        let (source, shape, buffers, workers) = match &snapshot.home {
-            Home::Directory { index_file, .. } => {
+        let (source, shape, buffers, workers) = match &snapshot.location {
+            PackLocation::Directory { index_file, .. } => {
                 let files = Files::open(&snapshot, index_file, restrictions)?;
                 let shape = Shape { buffer: BUFFER, one_pack: files.engine.is_ordered() };
                 let source = if files.in_memory { Source::Memory(files.into()) } else { Source::Disk(files.into()) };
@@ -50,14 +50,14 @@ impl Loader {
                 // More workers than cores, since making a huge page sleeps in the kernel.
                 (source, shape, buffers, (2 * Self::threads()).clamp(6, MAX_THREADS))
             }
-            Home::Elsewhere(source) => {
+            PackLocation::Remote(source) => {
                 let buffers = (budget(REMOTE_BUDGET, room) - edges::MAX_BYTES) / REMOTE_BUFFER;
                 let shape = Shape { buffer: REMOTE_BUFFER, one_pack: false };
-                (Source::Elsewhere(Fetcher::new(source.clone()).into()), shape, buffers, buffers)
+                (Source::Remote(Fetcher::new(source.clone()).into()), shape, buffers, buffers)
             }
         };
         let pool = Pool::new(buffers, shape.buffer)?;
-        let pipeline = Arc::new(Pipeline { snapshot, source, pool, seat: OnceLock::new() });
+        let pipeline = Arc::new(Pipeline { snapshot, source, pool, lease: OnceLock::new() });
         Ok(Self { queues: pipeline.start(workers)?, pipeline, shape })
     }
 
@@ -66,8 +66,8 @@ impl Loader {
     }
 
     /// From now on it shares the host with the other restores.
-    pub fn sit_at(&self, seat: Seat) {
-        self.pipeline.seat.get_or_init(|| seat);
+    pub fn set_lease(&self, lease: Lease) {
+        self.pipeline.lease.get_or_init(|| lease);
     }
 
     pub fn snapshot(&self) -> &Snapshot {
@@ -78,7 +78,7 @@ impl Loader {
         match &self.pipeline.source {
             Source::Memory(_) => IoMethod { engine: "memory".into(), direct: false },
             Source::Disk(files) => files.engine.method(),
-            Source::Elsewhere(..) => IoMethod { engine: "network".into(), direct: false },
+            Source::Remote(..) => IoMethod { engine: "network".into(), direct: false },
         }
     }
 

@@ -2,7 +2,6 @@
 //! The `pipeline` has `pack_files` or the `fetcher` read them, and checks and delivers to a `target`.
 
 mod edges;
-pub mod elsewhere;
 pub mod fetcher;
 pub mod job;
 pub mod loader;
@@ -10,6 +9,7 @@ pub mod pack_check;
 pub mod pack_files;
 pub mod pipeline;
 pub mod plan;
+pub mod remote_packs;
 pub mod snapshot;
 pub mod target;
 pub mod verify;

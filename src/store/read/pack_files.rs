@@ -11,14 +11,14 @@ use super::snapshot::Snapshot;
 use crate::disk::{self, Buffer, Direction, DiskFile, Done, Engine, Request, Restrictions, Transfer, TransferError};
 use crate::fallback::Fallback;
 use crate::store::format::chunk::Chunk;
-use crate::sys::cache::{Readership, cached_share};
+use crate::sys::cache::{ReaderLock, cached_share};
 
 pub struct Files {
     pub engine: Engine,
     /// Whether a read is only a memory copy, best made by the core that then hashes the bytes.
     pub in_memory: bool,
     packs: Vec<Arc<DiskFile>>,
-    readership: Readership,
+    reader_lock: ReaderLock,
     /// Whether O_DIRECT was given up because the page cache is faster here.
     prefers_cache: AtomicBool,
 }
@@ -29,8 +29,8 @@ impl Files {
         let adopt = |(number, file): (u32, &Arc<File>)| engine.adopt(file.clone(), snapshot.pack_path(number));
         let packs: Vec<_> = (0..).zip(snapshot.pack_files()).map(adopt).collect();
         let in_memory = engine.is_inline() || is_mostly_cached(&packs);
-        let readership = Readership::join(index_file.try_clone()?);
-        let files = Self { engine, in_memory, packs, readership, prefers_cache: AtomicBool::new(false) };
+        let reader_lock = ReaderLock::join(index_file.try_clone()?);
+        let files = Self { engine, in_memory, packs, reader_lock, prefers_cache: AtomicBool::new(false) };
         if in_memory {
             files.go_buffered();
         }
@@ -55,7 +55,7 @@ impl Files {
 
     pub fn submit(&self, buffer: Buffer, reads: Vec<Read>, done: Done) {
         // Through the page cache, clones that start together read the disk once between them.
-        if self.engine.is_direct() && self.readership.has_others() {
+        if self.engine.is_direct() && self.reader_lock.has_others() {
             self.go_buffered();
         }
         let transfers = reads.into_iter().map(|read| self.transfer(read)).collect();

@@ -16,7 +16,7 @@ use super::pack_files::Files;
 use super::snapshot::Snapshot;
 use crate::disk::{Buffer, Pool, TransferError};
 use crate::error::Damage;
-use crate::host::{Role, Seat};
+use crate::host::{Lease, Role};
 use crate::meter::Counter;
 use crate::store::format::stream::ChunkId;
 
@@ -28,14 +28,14 @@ pub enum Source {
     /// A tmpfs or the page cache, where a read is only a copy.
     Memory(Arc<Files>),
     Disk(Arc<Files>),
-    Elsewhere(Arc<Fetcher>),
+    Remote(Arc<Fetcher>),
 }
 
 pub struct Pipeline {
     pub snapshot: Arc<Snapshot>,
     pub source: Source,
     pub pool: Pool,
-    pub seat: OnceLock<Seat>,
+    pub lease: OnceLock<Lease>,
 }
 
 /// By priority.
@@ -60,7 +60,7 @@ impl Pipeline {
                 let (files, steps) = (files.clone(), self.start_workers(workers)?);
                 self.spawn("dispatch", 1, move |pipeline| pipeline.dispatch_reads(&files, &queues, &steps))?;
             }
-            Source::Elsewhere(fetcher) => {
+            Source::Remote(fetcher) => {
                 let (fetcher, steps) = (fetcher.clone(), self.start_workers(workers)?);
                 self.spawn("dispatch", 1, move |pipeline| pipeline.dispatch_fetches(&fetcher, &queues, &steps))?;
             }
@@ -81,9 +81,9 @@ impl Pipeline {
     }
 
     fn take_buffer(&self) -> Buffer {
-        if let Some(seat) = self.seat.get() {
-            seat.note_progress();
-            self.pool.share_with(seat.others(Role::Restore), MIN_BUFFERS);
+        if let Some(lease) = self.lease.get() {
+            lease.note_progress();
+            self.pool.share_with(lease.others(Role::Restore), MIN_BUFFERS);
         }
         self.pool.take()
     }

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail};
 use nix::libc::O_NONBLOCK;
 
-use super::elsewhere::{Elsewhere, Part};
 use super::pack_check::PackCheck;
+use super::remote_packs::{Part, RemotePacks};
 use crate::disk::Pool;
 use crate::error::{Damage, Incompatible};
 use crate::location::absolute_text_path;
@@ -29,12 +29,12 @@ pub struct Snapshot {
     pub path: PathBuf,
     manifest: Manifest,
     pub(in crate::store) index: Index,
-    pub(in crate::store) home: Home,
+    pub(in crate::store) location: PackLocation,
 }
 
-pub(in crate::store) enum Home {
+pub(in crate::store) enum PackLocation {
     Directory { index_file: File, pack_files: Vec<Arc<File>> },
-    Elsewhere(Arc<dyn Elsewhere>),
+    Remote(Arc<dyn RemotePacks>),
 }
 
 impl Snapshot {
@@ -65,27 +65,27 @@ impl Snapshot {
         let (index_file, len) = open_regular(&index_path)?;
         let index = manifest.read_index(&index_file, len, &index_path)?;
         let pack_files = index.packs.iter().map(|pack| open_pack(&path, pack)).collect::<Result<_>>()?;
-        Ok(Self { path, manifest, index, home: Home::Directory { index_file, pack_files } })
+        Ok(Self { path, manifest, index, location: PackLocation::Directory { index_file, pack_files } })
     }
 
     /// `reach` is given the packs, and returns the way to them.
-    pub fn elsewhere(
+    pub fn remote(
         url: PathBuf,
         manifest: Manifest,
         index: &[u8],
-        reach: impl FnOnce(&[Pack]) -> Result<Arc<dyn Elsewhere>>,
+        reach: impl FnOnce(&[Pack]) -> Result<Arc<dyn RemotePacks>>,
     ) -> Result<Self> {
         let index = manifest.read_index(index, index.len() as u64, &url.join(index::FILE_NAME))?;
-        Ok(Self { path: url, manifest, home: Home::Elsewhere(reach(&index.packs)?), index })
+        Ok(Self { path: url, manifest, location: PackLocation::Remote(reach(&index.packs)?), index })
     }
 
-    pub fn is_elsewhere(&self) -> bool {
-        matches!(self.home, Home::Elsewhere(_))
+    pub fn is_remote(&self) -> bool {
+        matches!(self.location, PackLocation::Remote(_))
     }
 
-    /// Empty if it is elsewhere.
+    /// Empty if it is remote.
     pub fn pack_files(&self) -> &[Arc<File>] {
-        if let Home::Directory { pack_files, .. } = &self.home { pack_files } else { &[] }
+        if let PackLocation::Directory { pack_files, .. } = &self.location { pack_files } else { &[] }
     }
 
     pub fn pack_checks(&self) -> impl Iterator<Item = PackCheck<'_>> {
@@ -133,9 +133,11 @@ impl Snapshot {
 
     fn read_span(&self, chunk: &Chunk, bytes: &mut [u8], afresh: bool) -> Result<()> {
         let (pack, offset, path) = (chunk.pack as usize, chunk.offset.into(), self.pack_path(chunk.pack));
-        match &self.home {
-            Home::Elsewhere(source) => source.read(&mut [Part { pack: self.index.packs[pack], offset, bytes }], afresh),
-            Home::Directory { pack_files, .. } => {
+        match &self.location {
+            PackLocation::Remote(source) => {
+                source.read(&mut [Part { pack: self.index.packs[pack], offset, bytes }], afresh)
+            }
+            PackLocation::Directory { pack_files, .. } => {
                 let _wait = Wait::for_storage(&path);
                 pack_files[pack].read_exact_at(bytes, offset).map_err(|error| unreadable(&path, error))
             }

@@ -56,9 +56,9 @@ pub fn damaged_packs(loader: &Loader) -> Result<Vec<u32>> {
 
 fn find_damage(loader: &Loader, mut groups: impl Iterator<Item = Range<usize>>) -> Result<Vec<(Range<usize>, Damage)>> {
     let (sender, outcomes) = unbounded();
-    let (mut findings, mut flying) = (Vec::new(), 0);
+    let (mut findings, mut in_flight) = (Vec::new(), 0);
     loop {
-        while flying < WINDOW
+        while in_flight < WINDOW
             && findings.len() < MAX_FINDINGS
             && let Some(ids) = groups.next()
         {
@@ -71,13 +71,13 @@ fn find_damage(loader: &Loader, mut groups: impl Iterator<Item = Range<usize>>) 
             loader.load(&stream, 0..stream.len(), Priority::Background, Nowhere, move |outcome| {
                 drop(sender.send((ids, outcome)))
             });
-            flying += 1;
+            in_flight += 1;
         }
-        if flying == 0 {
+        if in_flight == 0 {
             findings.sort_by_key(|(ids, _): &(Range<usize>, _)| ids.start);
             return Ok(findings);
         }
-        flying -= 1;
+        in_flight -= 1;
         if let (ids, Err(error)) = outcomes.recv()? {
             findings.push((ids, error.downcast::<Damage>()?));
         }

@@ -1,7 +1,7 @@
-mod elsewhere;
 mod format;
 mod lineage;
 mod power_cut;
+mod remote_packs;
 mod round_trip;
 mod untrusted;
 

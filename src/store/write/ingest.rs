@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::compression::{Compression, PROBE_BYTES, restore_keeps_up};
 use super::packs::Packs;
-use super::recognition::Recognition;
+use super::tag_cache::TagCache;
 use super::writer::Writer;
 use crate::disk::{Buffer, Direction, Request, Transfer};
 use crate::meter::Counter;
@@ -24,16 +24,16 @@ const WORTH_A_PROBE: usize = 32 * MIB;
 impl Writer {
     /// From now on a pass costs more the first time, and less when it meets the same bytes again.
     pub fn expect_repeats(&self) {
-        self.recognition.get_or_init(Recognition::new);
+        self.tag_cache.get_or_init(TagCache::new);
     }
 
     /// Starts writing those chunks of a buffer that are new.
     pub(super) fn store(&self, buffer: Buffer, spans: &[Range<usize>], worker: usize) -> Result<Vec<ChunkId>> {
-        let Some(Some(recognition)) = self.recognition.get() else { return self.hash_and_store(buffer, spans, worker) };
+        let Some(Some(tag_cache)) = self.tag_cache.get() else { return self.hash_and_store(buffer, spans, worker) };
         let (mut ids, mut strangers, mut their_spans) = (vec![0; spans.len()], Vec::new(), Vec::new());
         for (number, span) in spans.iter().enumerate() {
-            let tag = recognition.tag(&buffer[span.clone()]);
-            if let Some(id) = tag.and_then(|tag| recognition.find(&tag)) {
+            let tag = tag_cache.tag(&buffer[span.clone()]);
+            if let Some(id) = tag.and_then(|tag| tag_cache.find(&tag)) {
                 Counter::Reused.add(span.len() as u64);
                 ids[number] = id;
             } else {
@@ -43,7 +43,7 @@ impl Writer {
         }
         for ((number, tag), id) in strangers.into_iter().zip(self.hash_and_store(buffer, &their_spans, worker)?) {
             if let Some(tag) = tag {
-                recognition.learn(tag, id);
+                tag_cache.learn(tag, id);
             }
             ids[number] = id;
         }
@@ -61,7 +61,7 @@ impl Writer {
     }
 
     fn has_time_to_compress(&self) -> bool {
-        !self.engine.is_inline() && self.restore_keeps_up.get() != Some(&false) && self.outflow.is_backed_up()
+        !self.engine.is_inline() && self.restore_keeps_up.get() != Some(&false) && self.pending_writes.is_backed_up()
     }
 
     /// Compresses the new chunks, and closes the gaps so that they go out in one write.
@@ -91,7 +91,7 @@ impl Writer {
         *self.restore_keeps_up.get_or_init(|| {
             // Holding the lock keeps new writes back, so that the reads have the disk alone.
             let packs = self.packs.lock();
-            self.outflow.drain();
+            self.pending_writes.drain();
             let verdict =
                 packs.own_pack_with(PROBE_BYTES).map_or(Ok(false), |pack| restore_keeps_up(&self.engine, &pack));
             // A failed sync is reported only once, so it must not be lost here.
@@ -135,7 +135,7 @@ impl Writer {
             ids.push(id);
         }
         if !transfers.is_empty() {
-            let done = self.outflow.begin(&transfers);
+            let done = self.pending_writes.begin(&transfers);
             // Under the lock, requests are queued in the order of their offsets.
             let _order = self.engine.is_ordered().then_some(packs);
             self.engine.submit(Request { direction: Direction::Write, buffer, transfers, done });

@@ -1,16 +1,16 @@
 //! From a file to a published snapshot: `scan` cuts, `ingest` hashes and compresses, `packs` places,
-//! `outflow` follows the writes, and `publish` ends in `staging`.
+//! `pending_writes` follows the writes, and `publish` ends in `staging`.
 
-pub mod arrival;
 pub mod compression;
-pub mod courtesy;
+pub mod download;
 mod dry_run;
 mod ingest;
-pub mod outflow;
 pub mod packs;
 pub mod parent;
+pub mod pending_writes;
 pub mod publish;
-pub mod recognition;
 pub mod scan;
 pub mod staging;
+pub mod tag_cache;
+pub mod throttle;
 pub mod writer;

@@ -40,7 +40,7 @@ impl Parent {
     /// Links the packs now, so that the parent may be deleted during the checkpoint. The chunks of
     /// a pack that is damaged or cannot be linked stay unknown, and are written from memory.
     /// Returns why, if that is so for an intact pack.
-    pub(in crate::store) fn bequeath(
+    pub(in crate::store) fn link_packs(
         &self,
         packs: &mut Packs,
         staging: &Staging,

@@ -97,13 +97,13 @@ impl Writer {
         Ok(Totals {
             sizes: Sizes::of(&index, lineage),
             written_bytes: self.written_bytes(),
-            early_bytes: early_bytes.saturating_sub(mark.flying_bytes),
+            early_bytes: early_bytes.saturating_sub(mark.in_flight_bytes),
             io: self.engine.method(),
         })
     }
 
     fn settle(&self) {
-        self.outflow.drain();
+        self.pending_writes.drain();
         self.syncer.lock().take();
     }
 

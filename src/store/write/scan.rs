@@ -127,7 +127,7 @@ impl Writer {
             let mut runs = Vec::new();
             while !stop.load(Relaxed) {
                 self.check()?;
-                self.courtesy.await_turn(&self.pool, stop);
+                self.throttle.await_turn(&self.pool, stop);
                 // Buffer first: a worker that holds a batch must never wait for one.
                 let mut buffer = Counter::WaitingMicroseconds.time(|| self.pool.take());
                 let Some(batch) = batches.lock().next() else { break };

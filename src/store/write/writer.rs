@@ -10,16 +10,16 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 
 use super::compression::Compression;
-use super::courtesy::Courtesy;
-use super::outflow::Outflow;
 use super::packs::Packs;
 use super::parent::Parent;
-use super::recognition::Recognition;
+use super::pending_writes::PendingWrites;
 use super::scan::BUFFER;
 use super::staging::Staging;
+use super::tag_cache::TagCache;
+use super::throttle::Throttle;
 use crate::disk::{Directory, Engine, Pool, Restrictions};
 use crate::fallback::Fallback;
-use crate::host::{Role, Seat};
+use crate::host::{Lease, Role};
 use crate::store::format::index::is_stream_name;
 use crate::store::format::stream::Stream;
 use crate::sys;
@@ -32,29 +32,29 @@ pub struct Options {
     pub parent: Option<Parent>,
     /// What the buffers must fit in, if that may be tight. They take at least 64 MiB.
     pub memory_limit: Option<u64>,
-    pub seat: Seat,
+    pub lease: Lease,
 }
 
 impl Options {
-    /// With the user's settings, and a seat among the host's other checkpoints.
+    /// With the user's settings, and a lease among the host's other checkpoints.
     pub fn on_this_host(compression: Compression, parent: Option<&Path>, verify_parent: bool) -> Result<Self> {
         let restrictions = Restrictions::from_settings()?;
         let parent = parent.map(|path| Parent::open(path, verify_parent, restrictions));
         let parent = parent.transpose().context("cannot use the parent")?;
-        Ok(Self { restrictions, compression, parent, memory_limit: None, seat: Seat::take(Role::Checkpoint) })
+        Ok(Self { restrictions, compression, parent, memory_limit: None, lease: Lease::take(Role::Checkpoint) })
     }
 }
 
 pub struct Writer {
     pub(super) pool: Pool,
-    pub(super) courtesy: Courtesy,
+    pub(super) throttle: Throttle,
     pub(super) batches: AtomicUsize,
-    pub(super) recognition: OnceLock<Option<Recognition>>,
+    pub(super) tag_cache: OnceLock<Option<TagCache>>,
     pub(super) engine: Engine,
     pub(super) staging: Staging,
     pub(super) packs: Mutex<Packs>,
     pub(super) streams: Mutex<BTreeMap<String, Stream>>,
-    pub(super) outflow: Arc<Outflow>,
+    pub(super) pending_writes: Arc<PendingWrites>,
     pub(super) syncer: Mutex<Option<Background<()>>>,
     pub(super) compression: Compression,
     pub(super) compressible_bytes: AtomicUsize,
@@ -69,43 +69,43 @@ pub struct Writer {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Mark {
     pub(super) chunks: usize,
-    pub(super) flying_bytes: u64,
+    pub(super) in_flight_bytes: u64,
 }
 
 impl Writer {
     /// Fails unless a snapshot can be written to `directory`.
     pub fn create(
         directory: &Path,
-        Options { restrictions, compression, parent, memory_limit, seat }: Options,
+        Options { restrictions, compression, parent, memory_limit, lease }: Options,
     ) -> Result<Self> {
         sys::files::raise_open_file_limit();
         let staging = Staging::claim(directory)?;
         let engine = Engine::for_directory(&staging.directory.handle, restrictions)?;
         let mut packs = Packs::default();
-        let bequeath = |parent: &Parent| parent.bequeath(&mut packs, &staging, &engine);
-        let unlinked_parent = parent.as_ref().map(bequeath).transpose()?.flatten();
-        let outflow = Arc::<Outflow>::default();
+        let link_packs = |parent: &Parent| parent.link_packs(&mut packs, &staging, &engine);
+        let unlinked_parent = parent.as_ref().map(link_packs).transpose()?.flatten();
+        let pending_writes = Arc::<PendingWrites>::default();
         // On mounted object storage a sync can upload the whole file again, or end it.
         let syncer = if engine.is_inline() || engine.is_ordered() {
-            outflow.hurry();
+            pending_writes.defer_sync();
             None
         } else {
-            let outflow = outflow.clone();
-            Some(Background::spawn("sync", move |stop| outflow.keep_syncing(stop))?)
+            let pending_writes = pending_writes.clone();
+            Some(Background::spawn("sync", move |stop| pending_writes.keep_syncing(stop))?)
         };
         // One buffer for each worker, and 80 MiB for the disk's queue.
         let buffers =
             (Self::threads() + 20).min(memory_limit.map_or(usize::MAX, |limit| 16.max(limit as usize / BUFFER)));
         Ok(Self {
             pool: Pool::new(buffers, BUFFER)?,
-            courtesy: Courtesy::new(seat),
+            throttle: Throttle::new(lease),
             batches: AtomicUsize::new(0),
-            recognition: OnceLock::new(),
+            tag_cache: OnceLock::new(),
             engine,
             staging,
             packs: Mutex::new(packs),
             streams: Mutex::default(),
-            outflow,
+            pending_writes,
             syncer: Mutex::new(syncer),
             compression,
             compressible_bytes: AtomicUsize::new(0),
@@ -131,11 +131,11 @@ impl Writer {
 
     /// Makes every later step fail with this reason, unless there is an earlier one.
     pub fn fail(&self, reason: String) {
-        self.outflow.fail(reason);
+        self.pending_writes.fail(reason);
     }
 
     pub fn check(&self) -> Result<()> {
-        self.outflow.check()
+        self.pending_writes.check()
     }
 
     pub fn fallbacks(&self) -> Vec<Fallback> {
@@ -146,21 +146,21 @@ impl Writer {
     }
 
     pub fn written_bytes(&self) -> u64 {
-        self.outflow.started_bytes()
+        self.pending_writes.started_bytes()
     }
 
     /// Leaves all syncing to `publish`, so that a write cache can take the bytes.
-    pub fn hurry(&self) {
-        self.outflow.hurry();
+    pub fn defer_sync(&self) {
+        self.pending_writes.defer_sync();
     }
 
     /// For when a paused workload waits for us.
     pub fn stop_yielding(&self) {
-        self.courtesy.stop_yielding();
+        self.throttle.stop_yielding();
     }
 
     /// Whether chunks that end up unused can be taken out again.
-    pub fn can_shed(&self) -> bool {
+    pub fn can_remove_chunks(&self) -> bool {
         !self.staging.is_append_only
     }
 
@@ -168,7 +168,7 @@ impl Writer {
     /// comes between a pass and the start of any program.
     pub fn end_open_packs(&self) {
         if self.staging.is_append_only {
-            self.outflow.drain();
+            self.pending_writes.drain();
             self.packs.lock().end_lanes();
         }
     }
@@ -176,7 +176,8 @@ impl Writer {
     /// Notes what is on disk by now, for `Totals::early_bytes`.
     pub fn mark(&self) {
         let packs = self.packs.lock();
-        *self.mark.lock() = Mark { chunks: packs.chunk_count(), flying_bytes: self.outflow.flying_bytes() };
+        *self.mark.lock() =
+            Mark { chunks: packs.chunk_count(), in_flight_bytes: self.pending_writes.in_flight_bytes() };
     }
 
     pub fn add_stream(&self, name: &str, stream: Stream) -> Result<()> {

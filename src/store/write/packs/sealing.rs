@@ -1,4 +1,4 @@
-//! The end of the packs: shedding unused chunks, syncing the rest, and making the index.
+//! The end of the packs: removing unused chunks, syncing the rest, and making the index.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

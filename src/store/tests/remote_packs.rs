@@ -11,7 +11,7 @@ struct Counted {
     is_down: AtomicBool,
 }
 
-impl Elsewhere for Counted {
+impl RemotePacks for Counted {
     fn read(&self, parts: &mut [Part], _: bool) -> Result<()> {
         anyhow::ensure!(!self.is_down.load(SeqCst), "it is down");
         for Part { pack, offset, bytes } in parts {
@@ -28,7 +28,7 @@ fn served(memory: &[u8]) -> (Loader, Arc<Counted>) {
     write(path, Options::default(), &[("a", memory)]).unwrap();
     let [index, manifest] = Snapshot::open(path).unwrap().descriptions().unwrap();
     let manifest = Manifest::decode(&manifest, path).unwrap();
-    let snapshot = Snapshot::elsewhere(path.into(), manifest, &index, |_| Ok(source.clone())).unwrap();
+    let snapshot = Snapshot::remote(path.into(), manifest, &index, |_| Ok(source.clone())).unwrap();
     (Loader::start(snapshot.into(), Default::default()).unwrap(), source)
 }
 

@@ -1,4 +1,4 @@
-//! Knowing a chunk again at the pause for less than its BLAKE3 costs.
+//! Recognising a stored chunk at the pause for less than its BLAKE3 costs.
 //!
 //! The tag is GMAC under a key that never leaves this process. Whatever two different chunks hold,
 //! the chance that their tags agree is below 2^-110. Tags are never stored.
@@ -12,12 +12,12 @@ use crate::store::format::stream::ChunkId;
 
 pub type Tag = [u8; 16];
 
-pub struct Recognition {
+pub struct TagCache {
     key: LessSafeKey,
     known: Mutex<HashMap<Tag, ChunkId>>,
 }
 
-impl Recognition {
+impl TagCache {
     /// None on a processor without the instructions that make it pay.
     pub fn new() -> Option<Self> {
         let key = UnboundKey::new(&AES_128_GCM, &crate::sys::files::random::<16>().ok()?).ok()?;

@@ -1,8 +1,8 @@
 //! Who else is checkpointing or restoring on this host, with no daemon to ask.
 //!
-//! Each process locks one byte of a shared file, in the rows of its role. The kernel frees the seat
+//! Each process locks one byte of a shared file, its lease, in the range of its role. The kernel frees it
 //! when the process ends, and nobody ever waits for a lock. The file's contents are the time at which
-//! any restore last got on.
+//! any restore last made progress.
 
 use std::fs::{DirBuilder, File};
 use std::ops::Range;
@@ -14,9 +14,11 @@ use parking_lot::Mutex;
 
 use crate::sys::locks;
 
-const SEATS_PER_ROLE: u64 = 4096;
+/// Shared with the processes of earlier releases, so it keeps this name.
+const FILE_NAME: &str = "seats";
+const LEASES_PER_ROLE: u64 = 4096;
 const RECOUNT_INTERVAL: Duration = Duration::from_millis(20);
-/// A restore that has not got on for this long waits for something else than the disk or the cores.
+/// A restore that has made no progress for this long waits for something else than the disk or the cores.
 const STANDSTILL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy)]
@@ -29,20 +31,20 @@ pub enum Role {
 }
 
 impl Role {
-    fn seats(self) -> Range<u64> {
-        self as u64 * SEATS_PER_ROLE..(self as u64 + 1) * SEATS_PER_ROLE
+    fn leases(self) -> Range<u64> {
+        self as u64 * LEASES_PER_ROLE..(self as u64 + 1) * LEASES_PER_ROLE
     }
 }
 
 /// The default is a process that takes itself to be alone.
 #[derive(Default)]
-pub struct Seat {
+pub struct Lease {
     file: Option<File>,
     last_count: Mutex<Option<(Instant, [usize; 3])>>,
     last_progress: Mutex<Option<Instant>>,
 }
 
-impl Seat {
+impl Lease {
     pub fn take(role: Role) -> Self {
         crate::settings::state_directory().map(|directory| Self::take_in(&directory, role)).unwrap_or_default()
     }
@@ -55,14 +57,14 @@ impl Seat {
             .create(true)
             .truncate(false)
             .mode(0o600)
-            .open(directory.join("seats"))
+            .open(directory.join(FILE_NAME))
             .ok();
-        let file = file.filter(|file| role.seats().any(|seat| locks::try_lock(file, &(seat..seat + 1))));
-        let seat = Self { file, ..Self::default() };
+        let file = file.filter(|file| role.leases().any(|lease| locks::try_lock(file, &(lease..lease + 1))));
+        let lease = Self { file, ..Self::default() };
         if !matches!(role, Role::Checkpoint) {
-            seat.note_progress();
+            lease.note_progress();
         }
-        seat
+        lease
     }
 
     /// For a restore.
@@ -74,7 +76,7 @@ impl Seat {
         }
     }
 
-    pub fn sees_moving_restore(&self) -> bool {
+    pub fn sees_active_restore(&self) -> bool {
         let mut time = [0; 8];
         self.others(Role::Restore) + self.others(Role::Start) > 0
             && self.file.as_ref().is_some_and(|file| file.read_exact_at(&mut time, 0).is_ok())
@@ -85,7 +87,7 @@ impl Seat {
         let (Some(file), mut last) = (&self.file, self.last_count.lock()) else { return 0 };
         let fresh = last.filter(|(time, _)| time.elapsed() < RECOUNT_INTERVAL);
         let recount =
-            || (Instant::now(), [Role::Checkpoint, Role::Restore, Role::Start].map(|role| count(file, role.seats())));
+            || (Instant::now(), [Role::Checkpoint, Role::Restore, Role::Start].map(|role| count(file, role.leases())));
         last.insert(fresh.unwrap_or_else(recount)).1[role as usize]
     }
 }
@@ -94,11 +96,11 @@ fn milliseconds() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64)
 }
 
-fn count(file: &File, seats: Range<u64>) -> usize {
-    let (mut unsearched, mut count) = (vec![seats], 0);
-    while let Some(seats) = unsearched.pop() {
-        if let Some(taken) = locks::other_holder(file, &seats).filter(|taken| seats.contains(taken)) {
-            unsearched.extend([seats.start..taken, taken + 1..seats.end]);
+fn count(file: &File, leases: Range<u64>) -> usize {
+    let (mut unsearched, mut count) = (vec![leases], 0);
+    while let Some(leases) = unsearched.pop() {
+        if let Some(taken) = locks::other_holder(file, &leases).filter(|taken| leases.contains(taken)) {
+            unsearched.extend([leases.start..taken, taken + 1..leases.end]);
             count += 1;
         }
     }
@@ -110,15 +112,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn seats_are_counted_by_role_and_freed() {
+    fn leases_are_counted_by_role_and_freed() {
         let directory = tempfile::tempdir().unwrap();
-        let take = |role| Seat::take_in(directory.path(), role);
-        let mut seats: Vec<_> = [Role::Checkpoint, Role::Restore, Role::Checkpoint, Role::Checkpoint].map(take).into();
-        let counts = |seat: &Seat| [seat.others(Role::Checkpoint), seat.others(Role::Restore)];
-        assert_eq!([counts(&seats[0]), counts(&seats[1])], [[2, 1], [3, 0]]);
-        seats.drain(1..3);
+        let take = |role| Lease::take_in(directory.path(), role);
+        let mut leases: Vec<_> = [Role::Checkpoint, Role::Restore, Role::Checkpoint, Role::Checkpoint].map(take).into();
+        let counts = |lease: &Lease| [lease.others(Role::Checkpoint), lease.others(Role::Restore)];
+        assert_eq!([counts(&leases[0]), counts(&leases[1])], [[2, 1], [3, 0]]);
+        leases.drain(1..3);
         std::thread::sleep(2 * RECOUNT_INTERVAL);
-        assert_eq!(counts(&seats[0]), [1, 0]);
-        assert_eq!(counts(&Seat::take_in("/proc/nowhere".as_ref(), Role::Restore)), [0, 0]);
+        assert_eq!(counts(&leases[0]), [1, 0]);
+        assert_eq!(counts(&Lease::take_in("/proc/nowhere".as_ref(), Role::Restore)), [0, 0]);
     }
 }

@@ -14,7 +14,7 @@ pub struct Part<'a> {
     pub bytes: &'a mut [u8],
 }
 
-pub trait Elsewhere: Send + Sync {
+pub trait RemotePacks: Send + Sync {
     /// Fills all the parts, with bytes that are not verified yet. `afresh` goes past any cache.
     fn read(&self, parts: &mut [Part], afresh: bool) -> Result<()>;
 }
@@ -33,7 +33,7 @@ pub(in crate::store) struct Window {
 
 struct State {
     size: f64,
-    flying: usize,
+    in_flight: usize,
     quickest: Duration,
     last_awaited: Option<Instant>,
 }
@@ -41,24 +41,30 @@ struct State {
 impl Window {
     pub fn new() -> Self {
         Self {
-            state: Mutex::new(State { size: 2.0 * MIN_WINDOW, flying: 0, quickest: Duration::MAX, last_awaited: None }),
+            state: Mutex::new(State {
+                size: 2.0 * MIN_WINDOW,
+                in_flight: 0,
+                quickest: Duration::MAX,
+                last_awaited: None,
+            }),
             arrived: Condvar::new(),
         }
     }
 
     pub fn await_room(&self) {
-        self.arrived.wait_while(&mut self.state.lock(), |state| state.flying as f64 >= state.size);
+        self.arrived.wait_while(&mut self.state.lock(), |state| state.in_flight as f64 >= state.size);
     }
 
     /// A workload that has just waited for pages is likely to wait for more, so the link is kept clear.
     pub fn admits_background(&self) -> bool {
         let state = self.state.lock();
-        (state.flying as f64) < state.size / 8.0 || state.last_awaited.is_none_or(|time| time.elapsed() > AFTER_AWAITED)
+        (state.in_flight as f64) < state.size / 8.0
+            || state.last_awaited.is_none_or(|time| time.elapsed() > AFTER_AWAITED)
     }
 
     pub fn enter(&self, bytes: usize, is_awaited: bool) {
         let mut state = self.state.lock();
-        state.flying += bytes;
+        state.in_flight += bytes;
         state.last_awaited = if is_awaited { Some(Instant::now()) } else { state.last_awaited };
     }
 
@@ -69,10 +75,10 @@ impl Window {
         let is_in_time = time <= HORIZON.max(state.quickest.saturating_mul(2));
         let change = if is_in_time { bytes as f64 } else { -0.5 * bytes as f64 };
         state.size = (state.size + change)
-            .min(2.0 * state.flying as f64)
+            .min(2.0 * state.in_flight as f64)
             .max(state.size.min(state.size + change))
             .max(MIN_WINDOW);
-        state.flying -= bytes;
+        state.in_flight -= bytes;
         self.arrived.notify_all();
     }
 }

@@ -17,16 +17,16 @@ use crate::store::read::snapshot::Snapshot;
 use crate::sys::MIB;
 use crate::watchdog::Wait;
 
-pub struct Arrival(Staging, Vec<Pack>);
+pub struct Download(Staging, Vec<Pack>);
 
 /// A pack that is verified as far as it has been written.
-pub struct ArrivingPack<'a> {
+pub struct PackDownload<'a> {
     check: PackCheck<'a>,
     file: DiskFile,
     pub is_linked: bool,
 }
 
-impl Arrival {
+impl Download {
     pub fn begin(path: &Path, original: &Snapshot) -> Result<Self> {
         let names = original.pack_checks().map(|check| check.name()).collect();
         Ok(Self(Staging::claim_keeping(path, Some(&names))?, original.index.packs.clone()))
@@ -37,7 +37,7 @@ impl Arrival {
     }
 
     /// Takes over what is intact of an earlier try, or else links an intact copy from a relative.
-    pub fn open<'a>(&self, check: PackCheck<'a>, relatives: &[PathBuf]) -> Result<ArrivingPack<'a>> {
+    pub fn open<'a>(&self, check: PackCheck<'a>, relatives: &[PathBuf]) -> Result<PackDownload<'a>> {
         let (directory, name) = (&self.0.directory, check.name());
         let path = directory.path.join(&name);
         let mut copies = relatives
@@ -53,10 +53,10 @@ impl Arrival {
             has_file = false;
         }
         let file = directory.create(&name).with_context(|| cannot_write(&path))?;
-        Ok(ArrivingPack { check, file: DiskFile::with_contents(file, path, &[])?, is_linked: false })
+        Ok(PackDownload { check, file: DiskFile::with_contents(file, path, &[])?, is_linked: false })
     }
 
-    fn examine<'a>(&self, mut check: PackCheck<'a>, path: &Path) -> Option<ArrivingPack<'a>> {
+    fn examine<'a>(&self, mut check: PackCheck<'a>, path: &Path) -> Option<PackDownload<'a>> {
         let _wait = Wait::for_storage(path);
         let facts = path
             .symlink_metadata()
@@ -73,7 +73,7 @@ impl Arrival {
             crate::watchdog::note_progress();
         }
         let file = DiskFile::with_contents(file, path.into(), &[]).ok()?;
-        (may_write || check.rewind() == check.pack.len).then_some(ArrivingPack { check, file, is_linked })
+        (may_write || check.rewind() == check.pack.len).then_some(PackDownload { check, file, is_linked })
     }
 
     /// Every pack must be finished.
@@ -86,7 +86,7 @@ fn cannot_write(path: &Path) -> String {
     format!("cannot write {}; check the storage and its free space, and pull again to go on", path.display())
 }
 
-impl ArrivingPack<'_> {
+impl PackDownload<'_> {
     /// What has yet to be received, from its start.
     pub fn missing(&mut self) -> std::ops::Range<u64> {
         self.check.rewind()..self.check.pack.len

@@ -19,7 +19,7 @@ const SHORT_QUEUE: usize = 2;
 const LONG_FLUSH: u64 = 4 * SYNC_STEP;
 
 #[derive(Default)]
-pub struct Outflow {
+pub struct PendingWrites {
     state: Mutex<State>,
     write_ended: Condvar,
 }
@@ -27,8 +27,8 @@ pub struct Outflow {
 #[derive(Default)]
 struct State {
     started_bytes: u64,
-    flying_bytes: u64,
-    flying_requests: usize,
+    in_flight_bytes: u64,
+    in_flight_requests: usize,
     has_long_queue: bool,
     synced_bytes: u64,
     unsynced_files: Vec<Arc<DiskFile>>,
@@ -37,29 +37,29 @@ struct State {
     failure: Option<String>,
 }
 
-impl Outflow {
+impl PendingWrites {
     /// Returns what the engine is to call when these writes have ended.
     pub fn begin(self: &Arc<Self>, transfers: &[Transfer]) -> Done {
         let bytes: u64 = transfers.iter().map(|transfer| transfer.span.len() as u64).sum();
         let mut files: Vec<_> = transfers.iter().map(|transfer| transfer.file.clone()).collect();
         files.dedup_by(|a, b| Arc::ptr_eq(a, b));
-        let (outflow, mut state) = (self.clone(), self.state.lock());
+        let (pending_writes, mut state) = (self.clone(), self.state.lock());
         state.started_bytes += bytes;
-        state.flying_bytes += bytes;
-        state.flying_requests += 1;
-        state.has_long_queue |= state.flying_requests >= LONG_QUEUE;
+        state.in_flight_bytes += bytes;
+        state.in_flight_requests += 1;
+        state.has_long_queue |= state.in_flight_requests >= LONG_QUEUE;
         Box::new(move |_buffer, outcome| {
-            let mut state = outflow.state.lock();
-            state.flying_bytes -= bytes;
-            state.flying_requests -= 1;
-            state.has_long_queue &= state.flying_requests > SHORT_QUEUE;
+            let mut state = pending_writes.state.lock();
+            state.in_flight_bytes -= bytes;
+            state.in_flight_requests -= 1;
+            state.has_long_queue &= state.in_flight_requests > SHORT_QUEUE;
             Counter::Written.add(bytes);
             files.retain(|file| !state.unsynced_files.iter().rev().take(64).any(|listed| Arc::ptr_eq(listed, file)));
             state.unsynced_files.extend(files);
             if let Err(error) = outcome {
                 state.failure.get_or_insert_with(|| explain(&error));
             }
-            outflow.write_ended.notify_all();
+            pending_writes.write_ended.notify_all();
         })
     }
 
@@ -68,7 +68,7 @@ impl Outflow {
     pub fn keep_syncing(&self, stop: &Stop) {
         while !stop.wait(Duration::from_millis(5)) {
             let mut state = self.state.lock();
-            let ended = state.started_bytes - state.flying_bytes;
+            let ended = state.started_bytes - state.in_flight_bytes;
             if state.hurrying || ended - state.synced_bytes < SYNC_STEP {
                 continue;
             }
@@ -93,7 +93,7 @@ impl Outflow {
         state.has_long_queue || (!state.hurrying && state.started_bytes - state.synced_bytes >= LONG_FLUSH)
     }
 
-    pub fn hurry(&self) {
+    pub fn defer_sync(&self) {
         self.state.lock().hurrying = true;
     }
 
@@ -101,12 +101,12 @@ impl Outflow {
         self.state.lock().started_bytes
     }
 
-    pub fn flying_bytes(&self) -> u64 {
-        self.state.lock().flying_bytes
+    pub fn in_flight_bytes(&self) -> u64 {
+        self.state.lock().in_flight_bytes
     }
 
     pub fn drain(&self) {
-        self.write_ended.wait_while(&mut self.state.lock(), |state| state.flying_bytes > 0);
+        self.write_ended.wait_while(&mut self.state.lock(), |state| state.in_flight_bytes > 0);
     }
 
     pub fn fail(&self, reason: String) {
@@ -133,13 +133,13 @@ mod tests {
 
     #[test]
     fn a_long_queue_counts_until_it_has_all_but_run_dry() {
-        let (outflow, pool) = (Arc::<Outflow>::default(), Pool::new(1, MIB).unwrap());
-        let mut flying: Vec<_> = (1..LONG_QUEUE).map(|_| outflow.begin(&[])).collect();
-        assert!(!outflow.is_backed_up());
-        flying.push(outflow.begin(&[]));
-        while let Some(done) = flying.pop() {
+        let (pending_writes, pool) = (Arc::<PendingWrites>::default(), Pool::new(1, MIB).unwrap());
+        let mut in_flight: Vec<_> = (1..LONG_QUEUE).map(|_| pending_writes.begin(&[])).collect();
+        assert!(!pending_writes.is_backed_up());
+        in_flight.push(pending_writes.begin(&[]));
+        while let Some(done) = in_flight.pop() {
             done(pool.take(), Ok(()));
-            assert_eq!(outflow.is_backed_up(), flying.len() > SHORT_QUEUE);
+            assert_eq!(pending_writes.is_backed_up(), in_flight.len() > SHORT_QUEUE);
         }
     }
 }

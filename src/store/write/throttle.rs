@@ -1,4 +1,4 @@
-//! A writer's manners on a busy host: it takes its share, and lets restores go first.
+//! Throttling a writer on a busy host: it keeps to its share of the buffers, and lets restores go first.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::disk::Pool;
-use crate::host::{Role, Seat};
+use crate::host::{Lease, Role};
 use crate::meter::timeline::Span;
 
 /// In all, so that a stream of restores cannot starve a checkpoint.
@@ -15,15 +15,15 @@ const NAP: Duration = Duration::from_millis(10);
 /// One to fill, and two for the storage.
 const MIN_BUFFERS: usize = 3;
 
-pub struct Courtesy {
-    seat: Seat,
+pub struct Throttle {
+    lease: Lease,
     yielded: Mutex<Duration>,
     is_awaited: AtomicBool,
 }
 
-impl Courtesy {
-    pub fn new(seat: Seat) -> Self {
-        Self { seat, yielded: Mutex::default(), is_awaited: AtomicBool::new(false) }
+impl Throttle {
+    pub fn new(lease: Lease) -> Self {
+        Self { lease, yielded: Mutex::default(), is_awaited: AtomicBool::new(false) }
     }
 
     /// For when somebody waits for us too.
@@ -31,11 +31,11 @@ impl Courtesy {
         self.is_awaited.store(true, Relaxed);
     }
 
-    /// Before each batch. While one worker naps, the others wait for its lock.
+    /// Before each batch. While one worker sleeps, the others wait for its lock.
     pub fn await_turn(&self, pool: &Pool, stop: &AtomicBool) {
-        pool.share_with(self.seat.others(Role::Checkpoint), MIN_BUFFERS);
+        pool.share_with(self.lease.others(Role::Checkpoint), MIN_BUFFERS);
         let mut span = None;
-        while !stop.load(Relaxed) && self.seat.sees_moving_restore() {
+        while !stop.load(Relaxed) && self.lease.sees_active_restore() {
             let mut yielded = self.yielded.lock();
             if *yielded >= MAX_YIELD || self.is_awaited.load(Relaxed) {
                 break;
