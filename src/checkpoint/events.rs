@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::overlap::Overlap;
-use crate::gofer::save::Companion;
+use crate::gofer::save::SaveObserver;
 use crate::runsc::network::Inlets;
 
 pub struct Events {
@@ -25,7 +25,7 @@ pub struct Events {
     pub memory_bytes: Arc<AtomicU64>,
 }
 
-impl Companion for Events {
+impl SaveObserver for Events {
     fn awaits_header(&self) -> bool {
         self.pause_requests.is_some()
     }

@@ -111,7 +111,7 @@ impl Checkpoint<'_> {
             inlets: self.connections.inlets.clone(),
             memory_bytes: self.memory_bytes.clone(),
         };
-        let image = Save { kind, writer: self.writer.clone(), companion: Arc::new(events) };
+        let image = Save { kind, writer: self.writer.clone(), observer: Arc::new(events) };
         let outcome = tokio::select! {
             outcome = self.saver.save(&flags, image, needs) => outcome,
             never = self.overlap.watch_growth() => match never {},

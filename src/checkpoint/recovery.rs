@@ -42,7 +42,7 @@ pub async fn resume(runsc: &Runsc, journal: &Journal, id: &str) -> Result<()> {
 /// After a failed hook the sandbox runs while runsc lists it as paused, and another `resume` would crash it.
 async fn resume_without_hook(runsc: &Runsc, journal: &Journal, id: &str) -> Result<()> {
     ensure!(hook::replace(&saver(runsc, journal, id, Duration::ZERO)?).await, hook::STUCK);
-    Control::connect(runsc, id)?.order("containerManager.Pause")?;
+    Control::connect(runsc, id)?.invoke("containerManager.Pause")?;
     runsc.call("resume", id).await.map(drop)
 }
 

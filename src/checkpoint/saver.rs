@@ -20,7 +20,7 @@ use crate::gofer::{self, Image, Kind};
 use crate::runsc::Runsc;
 use crate::runsc::call::Killed;
 use crate::runsc::flags::Flags;
-use crate::runsc::job::{Desk, Job};
+use crate::runsc::job::{GoferListener, Job};
 use crate::sys::confine::{Needs, confine};
 use crate::sys::{descriptors, process};
 
@@ -112,14 +112,14 @@ impl Saver {
         image: impl Image + Send + 'static,
         needs: Needs,
     ) -> Result<()> {
-        // A desk for each call, so that the late gofer of a killed runsc is not taken for the next.
-        let desk = self.job.open_desk(&self.calls.fetch_add(1, Relaxed).to_string())?;
-        let command = runsc.command(image.kind().verb(), &flags.with("image-path", &desk.directory), &self.id);
-        let call = runsc.start(self.job.equip(command), self.patience).await?;
+        // A listener for each call, so that the late gofer of a killed runsc is not taken for the next.
+        let listener = self.job.listen_for_gofers(&self.calls.fetch_add(1, Relaxed).to_string())?;
+        let command = runsc.command(image.kind().verb(), &flags.with("image-path", &listener.directory), &self.id);
+        let call = runsc.start(self.job.with_sidecars(command), self.patience).await?;
         let (pid, mut finished) = (call.pid(), std::pin::pin!(call.finish()));
         let socket = tokio::select! {
             outcome = &mut finished => return outcome.and(Err(anyhow!("runsc did not start its checkpoint gofer"))),
-            socket = tokio::time::timeout(crate::watchdog::limit()?, Self::receive_socket(&desk)) => socket,
+            socket = tokio::time::timeout(crate::watchdog::limit()?, Self::receive_socket(&listener)) => socket,
         };
         let socket = socket.unwrap_or_else(|_| {
             if let Some(pid) = pid {
@@ -159,9 +159,9 @@ impl Saver {
     }
 
     /// The sentry's socket, and that of the gofer which stands by.
-    async fn receive_socket(desk: &Desk) -> Result<(UnixStream, UnixStream)> {
+    async fn receive_socket(listener: &GoferListener) -> Result<(UnixStream, UnixStream)> {
         loop {
-            let gofer = desk.next_gofer().await?;
+            let gofer = listener.next_gofer().await?;
             let receive = || descriptors::receive(&gofer, &mut [0]);
             // One that died before it could send is reported by runsc.
             let received = gofer.async_io(tokio::io::Interest::READABLE, receive).await;

@@ -38,7 +38,7 @@ pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8
         if let Some(bundle) = bundle.filter(|_| !outcome.as_ref().is_ok_and(|status| status.success())) {
             bundle.remove_unless_used(&runsc, &id).await;
         }
-        gofers.dismiss(false).await.and(outcome)
+        gofers.finish(false).await.and(outcome)
     })?;
     if flags.is_set("json") && status.success() {
         output::print_outcome(&json!({"container": id, "gpu_hooks": gpu_hooks}));

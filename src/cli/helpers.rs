@@ -15,12 +15,12 @@ use crate::alarm::Alarm;
 use crate::checkpoint::standalone;
 use crate::disk::Direction;
 use crate::gofer::{self, Kind, refusal::Unavailable};
-use crate::restore::server::{self, Order};
+use crate::restore::server::{self, LoadRequest};
 use crate::restore::{connections, watcher};
 use crate::runsc::bundle::{Bundle, CLEANUP_NAME};
 use crate::runsc::gofer_options::Options;
 use crate::runsc::installation::STOCK_GOFER;
-use crate::runsc::job::{SIDECARS_VARIABLE, call_desk};
+use crate::runsc::job::{SIDECARS_VARIABLE, connect_to_command};
 use crate::sys::descriptors;
 
 /// runsc's `argv[0]` for its gofer.
@@ -63,11 +63,11 @@ fn act_as_gofer(words: &[OsString]) -> Result<()> {
         };
         crate::settings::load()?;
         match (options, direction) {
-            (Options::Ask, Direction::Write) => gofer::standby::hand_over(&socket, &call_desk(&directory)?),
+            (Options::Ask, Direction::Write) => gofer::standby::hand_over(&socket, &connect_to_command(&directory)?),
             (Options::Ask, Direction::Read) => {
-                let command = call_desk(&directory)?;
-                let (order, stderr) = take_order(&command)?;
-                server::run(&socket, kind, &order, &Alarm::new(Some(command), stderr, log()));
+                let command = connect_to_command(&directory)?;
+                let (load_request, stderr) = read_load_request(&command)?;
+                server::run(&socket, kind, &load_request, &Alarm::new(Some(command), stderr, log()));
                 Ok(())
             }
             (Options::Store(preparation), Direction::Write) => {
@@ -77,7 +77,7 @@ fn act_as_gofer(words: &[OsString]) -> Result<()> {
                 server::run(
                     &socket,
                     kind,
-                    &Order { snapshot: directory, ..Order::default() },
+                    &LoadRequest { snapshot: directory, ..LoadRequest::default() },
                     &Alarm::new(None, None, log()),
                 );
                 Ok(())
@@ -88,7 +88,7 @@ fn act_as_gofer(words: &[OsString]) -> Result<()> {
 }
 
 /// A line of JSON, perhaps with the container's standard error attached.
-fn take_order(command: &UnixStream) -> Result<(Order, Option<File>)> {
+fn read_load_request(command: &UnixStream) -> Result<(LoadRequest, Option<File>)> {
     let mut line = vec![0];
     let stderr = descriptors::receive(command, &mut line)?.passed.pop().map(File::from);
     BufReader::new(command).read_until(b'\n', &mut line)?;

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 
 use super::datagram::Limits;
 use super::destination::{Abandoned, Destination, Scatter};
-use super::exchange::Completer;
-use super::urgency::Urgency;
+use super::priority::Prioritizer;
+use super::session::Completer;
 use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, PAGES_METADATA_FILE, Submission};
 use crate::disk::Direction;
 use crate::ranges;
@@ -51,7 +51,7 @@ impl Image for Load<'_> {
         Ok(Arc::new(Source::open(self.loader.clone(), name)?))
     }
 
-    fn met_client(&self, pid: i32) {
+    fn client_connected(&self, pid: i32) {
         (self.on_client)(pid);
     }
 
@@ -66,13 +66,13 @@ pub(super) struct Source {
     loader: Arc<Loader>,
     name: String,
     destinations: Mutex<Vec<Arc<Destination>>>,
-    urgency: Mutex<Urgency>,
+    prioritizer: Mutex<Prioritizer>,
 }
 
 impl Source {
     pub fn open(loader: Arc<Loader>, name: &str) -> Result<Self> {
         loader.snapshot().stream(name)?;
-        Ok(Self { loader, name: name.into(), destinations: Mutex::default(), urgency: Mutex::default() })
+        Ok(Self { loader, name: name.into(), destinations: Mutex::default(), prioritizer: Mutex::default() })
     }
 
     /// `done` gets the bytes loaded, which are fewer than asked for at the end of the stream.
@@ -84,7 +84,7 @@ impl Source {
         let target = Scatter::new(destination, &submission.ranges, wanted == u64::from(self.limits().io_bytes));
         let len = ranges::len(&range);
         let priority = match self.name.as_str() {
-            PAGES_FILE => self.urgency.lock().of(&range),
+            PAGES_FILE => self.prioritizer.lock().of(&range),
             // The driver cannot begin on its buffer before the pages of its process are there.
             _ if self.holds_memory() => Priority::Last,
             _ => Priority::Awaited,

@@ -4,19 +4,19 @@
 
 pub(crate) mod datagram;
 mod destination;
-mod exchange;
 mod flipcall;
 pub mod load;
 pub mod memory;
 pub mod precopy;
+mod priority;
 pub mod refusal;
 pub mod save;
 mod server;
+mod session;
 pub mod standby;
 mod state_file;
 #[cfg(test)]
 mod tests;
-mod urgency;
 pub(crate) mod urpc;
 pub mod whole_stream;
 
@@ -28,8 +28,8 @@ use anyhow::Result;
 
 use crate::disk::Direction;
 pub use datagram::Limits;
-pub use exchange::Completer;
 pub use server::{serve, serve_and_tell};
+pub use session::Completer;
 
 pub const STATE_FILE: &str = "checkpoint.img";
 pub const PAGES_METADATA_FILE: &str = "pages_meta.img";
@@ -82,7 +82,7 @@ pub trait Image: Sync {
     fn open(&self, name: &'static str) -> Result<Arc<dyn ImageFile>>;
 
     /// Called once, with the process at the other end.
-    fn met_client(&self, _pid: i32) {}
+    fn client_connected(&self, _pid: i32) {}
 
     /// The sentry passes on little more than an errno, so causes are reported here.
     fn report(&self, error: anyhow::Error);
@@ -101,7 +101,7 @@ pub trait ImageFile: Send + Sync {
     /// The sentry has closed the file or hung up, so what is in flight may be cut short.
     fn abandon(&self) {}
 
-    /// The last exchange of a written file. Afterwards its sources may change.
+    /// The last request for a written file. Afterwards its sources may change.
     fn finalize(&self) -> Result<()> {
         Ok(())
     }

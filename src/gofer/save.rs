@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 
 use super::datagram::Limits;
-use super::exchange::Completer;
+use super::session::Completer;
 use super::state_file::StateFile;
 use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, STATE_FILE, Submission};
 use crate::disk::Direction;
@@ -27,7 +27,7 @@ const MAX_PAGES_FILE: u64 = 1 << 46;
 const MAX_RUNS: usize = 1 << 26;
 
 /// What runs beside the save of the pages.
-pub trait Companion: Send + Sync {
+pub trait SaveObserver: Send + Sync {
     /// Whether `header_written` is to be called. That makes the state file slower.
     fn awaits_header(&self) -> bool {
         false
@@ -51,7 +51,7 @@ pub trait Companion: Send + Sync {
 pub struct Save {
     pub kind: Kind,
     pub writer: Arc<Writer>,
-    pub companion: Arc<dyn Companion>,
+    pub observer: Arc<dyn SaveObserver>,
 }
 
 impl Image for Save {
@@ -67,9 +67,9 @@ impl Image for Save {
         let writer = self.writer.clone();
         Ok(match name {
             PAGES_FILE => {
-                Arc::new(Pages { kind: self.kind, writer, companion: self.companion.clone(), state: Mutex::default() })
+                Arc::new(Pages { kind: self.kind, writer, observer: self.observer.clone(), state: Mutex::default() })
             }
-            _ => Arc::new(StateFile::open(name, writer, (name == STATE_FILE).then(|| self.companion.clone()))?),
+            _ => Arc::new(StateFile::open(name, writer, (name == STATE_FILE).then(|| self.observer.clone()))?),
         })
     }
 
@@ -84,7 +84,7 @@ impl Image for Save {
 struct Pages {
     kind: Kind,
     writer: Arc<Writer>,
-    companion: Arc<dyn Companion>,
+    observer: Arc<dyn SaveObserver>,
     state: Mutex<PagesState>,
 }
 
@@ -108,7 +108,7 @@ impl ImageFile for Pages {
         if state.files.is_empty() {
             self.writer.mark();
             self.writer.stop_yielding();
-            self.companion.paused()?;
+            self.observer.paused()?;
         }
         if state.files.is_empty() && self.kind == Kind::Sandbox {
             let (writer, file) = (self.writer.clone(), file.clone());
@@ -143,7 +143,7 @@ impl ImageFile for Pages {
             let stored = layouts[file].append(range, &mut stream);
             memory_bytes += if file == 0 { stored } else { 0 };
         }
-        self.companion.before_release(memory_bytes)?;
+        self.observer.before_release(memory_bytes)?;
         self.writer.check()?;
         self.writer.add_stream(PAGES_FILE, stream)
     }

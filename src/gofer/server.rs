@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::flipcall::Window;
 use super::urpc::{Call, Connection};
-use super::{ClientFile, Image, ImageFile, Limits, PAGES_FILE, exchange};
+use super::{ClientFile, Image, ImageFile, Limits, PAGES_FILE, session};
 use crate::disk::Direction;
 
 /// The main memory file, and one more for each file-backed overlay or tmpfs.
@@ -110,7 +110,7 @@ impl Server<'_, '_> {
         let (mut refusals, mut client) = (0, None);
         while let Some(call) = connection.receive()? {
             if client.is_none() {
-                client = connection.client().inspect(|pid| self.image.met_client(*pid));
+                client = connection.client().inspect(|pid| self.image.client_connected(*pid));
             }
             let sent = match self.answer(call) {
                 Ok((result, window)) => connection.succeed(result, window.as_ref().map(AsFd::as_fd).as_slice()),
@@ -163,8 +163,8 @@ impl Server<'_, '_> {
         let mut open = OpenFile { file, window: Arc::new(window), file_sizes: Arc::default(), thread: None };
         let (image, file, window, sizes) =
             (self.image, open.file.clone(), open.window.clone(), open.file_sizes.clone());
-        let exchange = move || exchange::run(image, &*file, &window, &sizes);
-        open.thread = Some(Builder::new().name(name.into()).spawn_scoped(self.scope, exchange)?);
+        let session = move || session::run(image, &*file, &window, &sizes);
+        open.thread = Some(Builder::new().name(name.into()).spawn_scoped(self.scope, session)?);
         self.files.push((name, Some(open)));
         Ok((result, window_file))
     }

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
 
-use super::save::Companion;
+use super::save::SaveObserver;
 use super::{ClientFile, Completer, ImageFile, Limits, Submission};
 use crate::ranges;
 use crate::store::{Stream, Writer};
@@ -27,7 +27,7 @@ pub struct StateFile {
     name: &'static str,
     writer: Arc<Writer>,
     /// Who is to hear of the header.
-    listener: Option<Arc<dyn Companion>>,
+    listener: Option<Arc<dyn SaveObserver>>,
     contents: Mutex<Contents>,
 }
 
@@ -40,8 +40,8 @@ struct Contents {
 }
 
 impl StateFile {
-    pub fn open(name: &'static str, writer: Arc<Writer>, companion: Option<Arc<dyn Companion>>) -> Result<Self> {
-        let listener = companion.filter(|companion| companion.awaits_header());
+    pub fn open(name: &'static str, writer: Arc<Writer>, observer: Option<Arc<dyn SaveObserver>>) -> Result<Self> {
+        let listener = observer.filter(|observer| observer.awaits_header());
         writer.check().map(|()| Self { name, writer, listener, contents: Mutex::default() })
     }
 

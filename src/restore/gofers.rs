@@ -13,7 +13,7 @@ use anyhow::{Result, anyhow, ensure};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::task::JoinHandle;
 
-use super::server::Order;
+use super::server::LoadRequest;
 use crate::alarm::Message;
 use crate::error::Incompatible;
 use crate::facts::Facts;
@@ -21,7 +21,7 @@ use crate::fallback::Fallback;
 use crate::gofer::Kind;
 use crate::meter::{self, timeline};
 use crate::runsc::flags::Flags;
-use crate::runsc::job::{Desk, Job};
+use crate::runsc::job::{GoferListener, Job};
 use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, gofer_options, wrapper};
 use crate::store::{MANIFEST_FILE, Snapshot};
@@ -34,10 +34,10 @@ pub struct Gofers<'a> {
     job: Option<Job>,
     /// Whether the container will have our standard error as its own.
     pub shares_stderr: bool,
-    attendants: Vec<Attendant>,
+    tasks: Vec<GoferTask>,
 }
 
-struct Attendant {
+struct GoferTask {
     connection: Arc<OnceLock<UnixStream>>,
     is_done: Arc<AtomicBool>,
     task: JoinHandle<Result<Vec<Fallback>>>,
@@ -47,7 +47,7 @@ impl<'a> Gofers<'a> {
     /// `spec` is that of a container that is still to be created.
     pub fn new(runsc: &'a Runsc, spec: Option<&Spec>) -> Result<Self> {
         let shares_stderr = spec.is_some_and(|spec| spec.0["process"]["terminal"] != true);
-        let mut gofers = Self { runsc, job: None, shares_stderr, attendants: Vec::new() };
+        let mut gofers = Self { runsc, job: None, shares_stderr, tasks: Vec::new() };
         if spec.is_some_and(Self::saves_itself) {
             gofers.job()?;
         }
@@ -69,19 +69,19 @@ impl<'a> Gofers<'a> {
         Ok(self.job.insert(job))
     }
 
-    /// Returns the image directory to give runsc. The gofer gets its order once `check` has passed.
+    /// Returns the image directory to give runsc. The gofer gets its request once `check` has passed.
     pub fn serve(
         &mut self,
         kind: Kind,
-        mut order: Order,
+        mut load_request: LoadRequest,
         check: impl Future<Output = Result<()>> + Send + 'static,
     ) -> Result<PathBuf> {
-        let desk = self.job()?.open_desk(kind.verb())?;
-        order.is_observed = kind == Kind::Sandbox && (timeline::is_enabled() || std::io::stderr().is_terminal());
-        let (directory, connection, is_done) = (desk.directory.clone(), Arc::default(), Arc::default());
+        let listener = self.job()?.listen_for_gofers(kind.verb())?;
+        load_request.is_observed = kind == Kind::Sandbox && (timeline::is_enabled() || std::io::stderr().is_terminal());
+        let (directory, connection, is_done) = (listener.directory.clone(), Arc::default(), Arc::default());
         let shared = (Arc::clone(&connection), Arc::clone(&is_done));
-        let task = tokio::spawn(attend(desk, order, check, self.shares_stderr, shared));
-        self.attendants.push(Attendant { connection, is_done, task });
+        let task = tokio::spawn(talk_to_gofer(listener, load_request, check, self.shares_stderr, shared));
+        self.tasks.push(GoferTask { connection, is_done, task });
         Ok(directory)
     }
 
@@ -96,25 +96,25 @@ impl<'a> Gofers<'a> {
         );
         let snapshot = Snapshot::open(path.as_ref())?;
         Facts::of(&snapshot)?.require_kind(Kind::Filesystem, &snapshot.path)?;
-        let order = Order { snapshot: snapshot.path.clone(), ..Order::default() };
-        Ok(flags.with(FILESYSTEM_FLAG, self.serve(Kind::Filesystem, order, async { Ok(()) })?))
+        let load_request = LoadRequest { snapshot: snapshot.path.clone(), ..LoadRequest::default() };
+        Ok(flags.with(FILESYSTEM_FLAG, self.serve(Kind::Filesystem, load_request, async { Ok(()) })?))
     }
 
     pub async fn run(&self, verb: &str, flags: &Flags, id: &str) -> Result<ExitStatus> {
         let command = self.runsc.command(verb, flags, id);
-        wrapper::run(self.job.iter().fold(command, |command, job| job.equip(command))).await
+        wrapper::run(self.job.iter().fold(command, |command, job| job.with_sidecars(command))).await
     }
 
     /// Whether a gofer has yet to say that it is done.
     pub fn is_loading(&self) -> bool {
-        self.attendants.iter().any(|attendant| !attendant.is_done.load(Relaxed))
+        self.tasks.iter().any(|task| !task.is_done.load(Relaxed))
     }
 
     /// Fails with the gofers' first failure so far, or with `wait`, until the last page is loaded.
     /// Any later one they report themselves. Returns what they have had to do without.
-    pub async fn dismiss(self, wait: bool) -> Result<Vec<Fallback>> {
+    pub async fn finish(self, wait: bool) -> Result<Vec<Fallback>> {
         let mut fallbacks = Vec::new();
-        for Attendant { connection, task, .. } in self.attendants {
+        for GoferTask { connection, task, .. } in self.tasks {
             let Some(connection) = connection.get() else { continue };
             if !wait {
                 let _ = connection.shutdown(Shutdown::Read);
@@ -125,19 +125,19 @@ impl<'a> Gofers<'a> {
     }
 }
 
-async fn attend(
-    desk: Desk,
-    order: Order,
+async fn talk_to_gofer(
+    listener: GoferListener,
+    load_request: LoadRequest,
     check: impl Future<Output = Result<()>>,
     shares_stderr: bool,
     (shared, is_done): (Arc<OnceLock<UnixStream>>, Arc<AtomicBool>),
 ) -> Result<Vec<Fallback>> {
-    let (gofer, checked) = tokio::join!(desk.next_gofer(), check);
+    let (gofer, checked) = tokio::join!(listener.next_gofer(), check);
     let gofer = gofer?.into_std()?;
     let _ = shared.set(gofer.try_clone()?);
     checked.inspect_err(|_| drop(gofer.shutdown(Shutdown::Both)))?;
-    let (stderr, line) = (std::io::stderr(), serde_json::to_string(&order)? + "\n");
-    // An order is far smaller than the socket's buffer.
+    let (stderr, line) = (std::io::stderr(), serde_json::to_string(&load_request)? + "\n");
+    // A request is far smaller than the socket's buffer.
     descriptors::send(&gofer, line.as_bytes(), shares_stderr.then(|| stderr.as_fd()).as_slice())?;
     let (mut lines, mut outcome) = (BufReader::new(tokio::net::UnixStream::from_std(gofer)?).lines(), Ok(()));
     let mut fallbacks = Vec::new();

@@ -34,7 +34,7 @@ use crate::store::{MANIFEST_FILE, Snapshot};
 use crate::sys::confine::missing_landlock;
 use connections::Plan;
 pub use gofers::Gofers;
-use server::Order;
+use server::LoadRequest;
 
 pub const VALIDATION_FLAG: &str = "restore-spec-validation";
 
@@ -180,10 +180,11 @@ async fn start(
     }
     let is_ours = snapshot.is_some();
     if let Some(Checked { path, gpu_memory, .. }) = snapshot {
-        let order = Order { snapshot: path, gpu_bundle, access, cache: request.cache.clone(), is_observed: false };
-        let desk = gofers.serve(Kind::Sandbox, order, gpu_memory)?;
+        let load_request =
+            LoadRequest { snapshot: path, gpu_bundle, access, cache: request.cache.clone(), is_observed: false };
+        let image_directory = gofers.serve(Kind::Sandbox, load_request, gpu_memory)?;
         // Older releases default otherwise.
-        flags = flags.with("image-path", desk).with_default("background", "true");
+        flags = flags.with("image-path", image_directory).with_default("background", "true");
     }
     meter::begin_phase("start", 0);
     let (id, is_detached) = (&request.id, flags.is_set("detach"));
@@ -203,6 +204,6 @@ async fn start(
         watcher::spawn(runsc, id, gofers.shares_stderr)?;
     }
     // The gofer's failure explains more than runsc's.
-    let fallbacks = gofers.dismiss(wait).await?;
+    let fallbacks = gofers.finish(wait).await?;
     waited.map(|()| (status, fallbacks))
 }

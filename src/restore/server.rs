@@ -30,7 +30,7 @@ use crate::workers::Background;
 const READINGS_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Order {
+pub struct LoadRequest {
     pub snapshot: PathBuf,
     pub gpu_bundle: Option<PathBuf>,
     /// For a URL.
@@ -40,14 +40,14 @@ pub struct Order {
     pub is_observed: bool,
 }
 
-pub fn run(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) {
+pub fn run(socket: &UnixStream, kind: Kind, load_request: &LoadRequest, alarm: &Arc<Alarm>) {
     // Made before the confinement, so that no checkpoint is granted the memory that we are about to fill.
-    let reservation = order.gpu_bundle.as_ref().map(|_| Reservation::new(std::process::id() as i32));
-    match open(socket, kind, order, alarm) {
+    let reservation = load_request.gpu_bundle.as_ref().map(|_| Reservation::new(std::process::id() as i32));
+    match open(socket, kind, load_request, alarm) {
         Ok((loader, buffers)) => {
             let _reserving =
                 reservation.map(|reservation| reserve(reservation, loader.snapshot().sizes().nonzero_bytes()));
-            serve(socket, kind, order, alarm, loader, buffers).unwrap_or_else(|error| alarm.raise(error))
+            serve(socket, kind, load_request, alarm, loader, buffers).unwrap_or_else(|error| alarm.raise(error))
         }
         Err(error) => {
             let image = Unavailable(kind, Direction::Read, format!("{error:#}"));
@@ -58,27 +58,37 @@ pub fn run(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) {
 }
 
 /// Confines the process before it starts any thread that lasts.
-fn open(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) -> Result<(Arc<Loader>, Option<Buffers>)> {
-    let directories = order.gpu_bundle.iter().cloned();
+fn open(
+    socket: &UnixStream,
+    kind: Kind,
+    load_request: &LoadRequest,
+    alarm: &Arc<Alarm>,
+) -> Result<(Arc<Loader>, Option<Buffers>)> {
+    let directories = load_request.gpu_bundle.iter().cloned();
     let report = |gaps: Vec<Fallback>| {
         if !gaps.is_empty() && !alarm.tell(&Message::Fallbacks(gaps.clone())) {
             gaps.iter().for_each(|gap| alarm.note(&format!("warning: {gap}")));
         }
     };
-    let (snapshot, lease) = if let Some(access) = &order.access {
-        let cache = order.cache.iter().map(|cache| cache.directory.clone());
+    let (snapshot, lease) = if let Some(access) = &load_request.access {
+        let cache = load_request.cache.iter().map(|cache| cache.directory.clone());
         report(confine(&Needs { directories: directories.chain(cache).collect(), network: true, ring: false }));
         // It takes no lease: it waits for the network, and checkpoints need not.
-        (alarm.watch(socket).and_then(|_watchdog| remote::open(&order.snapshot, access, order.cache.as_ref()))?, None)
+        (
+            alarm
+                .watch(socket)
+                .and_then(|_watchdog| remote::open(&load_request.snapshot, access, load_request.cache.as_ref()))?,
+            None,
+        )
     } else {
-        let snapshot = alarm.watch(socket).and_then(|_watchdog| Snapshot::open(&order.snapshot))?;
+        let snapshot = alarm.watch(socket).and_then(|_watchdog| Snapshot::open(&load_request.snapshot))?;
         let lease = (kind == Kind::Sandbox).then(|| Lease::take(Role::Restore));
         report(confine(&Needs { directories: directories.collect(), network: false, ring: true }));
         (snapshot, lease)
     };
     let facts = Facts::of(&snapshot)?;
     facts.require_kind(kind, &snapshot.path)?;
-    if order.gpu_bundle.is_none() && facts.stored_gpu_buffers().is_some() {
+    if load_request.gpu_bundle.is_none() && facts.stored_gpu_buffers().is_some() {
         bail!(Incompatible(format!(
             "{} holds GPU buffers that plain runsc cannot bring back; use `runsnap restore`",
             snapshot.path.display()
@@ -96,13 +106,13 @@ fn open(socket: &UnixStream, kind: Kind, order: &Order, alarm: &Arc<Alarm>) -> R
 fn serve(
     socket: &UnixStream,
     kind: Kind,
-    order: &Order,
+    load_request: &LoadRequest,
     alarm: &Arc<Alarm>,
     loader: Arc<Loader>,
     buffers: Option<Buffers>,
 ) -> Result<()> {
     let _watchdog = alarm.watch(socket)?;
-    let observer = order.is_observed.then(|| observe(alarm.clone())).transpose()?;
+    let observer = load_request.is_observed.then(|| observe(alarm.clone())).transpose()?;
     let start_gpu = |(buffers, bundle): (_, &PathBuf)| {
         let (exchange, loader, alarm) = (Exchange::in_bundle(bundle), loader.clone(), alarm.clone());
         Background::spawn("gpu-load", move |stop| {
@@ -110,7 +120,7 @@ fn serve(
             loading::load(&exchange, &loader, &buffers, stop, &|error| alarm.raise(error));
         })
     };
-    let gpu = buffers.zip(order.gpu_bundle.as_ref()).map(start_gpu).transpose()?;
+    let gpu = buffers.zip(load_request.gpu_bundle.as_ref()).map(start_gpu).transpose()?;
 
     let (sentry, span) = (OnceLock::new(), timeline::Span::begin("loading", "state and pages"));
     let on_client = |pid| drop(process::ExitWatch::new(pid).map(|watch| sentry.set(watch)));

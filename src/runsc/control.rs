@@ -40,18 +40,18 @@ impl Control {
     }
 
     pub fn call<T: DeserializeOwned>(&self, method: &str, argument: Value) -> Result<T> {
-        let exchange = || {
+        let round_trip = || {
             (&self.0).write_all(json!({"method": method, "arg": argument}).to_string().as_bytes())?;
             let mut parser = serde_json::Deserializer::from_reader(BufReader::new((&self.0).take(MAX_REPLY)));
             let reply = Reply::deserialize(&mut parser)?;
             ensure!(reply.success, "{}", reply.err);
             Ok(serde_json::from_str(reply.result.get())?)
         };
-        exchange().with_context(|| format!("the sandbox's {method} has failed"))
+        round_trip().with_context(|| format!("the sandbox's {method} has failed"))
     }
 
     /// A call without an argument or a result.
-    pub fn order(&self, method: &str) -> Result<()> {
+    pub fn invoke(&self, method: &str) -> Result<()> {
         self.call::<serde::de::IgnoredAny>(method, json!({})).map(drop)
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! runsc starts a gofer when the image directory holds `gcs_opts.json`, and takes its sidecars
 //! from a directory that a variable can name. A job is a scratch directory with both. The gofer
-//! then calls a socket beside that file for its order, so that no secret is ever written down.
+//! then calls a socket beside that file for its instructions, so that no secret is ever written down.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
@@ -26,8 +26,8 @@ const SIDECARS: &str = "bin";
 /// With the lock that keeps a sweep away.
 pub struct Job(tempfile::TempDir, File);
 
-/// An image directory of a job, at which its gofers call.
-pub struct Desk {
+/// An image directory of a job, with the socket to which its gofers connect.
+pub struct GoferListener {
     pub directory: PathBuf,
     listener: UnixListener,
 }
@@ -65,30 +65,33 @@ impl Job {
         })
     }
 
-    pub fn open_desk(&self, name: &str) -> Result<Desk> {
+    pub fn listen_for_gofers(&self, name: &str) -> Result<GoferListener> {
         let directory = self.0.path().join(name);
         let open = || -> Result<UnixListener> {
             DirBuilder::new().mode(0o700).create(&directory)?;
             Options::Ask.write(&directory)?;
             Ok(with_socket_path(&directory, |path| UnixListener::bind(path))?)
         };
-        Ok(Desk { listener: open().with_context(|| format!("cannot set up {}", directory.display()))?, directory })
+        Ok(GoferListener {
+            listener: open().with_context(|| format!("cannot set up {}", directory.display()))?,
+            directory,
+        })
     }
 
-    pub fn equip(&self, mut command: Command) -> Command {
+    pub fn with_sidecars(&self, mut command: Command) -> Command {
         command.env(SIDECARS_VARIABLE, self.0.path().join(SIDECARS));
         command
     }
 }
 
-impl Desk {
+impl GoferListener {
     pub async fn next_gofer(&self) -> io::Result<tokio::net::UnixStream> {
         Ok(self.listener.accept().await?.0)
     }
 }
 
 /// For the gofer. An image directory may come from anywhere, so it must be our own job's.
-pub fn call_desk(directory: &Path) -> Result<UnixStream> {
+pub fn connect_to_command(directory: &Path) -> Result<UnixStream> {
     let sidecars = std::env::var_os(SIDECARS_VARIABLE).and_then(|path| fs::canonicalize(path).ok());
     ensure!(
         sidecars == Some(directory.with_file_name(SIDECARS)),
@@ -98,7 +101,7 @@ pub fn call_desk(directory: &Path) -> Result<UnixStream> {
     Ok(with_socket_path(directory, |path| UnixStream::connect(path))?)
 }
 
-/// Calls `use_path` with a name for the desk's socket that fits the 108 bytes of an address.
+/// Calls `use_path` with a name for the listener's socket that fits the 108 bytes of an address.
 fn with_socket_path<T>(directory: &Path, use_path: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
     let directory = File::open(directory)?;
     use_path(&format!("/proc/self/fd/{}/socket", directory.as_raw_fd()))

@@ -95,11 +95,11 @@ impl Inlets {
 
 /// From now on no packet leaves the sandbox either. It forgets its neighbours, so this is for one that is about to end.
 pub fn disconnect(control: &Control) -> Result<()> {
-    control.order("Lifecycle.PauseExternalNetworking")
+    control.invoke("Lifecycle.PauseExternalNetworking")
 }
 
 pub fn reconnect(control: &Control) -> Result<()> {
-    control.order("Lifecycle.ResumeExternalNetworking")
+    control.invoke("Lifecycle.ResumeExternalNetworking")
 }
 
 /// Whether runsc gives this container a network stack of its own.

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::progress::Progress;
 use crate::facts::Facts;
-use crate::gofer::save::{Companion, Save};
+use crate::gofer::save::{Save, SaveObserver};
 use crate::gofer::{ClientFile, Completer, Image, ImageFile, Limits, Submission};
 use crate::ranges;
 use crate::runsc::completeness::{self, Sample};

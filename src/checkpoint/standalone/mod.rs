@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use super::preflight::check_space;
 use crate::alarm::Alarm;
 use crate::disk::Direction;
-use crate::gofer::save::{Companion, Save};
+use crate::gofer::save::{Save, SaveObserver};
 use crate::gofer::{self, Image, ImageFile, Kind, PAGES_METADATA_FILE, memory, precopy};
 use crate::host::own_headroom;
 use crate::runsc::gofer_options::Preparation;
@@ -69,7 +69,7 @@ impl Standalone {
         // Our confinement names the directory as it was, and a failure later on would cost the workload.
         let reached = writer.directory().names();
         reached.context("the directory has been replaced since the container started; start it again")?;
-        Ok(Save { kind: self.kind, writer: Arc::new(writer), companion: self.progress.clone() })
+        Ok(Save { kind: self.kind, writer: Arc::new(writer), observer: self.progress.clone() })
     }
 
     /// At the second Open: the first may not tell the pid, and the third must not be refused.
@@ -106,7 +106,7 @@ impl Image for Standalone {
         Ok(Arc::new(CheckedFile::open(name, save, self.progress.clone())?))
     }
 
-    fn met_client(&self, pid: i32) {
+    fn client_connected(&self, pid: i32) {
         self.progress.sandbox.get_or_init(|| pid);
     }
 

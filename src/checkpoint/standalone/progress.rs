@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use crossbeam_channel::{Sender, bounded};
 use parking_lot::Mutex;
 
-use crate::gofer::save::Companion;
+use crate::gofer::save::SaveObserver;
 use crate::runsc::completeness::Sample;
 use crate::workers::Background;
 
@@ -39,7 +39,7 @@ impl Progress {
     }
 }
 
-impl Companion for Progress {
+impl SaveObserver for Progress {
     fn paused(&self) -> Result<()> {
         self.errands.lock().take();
         self.precopy.lock().take();

@@ -38,7 +38,7 @@ fn reads_across_and_past_the_end_say_so() {
     let memory = file_with(&[0xee; 12288]);
     let errors = with_server(|client| {
         let request = reads(&[(0, 0, 0..4096), (1, 4096, 4096..8192), (2, 8192, 8192..12288)], 3);
-        let (errno, mut completions) = exchange(&client.open(STATE_FILE, Direction::Read, &memory), &request, 3);
+        let (errno, mut completions) = round_trip(&client.open(STATE_FILE, Direction::Read, &memory), &request, 3);
         completions.sort();
         assert_eq!((errno, completions), (0, vec![[0, 4096, 0], [1, 904, -1], [2, 0, -1]]));
     });
@@ -61,7 +61,7 @@ fn bad_requests_are_fatal_for_their_file() {
     ] {
         let errors = with_server(|client| {
             assert_eq!(
-                exchange(&client.open(STATE_FILE, Direction::Read, &file_with(&[1; 4096])), &request, count),
+                round_trip(&client.open(STATE_FILE, Direction::Read, &file_with(&[1; 4096])), &request, count),
                 (EIO, Vec::new())
             );
             client.call("Close", json!({"handle": 0}), &[]).unwrap();
@@ -108,7 +108,7 @@ fn memory_that_is_truncated_in_use_fails_the_read() {
         let memory = file_with(&[0; 8192]);
         let window = client.open(PAGES_FILE, Direction::Read, &memory);
         memory.set_len(0).unwrap();
-        assert_eq!(exchange(&window, &reads(&[(0, 0, 0..8192)], 1), 1), (0, vec![[0, 0, EIO]]));
+        assert_eq!(round_trip(&window, &reads(&[(0, 0, 0..8192)], 1), 1), (0, vec![[0, 0, EIO]]));
     });
     assert!(errors[0].contains("has shrunk"), "{errors:?}");
 }
@@ -130,7 +130,7 @@ fn a_window_that_is_rewritten_while_it_is_read_never_lets_a_bad_range_through() 
                         .take_while(|_| !done.load(SeqCst))
                         .for_each(|end| window.write(56, &end.to_ne_bytes()))
                 });
-                (0..10_000).find(|_| exchange(&window, &reads(&[(0, 0, 0..100)], 1), 1).0 != 0);
+                (0..10_000).find(|_| round_trip(&window, &reads(&[(0, 0, 0..100)], 1), 1).0 != 0);
                 done.store(true, SeqCst);
             });
         });
@@ -146,7 +146,7 @@ fn a_window_that_is_rewritten_while_it_is_read_never_lets_a_bad_range_through() 
 fn floods_are_cut_off() {
     let errors = with_server(|client| {
         let window = client.open(STATE_FILE, Direction::Read, &file_with(&[1; 4096]));
-        assert!((0..20_000).any(|_| exchange(&window, &reads(&[], 0), 0).0 == EIO));
+        assert!((0..20_000).any(|_| round_trip(&window, &reads(&[], 0), 0).0 == EIO));
     });
     assert!(errors[0].contains("floods"), "{errors:?}");
     for (start, repeated, words) in

@@ -63,13 +63,13 @@ impl Client {
             &[memory.as_fd()],
         )
         .unwrap();
-        exchange(&window, b"{}\n", 3);
+        round_trip(&window, b"{}\n", 3);
         window
     }
 }
 
 /// Returns the reply's errno and its completions.
-fn exchange(window: &SharedMemory, datagram: &[u8], count: u32) -> (i32, Vec<[i32; 3]>) {
+fn round_trip(window: &SharedMemory, datagram: &[u8], count: u32) -> (i32, Vec<[i32; 3]>) {
     window.write(16, datagram);
     window.word(4).store(count, SeqCst);
     window.word(0).store(1, SeqCst);

@@ -1,10 +1,10 @@
 use super::*;
-use crate::gofer::save::{Companion, Save};
+use crate::gofer::save::{Save, SaveObserver};
 use crate::store::Writer;
 
-struct Nobody;
+struct NoObserver;
 
-impl Companion for Nobody {
+impl SaveObserver for NoObserver {
     fn paused(&self) -> Result<()> {
         Ok(())
     }
@@ -14,14 +14,14 @@ impl Companion for Nobody {
 fn failure(name: &str, writes: &[&[(u64, u64)]], truncate: bool) -> Option<String> {
     let (directory, memory) = (scratch(), file_with(&noise(1, 16384)));
     let writer = Arc::new(Writer::create(directory.path(), Default::default()).unwrap());
-    talk_to(&Save { kind: Kind::Sandbox, writer: writer.clone(), companion: Arc::new(Nobody) }, |client| {
+    talk_to(&Save { kind: Kind::Sandbox, writer: writer.clone(), observer: Arc::new(NoObserver) }, |client| {
         let window = client.open(name, Direction::Write, &memory);
         if truncate {
             memory.set_len(4096).unwrap();
         }
         let send = |submissions: Vec<Submission>| {
             let (count, finalize) = (submissions.len() as u32, submissions.is_empty());
-            let (errno, completions) = exchange(
+            let (errno, completions) = round_trip(
                 &window,
                 &encode(&Request { min_completions: count, finalize, submissions }, Direction::Write),
                 count,

@@ -10,14 +10,14 @@ use crate::store::Priority;
 const GAP: u64 = 16 << 20;
 
 #[derive(Default)]
-pub struct Urgency {
+pub struct Prioritizer {
     /// How far the background reads have come.
     cursor: u64,
     /// The end of each read beyond that, by its start.
     ahead: BTreeMap<u64, u64>,
 }
 
-impl Urgency {
+impl Prioritizer {
     pub fn of(&mut self, read: &Range<u64>) -> Priority {
         let is_near = read.start <= self.cursor + GAP;
         self.ahead.insert(read.start, read.end);
@@ -34,9 +34,9 @@ mod tests {
 
     #[test]
     fn reads_ahead_of_the_sweep_are_awaited() {
-        let mut urgency = Urgency::default();
+        let mut prioritizer = Prioritizer::default();
         let reads = [(0, 8), (100, 132), (132, 164), (8, 16), (20, 100), (164, 172), (400, 408)];
-        let awaited = reads.map(|(start, end)| urgency.of(&(start << 20..end << 20)) == Priority::Awaited);
+        let awaited = reads.map(|(start, end)| prioritizer.of(&(start << 20..end << 20)) == Priority::Awaited);
         assert_eq!(awaited, [false, true, true, false, false, false, true]);
     }
 }

@@ -83,7 +83,7 @@ impl InFlight {
     }
 }
 
-struct Exchange<'a> {
+struct Session<'a> {
     image: &'a dyn Image,
     file: &'a dyn ImageFile,
     window: &'a Window,
@@ -95,17 +95,17 @@ struct Exchange<'a> {
 /// Returns after a shutdown, a Finalize or a fatal error, with no transfer left in flight.
 pub fn run(image: &dyn Image, file: &dyn ImageFile, window: &Window, file_sizes: &Mutex<Vec<u64>>) {
     let (sender, outcomes) = unbounded();
-    let mut exchange = Exchange { image, file, window, in_flight: InFlight::default(), sender, outcomes };
-    let outcome = exchange.converse(file_sizes);
-    exchange.collect(exchange.in_flight.len());
+    let mut session = Session { image, file, window, in_flight: InFlight::default(), sender, outcomes };
+    let outcome = session.serve_requests(file_sizes);
+    session.collect(session.in_flight.len());
     if let Err(error) = outcome {
         image.report(error);
         window.send(&datagram::encode_reply(EIO, &[]), 0);
     }
 }
 
-impl Exchange<'_> {
-    fn converse(&mut self, file_sizes: &Mutex<Vec<u64>>) -> Result<()> {
+impl Session<'_> {
+    fn serve_requests(&mut self, file_sizes: &Mutex<Vec<u64>>) -> Result<()> {
         if self.window.receive().is_some() {
             self.window.send(HANDSHAKE, HANDSHAKE.len() as u32);
         }
