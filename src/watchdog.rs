@@ -1,5 +1,5 @@
 //! Deadlines that follow progress. Whatever may block registers a `Wait`. If something is waited
-//! for and nothing at all has moved for the stall limit, the process rescues the workload and ends.
+//! for and nothing at all has moved for the stall limit, the process resumes the workload and ends.
 //!
 //! A call into dead storage cannot be interrupted, so this is a thread of its own, which needs
 //! no other to make progress.
@@ -21,16 +21,16 @@ const TICK: Duration = Duration::from_millis(100);
 /// A sync shows no progress until it ends, so it gets one more limit for each of these.
 const SYNCED_PER_LIMIT: u64 = 128 << 20;
 
-enum Subject {
+enum WaitTarget {
     Storage { place: Box<Path>, unsynced_bytes: u64 },
     Command { name: String, extra: Duration },
 }
 
-type Rescue = Box<dyn FnOnce(Error) -> Error + Send>;
+type StallHandler = Box<dyn FnOnce(Error) -> Error + Send>;
 
-static WAITS: Mutex<BTreeMap<u64, Subject>> = Mutex::new(BTreeMap::new());
+static WAITS: Mutex<BTreeMap<u64, WaitTarget>> = Mutex::new(BTreeMap::new());
 static EVENTS: AtomicU64 = AtomicU64::new(0);
-static RESCUE: Mutex<Option<Rescue>> = Mutex::new(None);
+static STALL_HANDLER: Mutex<Option<StallHandler>> = Mutex::new(None);
 
 thread_local! {
     static IS_IGNORED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
@@ -46,10 +46,10 @@ pub fn ignore_this_thread() {
 pub struct Wait(u64);
 
 impl Wait {
-    fn begin(subject: Subject) -> Self {
+    fn begin(target: WaitTarget) -> Self {
         let key = EVENTS.fetch_add(1, Relaxed);
         if !IS_IGNORED.get() {
-            WAITS.lock().insert(key, subject);
+            WAITS.lock().insert(key, target);
         }
         Self(key)
     }
@@ -59,12 +59,12 @@ impl Wait {
     }
 
     pub fn for_sync(place: &Path, unsynced_bytes: u64) -> Self {
-        Self::begin(Subject::Storage { place: place.into(), unsynced_bytes })
+        Self::begin(WaitTarget::Storage { place: place.into(), unsynced_bytes })
     }
 
     /// `extra` is for steps that have deadlines of their own, such as a hook.
     pub fn for_command(name: &str, extra: Duration) -> Self {
-        Self::begin(Subject::Command { name: name.into(), extra })
+        Self::begin(WaitTarget::Command { name: name.into(), extra })
     }
 }
 
@@ -88,12 +88,12 @@ pub fn limit() -> Result<Duration> {
 }
 
 /// Sets what is to run after a stall. It gets the cause, and returns the error to end with.
-pub fn set_rescue(rescue: impl FnOnce(Error) -> Error + Send + 'static) {
-    *RESCUE.lock() = Some(Box::new(rescue));
+pub fn set_stall_handler(handler: impl FnOnce(Error) -> Error + Send + 'static) {
+    *STALL_HANDLER.lock() = Some(Box::new(handler));
 }
 
-pub fn clear_rescue() {
-    RESCUE.lock().take();
+pub fn clear_stall_handler() {
+    STALL_HANDLER.lock().take();
 }
 
 /// Watches until it is dropped. `give_up` ends the process.
@@ -101,9 +101,9 @@ pub fn start(give_up: impl Fn(Error) + Clone + Send + 'static) -> Result<Backgro
     let limit = limit()?;
     Background::spawn("watchdog", move |stop| {
         let Some(cause) = await_stall(limit, true, stop) else { return };
-        let Some(rescue) = RESCUE.lock().take() else { return give_up(cause) };
+        let Some(handler) = STALL_HANDLER.lock().take() else { return give_up(cause) };
         let (text, end) = (cause.to_string(), give_up.clone());
-        let _ = std::thread::Builder::new().spawn(move || end(rescue(cause)));
+        let _ = std::thread::Builder::new().spawn(move || end(handler(cause)));
         if await_stall(limit, false, stop).is_some() {
             give_up(WorkloadStuck(format!("{text}. The container may be paused: run `runsnap resume`")).into());
         }
@@ -117,7 +117,7 @@ fn await_stall(limit: Duration, with_storage: bool, stop: &Stop) -> Option<Error
         let now = EVENTS.load(Relaxed);
         (seen, idle) = (now, if now == seen { idle + TICK } else { Duration::ZERO });
         let waits = WAITS.lock();
-        let watched = waits.values().filter(|subject| with_storage || matches!(subject, Subject::Command { .. }));
+        let watched = waits.values().filter(|target| with_storage || matches!(target, WaitTarget::Command { .. }));
         if let Some(error) = verdict(&watched.collect::<Vec<_>>(), limit, idle) {
             return Some(error);
         }
@@ -126,14 +126,14 @@ fn await_stall(limit: Duration, with_storage: bool, stop: &Stop) -> Option<Error
 }
 
 /// While storage is waited for, it is also what any command waits for.
-fn verdict(waits: &[&Subject], limit: Duration, idle: Duration) -> Option<Error> {
+fn verdict(waits: &[&WaitTarget], limit: Duration, idle: Duration) -> Option<Error> {
     let (mut place, mut unsynced, mut command) = (None, 0, None);
     for wait in waits {
         match wait {
-            Subject::Storage { place: path, unsynced_bytes } => {
+            WaitTarget::Storage { place: path, unsynced_bytes } => {
                 (place, unsynced) = (place.or(Some(path)), unsynced + unsynced_bytes)
             }
-            Subject::Command { name, extra } => command = command.max(Some((*extra, name))),
+            WaitTarget::Command { name, extra } => command = command.max(Some((*extra, name))),
         }
     }
     let (seconds, setting) = (idle.as_secs(), "or raise RUNSNAP_STALL_SECONDS");
@@ -154,9 +154,9 @@ mod tests {
 
     #[test]
     fn a_long_sync_and_a_hook_get_more_time() {
-        let storage = |unsynced_bytes| Subject::Storage { place: Path::new("/disk").into(), unsynced_bytes };
-        let hook = Subject::Command { name: "runsc".into(), extra: Duration::from_secs(100) };
-        let blamed = |waits: &[&Subject], idle| {
+        let storage = |unsynced_bytes| WaitTarget::Storage { place: Path::new("/disk").into(), unsynced_bytes };
+        let hook = WaitTarget::Command { name: "runsc".into(), extra: Duration::from_secs(100) };
+        let blamed = |waits: &[&WaitTarget], idle| {
             verdict(waits, Duration::from_secs(10), Duration::from_secs(idle))
                 .map(|error| error.to_string()[..5].to_owned())
         };

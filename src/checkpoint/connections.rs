@@ -5,17 +5,17 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::Request;
-use super::preflight::Subject;
+use super::preflight::Container;
 use crate::fallback::Fallback;
 use crate::gofer::Kind;
 use crate::runsc::Runsc;
 use crate::runsc::control::Control;
-use crate::runsc::network::{Inlets, KEEP_FLAG, Network};
+use crate::runsc::network::{KEEP_FLAG, Network, PacketSockets};
 
 #[derive(Default)]
 pub struct Connections {
     /// For a sandbox that is to end: closed during the save, so that it acknowledges nothing that the snapshot lacks.
-    pub inlets: Option<Arc<Inlets>>,
+    pub packet_sockets: Option<Arc<PacketSockets>>,
     /// The network on which the original goes on with connections that the snapshot holds too.
     pub contested: Option<Network>,
     pub loss: Option<Fallback>,
@@ -26,7 +26,7 @@ fn lost(cause: impl Into<String>, remedy: impl Into<String>) -> Option<Fallback>
 }
 
 impl Connections {
-    pub fn plan(runsc: &Runsc, request: &Request, Subject { state, spec, .. }: &Subject) -> Self {
+    pub fn plan(runsc: &Runsc, request: &Request, Container { state, spec, .. }: &Container) -> Self {
         let may_have_own = spec.flag("network", &runsc.globals).is_none_or(|kind| kind == "sandbox");
         let find = || -> Result<_> { Network::of(&Control::connect(runsc, &state.id)?) };
         let network = match (request.kind == Kind::Sandbox && may_have_own).then(find) {
@@ -42,8 +42,8 @@ impl Connections {
             let is_contested = network.keeps_connections && spec.switch(KEEP_FLAG, &runsc.globals) != Some(true);
             return Self { contested: is_contested.then_some(network), ..Self::default() };
         }
-        let inlets = Inlets::of(state.pid);
-        let loss = match &inlets {
+        let packet_sockets = PacketSockets::of(state.pid);
+        let loss = match &packet_sockets {
             _ if !network.keeps_connections => lost(
                 "any TCP connections to the outside are lost, because of how the sandbox was started",
                 format!("start it with runsnap, or with --{KEEP_FLAG}"),
@@ -54,6 +54,6 @@ impl Connections {
             ),
             Ok(_) => None,
         };
-        Self { inlets: inlets.ok().map(Arc::new), contested: None, loss }
+        Self { packet_sockets: packet_sockets.ok().map(Arc::new), contested: None, loss }
     }
 }

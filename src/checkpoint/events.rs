@@ -11,7 +11,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::overlap::Overlap;
 use crate::gofer::save::SaveObserver;
-use crate::runsc::network::Inlets;
+use crate::runsc::network::PacketSockets;
 
 pub struct Events {
     pub overlap: Arc<Overlap>,
@@ -19,7 +19,7 @@ pub struct Events {
     pub pause_requests: Option<UnboundedSender<Sender<Result<()>>>>,
     pub pause_patience: Duration,
     /// For a sandbox that is to be cut off.
-    pub inlets: Option<Arc<Inlets>>,
+    pub packet_sockets: Option<Arc<PacketSockets>>,
     /// Dropped when the sandbox is paused.
     pub survey: Mutex<Option<Sender<()>>>,
     pub memory_bytes: Arc<AtomicU64>,
@@ -37,7 +37,7 @@ impl SaveObserver for Events {
     }
 
     fn paused(&self) -> Result<()> {
-        self.inlets.iter().try_for_each(|inlets| inlets.set_closed(true))?;
+        self.packet_sockets.iter().try_for_each(|packet_sockets| packet_sockets.set_closed(true))?;
         self.survey.lock().take();
         self.overlap.paused()
     }

@@ -10,15 +10,15 @@ use crate::sys::confine::missing_landlock;
 impl Checkpoint<'_> {
     /// Those that the snapshot's restores will share.
     pub(super) fn gpu_fallbacks(&self) -> Vec<Fallback> {
-        let (subject, processes) = (&self.subject, self.overlap.record());
-        let tool = subject.flags.value(CUDA_FLAGS[0]).filter(|_| subject.has_cuda_phase);
-        let lacks_exchange = subject.bundle.as_ref().is_some_and(|bundle| !bundle.exchange().is_mounted());
+        let (container, processes) = (&self.container, self.overlap.record());
+        let tool = container.flags.value(CUDA_FLAGS[0]).filter(|_| container.has_cuda_phase);
+        let lacks_exchange = container.bundle.as_ref().is_some_and(|bundle| !bundle.exchange().is_mounted());
         let general = if tool.is_some_and(|tool| !std::path::Path::new(tool).starts_with(PROGRAMS_DIRECTORY)) {
-            subject.spec.has_gpus(&self.runsc.globals).then(gpu::other_tool)
+            container.spec.has_gpus(&self.runsc.globals).then(gpu::other_tool)
         } else if !self.request.gpu_buffer_on_host && (lacks_exchange || !processes.is_empty()) {
             Some(gpu::sandbox_buffer_was_chosen())
         } else if lacks_exchange {
-            let cause = subject.spec.obstacle_to_exchange(&self.runsc.globals);
+            let cause = container.spec.obstacle_to_exchange(&self.runsc.globals);
             Some(gpu::no_exchange(cause.unwrap_or("no tmpfs was mounted for it when the container started")))
         } else {
             tool.is_some_and(|tool| tool.as_encoded_bytes().ends_with(DROP_IN.as_bytes())).then(gpu::plain_drop_in)

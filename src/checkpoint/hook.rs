@@ -40,7 +40,7 @@ pub async fn replace(saver: &Saver) -> bool {
     let drop_in = format!("{PROGRAMS_DIRECTORY}/{DROP_IN} --help");
     for harmless in ["/bin/true", "/usr/bin/true", &drop_in, "/bin/sh -c :", "/lib64/ld-linux-x86-64.so.2 --version"] {
         let flags = Flags::default().with("leave-running", "true").with("compression", "none");
-        if saver.save_in_vain(Kind::Sandbox, &flags.with(HOOK_FLAGS[0], harmless)).await.is_ok() {
+        if saver.failing_save(Kind::Sandbox, &flags.with(HOOK_FLAGS[0], harmless)).await.is_ok() {
             return true;
         }
     }

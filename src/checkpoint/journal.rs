@@ -1,4 +1,4 @@
-//! What a checkpoint still owes its container, kept where the next runsnap finds it if this one dies.
+//! What a checkpoint has yet to undo, kept where the next runsnap finds it if this one dies.
 //!
 //! A journal is a locked directory under runsc's root, named for the sandbox's process. It also
 //! holds the checkpoint's scratch files.
@@ -14,12 +14,12 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::location::absolute_text_path;
-use crate::runsc::call::Tether;
+use crate::runsc::call::CallLock;
 use crate::runsc::record::Record;
 use crate::runsc::{Runsc, State};
 use crate::sys::process::start_time;
 
-/// One byte for what is owed, which is changed in place so that a full disk cannot prevent it,
+/// One byte for the pending undo, which is changed in place so that a full disk cannot prevent it,
 /// and then an `Entry`.
 const RECORD: &str = "record";
 const CALLS: &str = "calls";
@@ -32,7 +32,7 @@ const PAUSE_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u8)]
-pub enum Debt {
+pub enum PendingUndo {
     Nothing = b'-',
     /// The container is paused, or about to be.
     Resume = b'r',
@@ -59,7 +59,7 @@ pub struct UnderWay(String);
 
 pub struct Journal {
     pub path: PathBuf,
-    pub tether: Arc<Tether>,
+    pub call_lock: Arc<CallLock>,
     pub sandbox: i32,
     _lock: File,
 }
@@ -109,8 +109,8 @@ impl Journal {
             // Its last holder removes it before letting go.
             if lock.metadata()?.nlink() > 0 {
                 File::options().append(true).create(true).open(path.join(CALLS))?;
-                let tether = Arc::new(Tether::new(path.join(CALLS)));
-                return Ok(Some(Self { path: path.into(), tether, sandbox, _lock: lock }));
+                let call_lock = Arc::new(CallLock::new(path.join(CALLS)));
+                return Ok(Some(Self { path: path.into(), call_lock, sandbox, _lock: lock }));
             }
         }
     }
@@ -118,7 +118,7 @@ impl Journal {
     pub fn begin(&self, container: &str, snapshot: &Path, patience: Duration) -> Result<()> {
         let snapshot = absolute_text_path(snapshot)?;
         let entry = Entry { container: container.into(), sandbox_start: start_time(self.sandbox), snapshot, patience };
-        let bytes = [vec![self.debt() as u8], serde_json::to_vec(&entry)?].concat();
+        let bytes = [vec![self.pending_undo() as u8], serde_json::to_vec(&entry)?].concat();
         let write = || {
             File::create(self.path.join(PAUSED))?.set_modified(SystemTime::UNIX_EPOCH)?;
             fs::write(self.path.join(RECORD), bytes)
@@ -144,12 +144,12 @@ impl Journal {
         }
     }
 
-    pub fn owe_network(&self, is_owed: bool) -> io::Result<()> {
+    pub fn set_reconnect_pending(&self, is_pending: bool) -> io::Result<()> {
         let marker = self.path.join(DISCONNECTED);
-        if is_owed { fs::write(marker, "") } else { fs::remove_file(marker) }
+        if is_pending { fs::write(marker, "") } else { fs::remove_file(marker) }
     }
 
-    pub fn owes_network(&self) -> bool {
+    pub fn is_reconnect_pending(&self) -> bool {
         self.path.join(DISCONNECTED).exists() && self.sandbox_lives()
     }
 
@@ -157,17 +157,18 @@ impl Journal {
         serde_json::from_slice(fs::read(self.path.join(RECORD)).ok()?.get(1..)?).ok()
     }
 
-    pub fn owe(&self, debt: Debt) -> io::Result<()> {
-        File::options().write(true).open(self.path.join(RECORD))?.write_all_at(&[debt as u8], 0)
+    pub fn set_pending_undo(&self, pending_undo: PendingUndo) -> io::Result<()> {
+        File::options().write(true).open(self.path.join(RECORD))?.write_all_at(&[pending_undo as u8], 0)
     }
 
-    /// Nothing is owed to a sandbox that has ended.
-    pub fn debt(&self) -> Debt {
+    /// Nothing is pending for a sandbox that has ended.
+    pub fn pending_undo(&self) -> PendingUndo {
         let first = fs::read(self.path.join(RECORD)).ok().and_then(|bytes| bytes.first().copied());
-        let debt = [Debt::Resume, Debt::HookResume, Debt::Resuming, Debt::BrokenHook]
-            .into_iter()
-            .find(|debt| first == Some(*debt as u8));
-        debt.filter(|_| self.sandbox_lives()).unwrap_or(Debt::Nothing)
+        let pending_undo =
+            [PendingUndo::Resume, PendingUndo::HookResume, PendingUndo::Resuming, PendingUndo::BrokenHook]
+                .into_iter()
+                .find(|pending_undo| first == Some(*pending_undo as u8));
+        pending_undo.filter(|_| self.sandbox_lives()).unwrap_or(PendingUndo::Nothing)
     }
 
     pub fn sandbox_lives(&self) -> bool {
@@ -182,7 +183,7 @@ impl Journal {
 
 impl Drop for Journal {
     fn drop(&mut self) {
-        if self.debt() == Debt::Nothing && !self.owes_network() {
+        if self.pending_undo() == PendingUndo::Nothing && !self.is_reconnect_pending() {
             let _ = fs::remove_dir_all(&self.path);
         }
     }

@@ -40,10 +40,10 @@ use crate::sys::signals::Signals;
 use crate::{gpu, watchdog};
 use connections::Connections;
 use gate::Gate;
-use journal::Debt;
 pub use journal::Journal;
+use journal::PendingUndo;
 use overlap::Overlap;
-use preflight::Subject;
+use preflight::Container;
 pub use recovery::{after_resume, before_command, before_resume};
 pub use report::Report;
 use saver::Saver;
@@ -69,10 +69,10 @@ pub struct Request {
 }
 
 struct Checkpoint<'a> {
-    /// Tethered to the journal.
+    /// Its commands hold the journal's call lock.
     runsc: Runsc,
     request: &'a Request,
-    subject: Subject,
+    container: Container,
     writer: Arc<Writer>,
     overlap: Arc<Overlap>,
     saver: Saver,
@@ -92,10 +92,10 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
     let checkpoint = Checkpoint::prepare(runsc, request, &mut interruptions).await?;
     let writer = checkpoint.writer.clone();
     tokio::spawn(async move {
-        interruptions.arrival().await;
+        interruptions.recv().await;
         writer.fail(INTERRUPTED.into());
     });
-    checkpoint.arrange_rescue(runsc);
+    checkpoint.install_stall_handler(runsc);
     let outcome = checkpoint.take(began).await;
     checkpoint.overlap.stop();
     let outcome = match outcome {
@@ -104,14 +104,14 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
     };
     checkpoint.gate.open();
     gpu::record::add_to_timeline(&checkpoint.overlap.record());
-    match (&checkpoint.subject.bundle, &outcome) {
+    match (&checkpoint.container.bundle, &outcome) {
         (None, _) => {}
         (Some(bundle), Ok(report)) if report.status != "running" || !bundle.exchange().holds_buffers() => {
             let _ = bundle.exchange().tidy(report.status);
         }
-        (Some(_), _) => Bundle::tidy_exchange(runsc, &checkpoint.subject.state.id).await,
+        (Some(_), _) => Bundle::tidy_exchange(runsc, &checkpoint.container.state.id).await,
     }
-    watchdog::clear_rescue();
+    watchdog::clear_stall_handler();
     outcome
 }
 
@@ -121,7 +121,7 @@ impl<'a> Checkpoint<'a> {
         let state = async {
             tokio::select! {
                 state = settle::state_after_restore(runsc, &request.id) => state,
-                _ = interruptions.arrival() => bail!(INTERRUPTED),
+                _ = interruptions.recv() => bail!(INTERRUPTED),
             }
         };
         let (runsc_version, state, ()) = tokio::join!(runsc.version(), state, recovery::sweep(runsc));
@@ -133,33 +133,33 @@ impl<'a> Checkpoint<'a> {
             gate.close(&gate::HOOK, || Ok(())).await?;
         }
         // It may be paused by a checkpoint that has died, or that has ended just now.
-        if recovery::put_right(runsc, &journal).await? || state.status == "paused" || has_hook {
+        if recovery::recover_interrupted(runsc, &journal).await? || state.status == "paused" || has_hook {
             state = runsc.state(&request.id).await?;
         }
         Bundle::release_dead_buffers(runsc, &state).await;
-        let subject = preflight::check(runsc, request, state, runsc_version)?;
-        ensure!(subject.has_hook || journal.debt() != Debt::BrokenHook, hook::STUCK);
-        let connections = Connections::plan(runsc, request, &subject);
-        journal.begin(&subject.state.id, &request.directory, subject.patience)?;
-        let runsc = runsc.tethered(journal.tether.clone());
-        let saver = Saver::new(&runsc, &subject.state.id, &journal.path, subject.patience)?;
+        let container = preflight::check(runsc, request, state, runsc_version)?;
+        ensure!(container.has_hook || journal.pending_undo() != PendingUndo::BrokenHook, hook::STUCK);
+        let connections = Connections::plan(runsc, request, &container);
+        journal.begin(&container.state.id, &request.directory, container.patience)?;
+        let runsc = runsc.with_call_lock(journal.call_lock.clone());
+        let saver = Saver::new(&runsc, &container.state.id, &journal.path, container.patience)?;
 
         let options = Options::on_this_host(request.compression, request.parent.as_deref(), request.verify_parent)?;
         let writer = Arc::new(Writer::create(&request.directory, options)?);
-        let memory = if request.kind == Kind::Sandbox { memory::open_main_memory(subject.state.pid) } else { None };
+        let memory = if request.kind == Kind::Sandbox { memory::open_main_memory(container.state.pid) } else { None };
         // A hook may be there to free memory.
-        if let (Some(memory), false) = (&memory, subject.has_hook) {
+        if let (Some(memory), false) = (&memory, container.has_hook) {
             preflight::check_space(&writer, memory)?;
         }
-        let overlap = Arc::new(Overlap::start(&writer, &subject, request, memory)?);
+        let overlap = Arc::new(Overlap::start(&writer, &container, request, memory)?);
         Ok(Self {
             runsc,
             request,
             gate,
             connections,
-            stays_paused: Cell::new(subject.is_paused()),
+            stays_paused: Cell::new(container.is_paused()),
             memory_bytes: Arc::default(),
-            subject,
+            container,
             writer,
             overlap,
             saver,
@@ -170,12 +170,12 @@ impl<'a> Checkpoint<'a> {
 
     /// After a stall any of our threads may be stuck for good, so the watchdog does what the next
     /// runsnap would do had this one been killed. The journal stays, for that one to remove the data.
-    fn arrange_rescue(&self, runsc: &Runsc) {
+    fn install_stall_handler(&self, runsc: &Runsc) {
         let (runsc, journal, writer, line) =
             (runsc.clone(), self.journal.clone(), self.writer.clone(), self.saver.line.clone());
         let gate = self.gate.clone();
-        watchdog::set_rescue(move |cause| {
-            journal.tether.cut();
+        watchdog::set_stall_handler(move |cause| {
+            journal.call_lock.close();
             writer.fail(cause.to_string());
             line.hang_up();
             let take_over =
@@ -191,16 +191,16 @@ impl<'a> Checkpoint<'a> {
 
     async fn recover(&self, error: anyhow::Error) -> anyhow::Error {
         if error.is::<Killed>() {
-            self.saver.outwait_saves().await;
+            self.saver.wait_for_saves().await;
         }
         let is_stuck = error.is::<WorkloadStuck>();
-        let paid = if is_stuck {
+        let undone = if is_stuck {
             Ok(false)
         } else {
-            recovery::pay_debt(&self.runsc, &self.journal, &self.subject.state.id).await
+            recovery::run_pending_undo(&self.runsc, &self.journal, &self.container.state.id).await
         };
         self.writer.discard();
-        match paid {
+        match undone {
             Err(stuck) => error.context(WorkloadStuck(format!("{stuck:#}; the checkpoint had failed"))),
             Ok(_) if !is_stuck && !self.journal.sandbox_lives() => {
                 error.context(WorkloadStuck("the sandbox has ended during the checkpoint".into()))

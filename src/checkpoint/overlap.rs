@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Result;
 use parking_lot::Mutex;
 
-use super::preflight::Subject;
+use super::preflight::Container;
 use super::{CUDA_FLAGS, Request};
 use crate::fallback::Fallback;
 use crate::gofer::{Kind, precopy};
@@ -31,13 +31,14 @@ pub struct Overlap {
 }
 
 impl Overlap {
-    pub fn start(writer: &Arc<Writer>, subject: &Subject, request: &Request, memory: Option<File>) -> Result<Self> {
+    pub fn start(writer: &Arc<Writer>, container: &Container, request: &Request, memory: Option<File>) -> Result<Self> {
         // With nothing to wait for and no pause to shorten, a pre-copy only hashes everything twice.
-        let has_time = subject.has_hook || subject.has_cuda_phase || (request.leave_running && !subject.is_paused());
+        let has_time =
+            container.has_hook || container.has_cuda_phase || (request.leave_running && !container.is_paused());
         let (caught_up, catching_up) = crossbeam_channel::bounded(0);
         let precopy = match &memory {
             Some(memory) if has_time && writer.can_remove_chunks() => {
-                Some(precopy::start(writer.clone(), memory.try_clone()?, !subject.has_cuda_phase, caught_up)?)
+                Some(precopy::start(writer.clone(), memory.try_clone()?, !container.has_cuda_phase, caught_up)?)
             }
             _ => None,
         };
@@ -52,10 +53,10 @@ impl Overlap {
         let is_missing = has_time && precopy.is_none() && request.kind == Kind::Sandbox;
         let missing_precopy = is_missing.then(|| Fallback::new("no_precopy", cause, remedy));
         let mut gpu = None;
-        if let Some(bundle) = &subject.bundle {
+        if let Some(bundle) = &container.bundle {
             // A GPU that is still suspended comes back as it went.
-            if subject.has_cuda_phase {
-                bundle.set_sequential(subject.flags.is_set(CUDA_FLAGS[1]) || subject.spec.toggles_in_turn())?;
+            if container.has_cuda_phase {
+                bundle.set_sequential(container.flags.is_set(CUDA_FLAGS[1]) || container.spec.toggles_in_turn())?;
             }
             programs::store(&bundle.programs(), writer)?;
             writer.end_open_packs();
@@ -63,13 +64,13 @@ impl Overlap {
                 let settings = Settings {
                     on_host: request.gpu_buffer_on_host,
                     keep: request.keep_gpu_buffer,
-                    paused: subject.is_paused(),
-                    sentry_pid: subject.state.pid,
+                    paused: container.is_paused(),
+                    sentry_pid: container.state.pid,
                 };
                 gpu = Some(Announcement::make(bundle.exchange(), writer.clone(), settings)?);
             }
         }
-        let exchange = subject.bundle.as_ref().map(Bundle::exchange);
+        let exchange = container.bundle.as_ref().map(Bundle::exchange);
         let (precopy, memory) = (Mutex::new(precopy), Mutex::new(memory));
         Ok(Self { precopy, catching_up, gpu, exchange, memory, paused_at: OnceLock::new(), missing_precopy })
     }

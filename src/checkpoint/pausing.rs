@@ -8,7 +8,7 @@ use crossbeam_channel::Sender;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::events::Events;
-use super::journal::Debt;
+use super::journal::PendingUndo;
 use super::settle::explain_unfinished_hook;
 use super::{Checkpoint, gate, hook};
 use crate::error::WorkloadStuck;
@@ -28,13 +28,13 @@ pub struct Pause {
 impl Checkpoint<'_> {
     /// A hook cannot run in a paused sandbox. So then the save comes first, and waits for the pause after the hook.
     pub(super) async fn pause_and_save(&self, survey: Sender<()>) -> Result<Pause> {
-        if !self.subject.has_hook {
+        if !self.container.has_hook {
             let pause = self.pause().await?;
             return self.save(survey, None).await.map(|()| pause);
         }
         meter::begin_phase("hook", 0);
         self.unblock_fifos()?;
-        self.journal.owe(Debt::HookResume)?;
+        self.journal.set_pending_undo(PendingUndo::HookResume)?;
         let (requests, mut inbox) = unbounded_channel();
         let pause_on_request = async {
             let answer: Sender<_> = inbox.recv().await?;
@@ -53,8 +53,8 @@ impl Checkpoint<'_> {
 
     fn unblock_fifos(&self) -> Result<()> {
         let may_have_any =
-            self.subject.sandbox_flags.iter().any(|flags| flags.value("host-fifo") == Some("open".as_ref()));
-        if may_have_any { fifos::unblock(self.subject.state.pid) } else { Ok(()) }
+            self.container.sandbox_flags.iter().any(|flags| flags.value("host-fifo") == Some("open".as_ref()));
+        if may_have_any { fifos::unblock(self.container.state.pid) } else { Ok(()) }
     }
 
     async fn pause(&self) -> Result<Pause> {
@@ -62,7 +62,7 @@ impl Checkpoint<'_> {
         if self.request.leave_running {
             self.writer.defer_sync();
         }
-        let has_gpu_to_come = self.subject.has_cuda_phase && !self.subject.has_hook;
+        let has_gpu_to_come = self.container.has_cuda_phase && !self.container.has_hook;
         meter::begin_phase(if has_gpu_to_come { "suspend GPU" } else { "pause" }, 0);
         // A signal that came while we were not listening is seen here.
         tokio::task::yield_now().await;
@@ -73,11 +73,15 @@ impl Checkpoint<'_> {
         // runsc saves file systems safely by itself, and a resume would run a hook that is not due.
         let needs_pause = self.request.kind == Kind::Sandbox || !self.request.leave_running;
         if needs_pause && !self.stays_paused.get() {
-            self.journal.owe(if self.subject.has_hook { Debt::HookResume } else { Debt::Resume })?;
-            match self.journal.pause(&self.runsc, &self.subject.state.id).await {
+            self.journal.set_pending_undo(if self.container.has_hook {
+                PendingUndo::HookResume
+            } else {
+                PendingUndo::Resume
+            })?;
+            match self.journal.pause(&self.runsc, &self.container.state.id).await {
                 Err(error) if error.to_string().contains("in state paused") => {
                     self.stays_paused.set(true);
-                    self.journal.owe(Debt::Nothing)?;
+                    self.journal.set_pending_undo(PendingUndo::Nothing)?;
                 }
                 // runsc pauses the sandbox first, and then notes that. It has no way to undo only the first.
                 Err(error) if error.is::<Killed>() || error.to_string().contains("saving container metadata") => {
@@ -96,19 +100,19 @@ impl Checkpoint<'_> {
         survey: Sender<()>,
         pause_requests: Option<UnboundedSender<Sender<Result<()>>>>,
     ) -> Result<()> {
-        let (kind, flags) = (self.request.kind, self.subject.flags.with("leave-running", "true"));
-        let bundle = self.subject.bundle.iter().map(|bundle| bundle.path.clone());
+        let (kind, flags) = (self.request.kind, self.container.flags.with("leave-running", "true"));
+        let bundle = self.container.bundle.iter().map(|bundle| bundle.path.clone());
         let needs =
             Needs { directories: bundle.chain([self.writer.directory().path.clone()]).collect(), ..Needs::default() };
-        if self.connections.inlets.is_some() {
-            self.journal.owe_network(true)?;
+        if self.connections.packet_sockets.is_some() {
+            self.journal.set_reconnect_pending(true)?;
         }
         let events = Events {
             overlap: self.overlap.clone(),
             pause_requests,
             survey: Some(survey).into(),
             pause_patience: crate::watchdog::limit()?,
-            inlets: self.connections.inlets.clone(),
+            packet_sockets: self.connections.packet_sockets.clone(),
             memory_bytes: self.memory_bytes.clone(),
         };
         let image = Save { kind, writer: self.writer.clone(), observer: Arc::new(events) };
@@ -119,8 +123,12 @@ impl Checkpoint<'_> {
         self.overlap.stop();
         self.writer.end_open_packs();
         let outcome = match outcome {
-            Err(error) if self.subject.has_hook && hook::has_failed(&error) => {
-                self.journal.owe(if hook::replace(&self.saver).await { Debt::Nothing } else { Debt::BrokenHook })?;
+            Err(error) if self.container.has_hook && hook::has_failed(&error) => {
+                self.journal.set_pending_undo(if hook::replace(&self.saver).await {
+                    PendingUndo::Nothing
+                } else {
+                    PendingUndo::BrokenHook
+                })?;
                 return Err(hook::explain(error));
             }
             outcome => outcome,

@@ -26,7 +26,7 @@ const STEP_PATIENCE: Duration = Duration::from_secs(600);
 const SAVE_MEMORY: u64 = 16 * MIB as u64;
 
 /// The container as it was found.
-pub struct Subject {
+pub struct Container {
     pub state: State,
     pub spec: Spec,
     pub bundle: Option<Bundle>,
@@ -41,7 +41,7 @@ pub struct Subject {
     pub patience: Duration,
 }
 
-impl Subject {
+impl Container {
     pub fn is_paused(&self) -> bool {
         self.state.status == "paused"
     }
@@ -55,7 +55,7 @@ pub fn check_status(State { id, status, .. }: &State) -> Result<()> {
     Ok(())
 }
 
-pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: String) -> Result<Subject> {
+pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: String) -> Result<Container> {
     check_status(&state)?;
     let directory = request.directory.display();
     ensure!(
@@ -88,7 +88,7 @@ pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: Stri
     let for_hook = has_hook.then(|| flags.value(HOOK_FLAGS[1]).map_or(STEP_PATIENCE, parse));
     let patience = for_hook.unwrap_or_default().saturating_add(STEP_PATIENCE * has_cuda_phase.into());
     let sandbox_flags = flags_of_sandbox(state.pid);
-    Ok(Subject { sandbox_flags, bundle, state, spec, runsc_version, flags, has_hook, has_cuda_phase, patience })
+    Ok(Container { sandbox_flags, bundle, state, spec, runsc_version, flags, has_hook, has_cuda_phase, patience })
 }
 
 /// A save makes the sandbox's own process grow, and at its limit that kills it.

@@ -6,13 +6,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::hook;
-use super::journal::{Debt, Entry, Journal, UnderWay};
+use super::journal::{Entry, Journal, PendingUndo, UnderWay};
 use super::saver::Saver;
 use crate::error::WorkloadStuck;
 use crate::runsc::bundle::Bundle;
 use crate::runsc::control::Control;
 use crate::runsc::flags::Flags;
-use crate::runsc::network::Inlets;
+use crate::runsc::network::PacketSockets;
 use crate::runsc::{Runsc, State};
 use crate::watchdog::Wait;
 
@@ -27,7 +27,7 @@ const REMOVAL_PATIENCE: Duration = Duration::from_secs(30);
 pub async fn resume(runsc: &Runsc, journal: &Journal, id: &str) -> Result<()> {
     let patience = RESUME_PATIENCE.saturating_add(journal.entry().map_or(Duration::ZERO, |entry| entry.patience));
     let call = runsc.start(runsc.command("resume", &Flags::default(), id), patience).await?;
-    let _ = journal.owe(Debt::Resuming);
+    let _ = journal.set_pending_undo(PendingUndo::Resuming);
     let outcome = match call.finish().await {
         Err(error) if hook::has_failed(&error) && resume_without_hook(runsc, journal, id).await.is_ok() => {
             Err(error.context(hook::ResumeFailed))
@@ -35,7 +35,7 @@ pub async fn resume(runsc: &Runsc, journal: &Journal, id: &str) -> Result<()> {
         Err(error) => return Err(error.context(format!("the container did not resume; {AFTER_FAILED_RESUME}"))),
         Ok(_) => Ok(()),
     };
-    let _ = journal.owe(Debt::Nothing);
+    let _ = journal.set_pending_undo(PendingUndo::Nothing);
     outcome
 }
 
@@ -53,50 +53,50 @@ fn saver(runsc: &Runsc, journal: &Journal, id: &str, patience: Duration) -> Resu
 }
 
 /// No save may be going on in the sandbox. Says whether the container had to be resumed.
-pub async fn pay_debt(runsc: &Runsc, journal: &Journal, id: &str) -> Result<bool> {
+pub async fn run_pending_undo(runsc: &Runsc, journal: &Journal, id: &str) -> Result<bool> {
     let reconnect = || {
-        let outcome = Inlets::of(journal.sandbox).and_then(|inlets| inlets.set_closed(false));
+        let outcome = PacketSockets::of(journal.sandbox).and_then(|packet_sockets| packet_sockets.set_closed(false));
         outcome.context("the sandbox's network is still cut off; run `runsnap resume`")?;
-        anyhow::Ok(journal.owe_network(false)?)
+        anyhow::Ok(journal.set_reconnect_pending(false)?)
     };
-    let reconnected = journal.owes_network().then(reconnect).transpose();
-    let resumed = pay_resume(runsc, journal, id).await?;
+    let reconnected = journal.is_reconnect_pending().then(reconnect).transpose();
+    let resumed = resume_if_pending(runsc, journal, id).await?;
     reconnected.map(|_| resumed)
 }
 
-async fn pay_resume(runsc: &Runsc, journal: &Journal, id: &str) -> Result<bool> {
-    let debt = journal.debt();
-    if matches!(debt, Debt::Nothing | Debt::BrokenHook) {
+async fn resume_if_pending(runsc: &Runsc, journal: &Journal, id: &str) -> Result<bool> {
+    let pending_undo = journal.pending_undo();
+    if matches!(pending_undo, PendingUndo::Nothing | PendingUndo::BrokenHook) {
         return Ok(false);
     }
     let status = runsc.state(id).await?.status;
     let is_ours = !journal.is_superseded(runsc, id, &status);
-    match (debt, status.as_str()) {
-        (Debt::HookResume, "running") if is_ours => journal.pause(runsc, id).await?,
-        (Debt::HookResume | Debt::Resume, "paused") if is_ours => {}
-        (Debt::Resuming, "paused") if is_ours => {
+    match (pending_undo, status.as_str()) {
+        (PendingUndo::HookResume, "running") if is_ours => journal.pause(runsc, id).await?,
+        (PendingUndo::HookResume | PendingUndo::Resume, "paused") if is_ours => {}
+        (PendingUndo::Resuming, "paused") if is_ours => {
             bail!("resuming {id:?} after its last checkpoint failed; {AFTER_FAILED_RESUME}")
         }
-        _ => return Ok(journal.owe(Debt::Nothing).map(|()| false)?),
+        _ => return Ok(journal.set_pending_undo(PendingUndo::Nothing).map(|()| false)?),
     }
     resume(runsc, journal, id).await.map(|()| true)
 }
 
-/// Waits for what a checkpoint has left going, in runsc and in the sandbox, and then pays its debt.
+/// Waits for what a checkpoint has left going, in runsc and in the sandbox, and then runs its pending undo.
 pub async fn take_over(runsc: &Runsc, journal: &Journal, Entry { container, patience, .. }: &Entry) -> Result<bool> {
     if !journal.sandbox_lives() {
         return Ok(false);
     }
-    let resuming = if journal.debt() == Debt::Resuming { RESUME_PATIENCE } else { Duration::ZERO };
+    let resuming = if journal.pending_undo() == PendingUndo::Resuming { RESUME_PATIENCE } else { Duration::ZERO };
     let wait = Wait::for_command("a runsc command of the last checkpoint", patience.saturating_add(resuming));
-    while !journal.tether.is_slack() {
+    while !journal.call_lock.is_idle() {
         tokio::time::sleep(POLL).await;
     }
     drop(wait);
-    if journal.debt() != Debt::Resuming {
-        saver(runsc, journal, container, *patience)?.outwait_saves().await;
+    if journal.pending_undo() != PendingUndo::Resuming {
+        saver(runsc, journal, container, *patience)?.wait_for_saves().await;
     }
-    let resumed = match pay_debt(runsc, journal, container).await {
+    let resumed = match run_pending_undo(runsc, journal, container).await {
         Err(error) if error.is::<hook::ResumeFailed>() => true,
         outcome => outcome?,
     };
@@ -105,9 +105,11 @@ pub async fn take_over(runsc: &Runsc, journal: &Journal, Entry { container, pati
 }
 
 /// Finishes what an earlier runsnap left in this journal. Says whether it resumed the container.
-pub async fn put_right(runsc: &Runsc, journal: &Journal) -> Result<bool> {
-    let Some(entry) = journal.entry().filter(|_| journal.debt() != Debt::BrokenHook) else { return Ok(false) };
-    let outcome = take_over(&runsc.tethered(journal.tether.clone()), journal, &entry).await;
+pub async fn recover_interrupted(runsc: &Runsc, journal: &Journal) -> Result<bool> {
+    let Some(entry) = journal.entry().filter(|_| journal.pending_undo() != PendingUndo::BrokenHook) else {
+        return Ok(false);
+    };
+    let outcome = take_over(&runsc.with_call_lock(journal.call_lock.clone()), journal, &entry).await;
     if outcome.is_ok() {
         journal.forget();
     }
@@ -118,7 +120,7 @@ pub async fn put_right(runsc: &Runsc, journal: &Journal) -> Result<bool> {
 /// The same for sandboxes that have ended since.
 pub async fn sweep(runsc: &Runsc) {
     for journal in Journal::orphans(runsc) {
-        let _ = put_right(runsc, &journal).await;
+        let _ = recover_interrupted(runsc, &journal).await;
     }
 }
 
@@ -138,14 +140,14 @@ pub async fn before_resume(runsc: &Runsc, id: &str) -> Result<bool> {
     }
     drop(wait);
     let journal = journal?;
-    let was_unfinished = has_waited || (journal.entry().is_some() && journal.debt() != Debt::BrokenHook);
-    Ok(put_right(runsc, &journal).await? || (was_unfinished && runsc.state(id).await?.status != "paused"))
+    let was_unfinished = has_waited || (journal.entry().is_some() && journal.pending_undo() != PendingUndo::BrokenHook);
+    Ok(recover_interrupted(runsc, &journal).await? || (was_unfinished && runsc.state(id).await?.status != "paused"))
 }
 
 /// For another verb, given the journal of a checkpoint that has died.
 pub async fn before_command(runsc: &Runsc, journal: &Journal, verb: &str) -> Result<()> {
-    ensure!(verb != "pause" || journal.debt() != Debt::BrokenHook, hook::STUCK);
-    put_right(runsc, journal).await.map(drop)
+    ensure!(verb != "pause" || journal.pending_undo() != PendingUndo::BrokenHook, hook::STUCK);
+    recover_interrupted(runsc, journal).await.map(drop)
 }
 
 /// Frees the GPU buffers, unless a checkpoint has begun since and may be filling them.

@@ -78,7 +78,7 @@ impl Saver {
     }
 
     /// A save that is meant to fail. Succeeds if it got as far as the pause.
-    pub async fn save_in_vain(&self, kind: Kind, flags: &Flags) -> Result<()> {
+    pub async fn failing_save(&self, kind: Kind, flags: &Flags) -> Result<()> {
         let refusal = Refusal::new(kind);
         match self.save_with(&self.runsc.without_log(), flags, refusal.clone(), Needs::default()).await {
             Err(error) if error.is::<Killed>() => Err(error),
@@ -89,20 +89,20 @@ impl Saver {
     }
 
     /// The same, for a step that may be repeated.
-    pub async fn insist_in_vain(&self, kind: Kind, flags: &Flags) -> Result<()> {
+    pub async fn retry_failing_save(&self, kind: Kind, flags: &Flags) -> Result<()> {
         for _ in 1..TRIES {
-            if self.save_in_vain(kind, flags).await.is_ok() {
+            if self.failing_save(kind, flags).await.is_ok() {
                 return Ok(());
             }
         }
-        self.save_in_vain(kind, flags).await
+        self.failing_save(kind, flags).await
     }
 
     /// The sentry goes on with a save whose runsc has died, and resuming it meanwhile can crash it
     /// or lose the GPU. Saves take turns, so one more ends only after that one.
-    pub async fn outwait_saves(&self) {
+    pub async fn wait_for_saves(&self) {
         let flags = Flags::default().with("leave-running", "true").with("compression", "none");
-        let _ = self.insist_in_vain(Kind::Sandbox, &flags).await;
+        let _ = self.retry_failing_save(Kind::Sandbox, &flags).await;
     }
 
     async fn save_with(

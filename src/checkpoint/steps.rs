@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::journal::Debt;
+use super::journal::PendingUndo;
 use super::pausing::Pause;
-use super::preflight::Subject;
+use super::preflight::Container;
 use super::report::{Phases, Preparations, Report};
 use super::survey::{self, Findings, Survey};
 use super::{Checkpoint, Request, recovery};
@@ -42,17 +42,17 @@ async fn timed<T>(seconds: &mut f64, work: impl Future<Output = T>) -> T {
 impl Checkpoint<'_> {
     pub(super) async fn take(&self, began: Instant) -> Result<Report> {
         let (mut phases, mut preparations) = (Phases::default(), Preparations::default());
-        let Survey { work: survey, go_on, answered } = survey::start(&self.runsc, self.request.kind, &self.subject)?;
+        let Survey { work: survey, go_on, answered } = survey::start(&self.runsc, self.request.kind, &self.container)?;
         timed(&mut preparations.precopy, self.shorten_pause()).await?;
         tokio::task::spawn_blocking(move || answered.recv().ok()).await?;
         let hook_began = Instant::now();
         let Pause { began: mut paused, span: pause } = self.pause_and_save(go_on).await?;
         let Findings { host_files, exec_processes } = survey.finish()?;
-        if self.subject.has_hook {
+        if self.container.has_hook {
             // The GPU's checkpoint has come between the hook and the pause.
             let on_gpu = self.overlap.record().iter().map(gpu::record::Process::suspend_seconds).fold(0.0, f64::max);
             if let (true, Ok(on_gpu)) =
-                (self.subject.spec.has_gpus(&self.runsc.globals), Duration::try_from_secs_f64(on_gpu))
+                (self.container.spec.has_gpus(&self.runsc.globals), Duration::try_from_secs_f64(on_gpu))
             {
                 paused -= on_gpu.min(paused - hook_began);
             }
@@ -72,7 +72,7 @@ impl Checkpoint<'_> {
         let (gpu, leave_running) = (self.overlap.record(), self.request.leave_running);
         Ok(Report {
             snapshot,
-            container: self.subject.state.id.clone(),
+            container: self.container.state.id.clone(),
             status: if self.stays_paused.get() {
                 "paused"
             } else if leave_running {
@@ -122,11 +122,11 @@ impl Checkpoint<'_> {
     /// the pre-copy has that time instead.
     async fn shorten_pause(&self) -> Result<()> {
         let Request { leave_running, kind, .. } = *self.request;
-        if leave_running && kind == Kind::Sandbox && !self.subject.is_paused() && !self.subject.has_hook {
+        if leave_running && kind == Kind::Sandbox && !self.container.is_paused() && !self.container.has_hook {
             meter::begin_phase("pre-copy", self.overlap.memory_bytes());
             // This makes the sentry learn which pages are resident, and so skip them in its scan.
             // It asks about every page of the file, holes too.
-            let (flags, id) = (Flags::default().with("full", "true"), &self.subject.state.id);
+            let (flags, id) = (Flags::default().with("full", "true"), &self.container.state.id);
             let usage = async {
                 if !self.overlap.is_sparse() {
                     let _ = self.runsc.run(self.runsc.without_log().command("usage", &flags, id)).await;
@@ -140,7 +140,7 @@ impl Checkpoint<'_> {
     }
 
     async fn publish(&self, host_files: HostFiles) -> Result<Totals> {
-        let Subject { state, spec, bundle, runsc_version, sandbox_flags, .. } = &self.subject;
+        let Container { state, spec, bundle, runsc_version, sandbox_flags, .. } = &self.container;
         let gpus = gpu::topology::of(spec);
         let facts = Facts {
             kind: self.request.kind,
@@ -167,28 +167,28 @@ impl Checkpoint<'_> {
 
     /// Unless the container was found paused.
     async fn resume(&self) -> Result<()> {
-        if self.journal.debt() == Debt::Nothing {
+        if self.journal.pending_undo() == PendingUndo::Nothing {
             return Ok(());
         }
-        recovery::resume(&self.runsc, &self.journal, &self.subject.state.id).await
+        recovery::resume(&self.runsc, &self.journal, &self.container.state.id).await
     }
 
     /// runsc refuses to kill a paused container. A save that fails kills its tasks as a successful
     /// one would, and they exit when they are resumed, without another instruction.
     async fn end(&self) -> Result<()> {
-        let (exit, kind) = (crate::sys::process::ExitWatch::new(self.subject.state.pid), self.request.kind);
+        let (exit, kind) = (crate::sys::process::ExitWatch::new(self.container.state.pid), self.request.kind);
         let flags = if kind == Kind::Sandbox {
             Flags::default().with("compression", "none")
         } else {
-            self.subject.flags.clone()
+            self.container.flags.clone()
         };
-        let ended = self.saver.insist_in_vain(kind, &flags).await;
+        let ended = self.saver.retry_failing_save(kind, &flags).await;
         ended.context("the container could not be ended and is still paused; `runsnap resume` lets it go on")?;
         // What its sockets would say as they close is not in the snapshot.
-        if self.connections.inlets.is_some() || self.connections.loss.is_some() {
-            let _ =
-                Control::connect(&self.runsc, &self.subject.state.id).and_then(|control| network::disconnect(&control));
-            let _ = self.journal.owe_network(false);
+        if self.connections.packet_sockets.is_some() || self.connections.loss.is_some() {
+            let _ = Control::connect(&self.runsc, &self.container.state.id)
+                .and_then(|control| network::disconnect(&control));
+            let _ = self.journal.set_reconnect_pending(false);
         }
         self.resume().await?;
         let exited = self.stays_paused.get() || exit.map_or(true, |exit| exit.exits_within(EXIT_PATIENCE));

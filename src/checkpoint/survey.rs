@@ -4,7 +4,7 @@ use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender, bounded};
 use serde::Deserialize;
 
-use super::preflight::Subject;
+use super::preflight::Container;
 use crate::fallback::Fallback;
 use crate::gofer::Kind;
 use crate::runsc::Runsc;
@@ -35,7 +35,7 @@ struct Process {
 }
 
 /// What cannot be found out is left out.
-pub fn start(runsc: &Runsc, kind: Kind, Subject { state, spec, .. }: &Subject) -> Result<Survey> {
+pub fn start(runsc: &Runsc, kind: Kind, Container { state, spec, .. }: &Container) -> Result<Survey> {
     let ((go_on, paused), (asking, answered)) = (bounded::<()>(0), bounded::<()>(0));
     // A snapshot of file systems has no processes.
     let is_wanted = kind == Kind::Sandbox;

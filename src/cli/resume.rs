@@ -1,4 +1,4 @@
-//! `resume`. It puts right what a killed checkpoint left, and a container that stayed paused after
+//! `resume`. It recovers from a killed checkpoint, and helps a container that stayed paused after
 //! a checkpoint gets its GPU back here.
 
 use std::ffi::OsString;

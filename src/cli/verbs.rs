@@ -77,7 +77,7 @@ pub enum Verb {
     Create,
     /// runsc's `run`, likewise
     Run,
-    /// runsc's `resume`, after putting right what a killed checkpoint left
+    /// runsc's `resume`, after recovering from a killed checkpoint
     Resume,
     /// Describe a snapshot
     #[command(after_help = example("inspect --json ./snapshot"))]

@@ -22,12 +22,12 @@ impl Control {
         Ok(bytes.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect())
     }
 
-    /// Whether a buffer is mapped, or a paused container is owed its toggle back.
+    /// Whether a buffer is mapped, or a paused container has yet to be toggled back.
     pub fn is_in_use(&self, paused: bool) -> bool {
         let is_set = |words: &[u64], word: usize| words[word] != 0;
         self.read().is_ok_and(|words| {
-            let is_owed = is_set(&words, Header::Claimed.word()) && !is_set(&words, Header::Finished.word());
-            (paused && is_owed) || (0..MAX_PROCESSES).any(|slot| is_set(&words, Slot::Held.word(slot)))
+            let is_pending = is_set(&words, Header::Claimed.word()) && !is_set(&words, Header::Finished.word());
+            (paused && is_pending) || (0..MAX_PROCESSES).any(|slot| is_set(&words, Slot::Held.word(slot)))
         })
     }
 

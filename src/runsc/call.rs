@@ -19,28 +19,28 @@ pub struct Killed(i32);
 
 /// Lets whoever cleans up after us wait for our commands, which outlive us: each holds a shared
 /// lock on one file, through its standard input.
-pub struct Tether {
+pub struct CallLock {
     path: PathBuf,
-    is_cut: Mutex<bool>,
+    is_closed: Mutex<bool>,
 }
 
-impl Tether {
+impl CallLock {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, is_cut: Mutex::new(false) }
+        Self { path, is_closed: Mutex::new(false) }
     }
 
     /// From now on, no command starts.
-    pub fn cut(&self) {
-        *self.is_cut.lock() = true;
+    pub fn close(&self) {
+        *self.is_closed.lock() = true;
     }
 
     fn hold(&self) -> std::io::Result<Option<File>> {
-        let is_cut = self.is_cut.lock();
-        (!*is_cut).then(|| File::open(&self.path).and_then(|file| file.lock_shared().map(|()| file))).transpose()
+        let is_closed = self.is_closed.lock();
+        (!*is_closed).then(|| File::open(&self.path).and_then(|file| file.lock_shared().map(|()| file))).transpose()
     }
 
     /// Whether no command of any process is under way.
-    pub fn is_slack(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         File::open(&self.path).map_or(true, |file| !matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)))
     }
 }
@@ -52,8 +52,8 @@ pub struct Call {
 
 impl Call {
     /// `extra` is how long it may take beyond the usual limit.
-    pub async fn start(mut command: Command, tether: Option<&Tether>, extra: Duration) -> Result<Self> {
-        let input = match tether.map(Tether::hold).transpose().context("cannot open the checkpoint's journal")? {
+    pub async fn start(mut command: Command, call_lock: Option<&CallLock>, extra: Duration) -> Result<Self> {
+        let input = match call_lock.map(CallLock::hold).transpose().context("cannot open the checkpoint's journal")? {
             Some(Some(file)) => file.into(),
             // The watchdog has taken over, and will end the process.
             Some(None) => std::future::pending().await,

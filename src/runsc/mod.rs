@@ -35,7 +35,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 
 use crate::settings;
-use call::{Call, Tether};
+use call::{Call, CallLock};
 use flags::Flags;
 
 /// The first release that lets another program be its checkpoint gofer.
@@ -46,7 +46,7 @@ const INSTALL_HINT: &str = "install a current gVisor release, or name one in RUN
 pub struct Runsc {
     path: PathBuf,
     pub globals: Flags,
-    tether: Option<Arc<Tether>>,
+    call_lock: Option<Arc<CallLock>>,
     hidden_variables: Vec<String>,
 }
 
@@ -90,7 +90,7 @@ impl Runsc {
     }
 
     pub fn at(path: PathBuf, globals: Flags) -> Self {
-        Self { path, globals, tether: None, hidden_variables: Vec::new() }
+        Self { path, globals, call_lock: None, hidden_variables: Vec::new() }
     }
 
     pub fn path(&self) -> &Path {
@@ -106,8 +106,8 @@ impl Runsc {
         Self { globals: self.globals.with(name, value), ..self.clone() }
     }
 
-    pub fn tethered(&self, tether: Arc<Tether>) -> Self {
-        Self { tether: Some(tether), ..self.clone() }
+    pub fn with_call_lock(&self, call_lock: Arc<CallLock>) -> Self {
+        Self { call_lock: Some(call_lock), ..self.clone() }
     }
 
     /// Keeps these variables from runsc, and so from its logs, its hooks and the sandbox.
@@ -146,7 +146,7 @@ impl Runsc {
     }
 
     pub async fn start(&self, command: Command, extra: Duration) -> Result<Call> {
-        Call::start(command, self.tether.as_deref(), extra).await
+        Call::start(command, self.call_lock.as_deref(), extra).await
     }
 
     pub async fn run(&self, command: Command) -> Result<Vec<u8>> {

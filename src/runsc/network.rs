@@ -31,7 +31,7 @@ pub struct Network {
 }
 
 /// Copies of the sentry's packet sockets, through which everything from the outside reaches it.
-pub struct Inlets(Vec<OwnedFd>);
+pub struct PacketSockets(Vec<OwnedFd>);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -71,7 +71,7 @@ impl Network {
     }
 }
 
-impl Inlets {
+impl PacketSockets {
     pub fn of(sentry_pid: i32) -> Result<Self> {
         let (sentry, mut sockets) = (ExitWatch::new(sentry_pid)?, Vec::new());
         for entry in std::fs::read_dir(format!("/proc/{sentry_pid}/fd"))?.flatten() {

@@ -36,7 +36,7 @@ pub async fn run(mut command: Command) -> Result<ExitStatus> {
     loop {
         tokio::select! {
             status = child.wait() => return Ok(status?),
-            kind = signals.arrival() => {
+            kind = signals.recv() => {
                 if let Some(pid) = child.id() {
                     let _ = kill(Pid::from_raw(pid as i32), kind);
                 }

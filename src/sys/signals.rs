@@ -19,7 +19,7 @@ impl Signals {
         kinds.iter().filter(is_wanted).map(listen).collect::<io::Result<_>>().map(Self)
     }
 
-    pub async fn arrival(&mut self) -> Signal {
+    pub async fn recv(&mut self) -> Signal {
         std::future::poll_fn(|context| {
             let arrived =
                 self.0.iter_mut().find_map(|(kind, listener)| listener.poll_recv(context).is_ready().then_some(*kind));

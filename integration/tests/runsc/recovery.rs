@@ -62,7 +62,7 @@ fn dead_storage_gives_the_workload_back() {
 }
 
 #[test]
-fn a_sandbox_that_does_not_answer_ends_the_command_and_is_put_right_later() {
+fn a_sandbox_that_does_not_answer_ends_the_command_and_is_recovered_later() {
     let testbed = testbed();
     let (spec, log) = with_log(&testbed, Spec::workload(""));
     let mut sandbox = testbed.start(Tool::Runsnap, &spec).unwrap();
