@@ -77,7 +77,7 @@ impl Alarm {
                 (None, false) => Message::Failure(text),
             };
             if !self.tell(&message) {
-                self.tell_whoever_is_left(&line);
+                self.write_to_logs(&line);
             }
         });
     }
@@ -87,11 +87,11 @@ impl Alarm {
         if let Some(log) = &self.log {
             crate::runsc::log_error(log, &format!("runsnap: {text}"));
         }
-        self.tell_whoever_is_left(&printable(text));
+        self.write_to_logs(&printable(text));
     }
 
     /// It never blocks, since nobody may be reading.
-    fn tell_whoever_is_left(&self, line: &str) {
+    fn write_to_logs(&self, line: &str) {
         if let Some(syslog) = &self.syslog {
             let _ = syslog.send(format!("<{SYSLOG_PRIORITY}>runsnap[{}]: {line}", std::process::id()).as_bytes());
         }

@@ -82,7 +82,7 @@ impl Facts {
         self.gpu_buffers.as_ref().filter(|buffers| !buffers.slots.is_empty())
     }
 
-    pub fn for_store(&self) -> Result<store::Facts> {
+    pub fn for_store(&self) -> Result<store::RawFacts> {
         Ok(serde_json::from_value(serde_json::to_value(self)?)?)
     }
 }

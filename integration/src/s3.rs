@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::{Daemon, succeed};
 
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 pub struct S3 {
     _server: Daemon,
@@ -27,7 +27,7 @@ fn tool(name: &str) -> Command {
 
 fn retry(mut attempt: impl FnMut() -> Result<()>) -> Result<()> {
     let began = Instant::now();
-    while attempt().is_err() && began.elapsed() < PATIENCE {
+    while attempt().is_err() && began.elapsed() < TIMEOUT {
         std::thread::sleep(Duration::from_millis(100));
     }
     attempt()

@@ -270,13 +270,13 @@ impl SharedWords {
     /// False if the host has failed, or has shown no sign of life for ten seconds.
     pub fn await_ready(&self, slot: usize, bytes: u64, mut on_wait: impl FnMut()) -> bool {
         const POLL: Duration = Duration::from_micros(500);
-        const PATIENCE: u32 = 20_000;
+        const MAX_POLLS: u32 = 20_000;
         let (mut heartbeat, mut silent_polls) = (0, 0);
         while control::ready_bytes(self.get(control::Slot::Ready.word(slot))) < bytes {
             let beat = self.get(Header::Heartbeat.word());
             silent_polls = if beat == heartbeat { silent_polls + 1 } else { 0 };
             heartbeat = beat;
-            if silent_polls > PATIENCE || self.get(Header::Failed.word()) != 0 {
+            if silent_polls > MAX_POLLS || self.get(Header::Failed.word()) != 0 {
                 return false;
             }
             on_wait();

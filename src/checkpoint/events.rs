@@ -17,7 +17,7 @@ pub struct Events {
     pub overlap: Arc<Overlap>,
     /// For a save that begins unpaused: takes the request for a pause, with the way to answer it.
     pub pause_requests: Option<UnboundedSender<Sender<Result<()>>>>,
-    pub pause_patience: Duration,
+    pub pause_timeout: Duration,
     /// For a sandbox that is to be cut off.
     pub packet_sockets: Option<Arc<PacketSockets>>,
     /// Dropped when the sandbox is paused.
@@ -33,7 +33,7 @@ impl SaveObserver for Events {
     fn header_written(&self) -> Result<()> {
         let (answer, outcome) = bounded(1);
         self.pause_requests.as_ref().context("no pause is due")?.send(answer)?;
-        outcome.recv_timeout(self.pause_patience).context("the container could not be paused after its hook")?
+        outcome.recv_timeout(self.pause_timeout).context("the container could not be paused after its hook")?
     }
 
     fn paused(&self) -> Result<()> {

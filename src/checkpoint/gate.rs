@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
-use super::recovery::RESUME_PATIENCE;
+use super::recovery::RESUME_TIMEOUT;
 use crate::runsc::Runsc;
 use crate::runsc::record::Record;
 use crate::sys::locks;
@@ -52,7 +52,7 @@ impl Gate {
     pub fn pass(&self, part: &Range<u64>) -> bool {
         let (began, mut has_waited) = (Instant::now(), false);
         // Only a checkpoint that has been stopped holds it for longer, and then runsc is left to refuse.
-        while self.0.as_ref().is_some_and(|file| !locks::try_share(file, part)) && began.elapsed() < RESUME_PATIENCE {
+        while self.0.as_ref().is_some_and(|file| !locks::try_share(file, part)) && began.elapsed() < RESUME_TIMEOUT {
             std::thread::sleep(POLL);
             has_waited = true;
         }

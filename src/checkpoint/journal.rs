@@ -49,8 +49,9 @@ pub struct Entry {
     pub container: String,
     sandbox_start: Option<u64>,
     pub snapshot: PathBuf,
-    /// What its hook and its CUDA phase may take.
-    pub patience: Duration,
+    /// What its hook and its CUDA phase may take. The key is the one that earlier releases read and write.
+    #[serde(rename = "patience")]
+    pub timeout: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -115,9 +116,9 @@ impl Journal {
         }
     }
 
-    pub fn begin(&self, container: &str, snapshot: &Path, patience: Duration) -> Result<()> {
+    pub fn begin(&self, container: &str, snapshot: &Path, timeout: Duration) -> Result<()> {
         let snapshot = absolute_text_path(snapshot)?;
-        let entry = Entry { container: container.into(), sandbox_start: start_time(self.sandbox), snapshot, patience };
+        let entry = Entry { container: container.into(), sandbox_start: start_time(self.sandbox), snapshot, timeout };
         let bytes = [vec![self.pending_undo() as u8], serde_json::to_vec(&entry)?].concat();
         let write = || {
             File::create(self.path.join(PAUSED))?.set_modified(SystemTime::UNIX_EPOCH)?;
@@ -137,7 +138,7 @@ impl Journal {
 
     /// Whether somebody else has paused or resumed the container since, which leaves it to them.
     pub fn is_superseded(&self, runsc: &Runsc, id: &str, status: &str) -> bool {
-        match self.path.join(PAUSED).metadata().and_then(|facts| facts.modified()) {
+        match self.path.join(PAUSED).metadata().and_then(|metadata| metadata.modified()) {
             Ok(SystemTime::UNIX_EPOCH) => status == "paused",
             Ok(ours) => Record::exact(runsc, id).and_then(|record| record.changed_at()) > Some(ours),
             Err(_) => false,

@@ -140,9 +140,9 @@ impl<'a> Checkpoint<'a> {
         let container = preflight::check(runsc, request, state, runsc_version)?;
         ensure!(container.has_hook || journal.pending_undo() != PendingUndo::BrokenHook, hook::STUCK);
         let connections = Connections::plan(runsc, request, &container);
-        journal.begin(&container.state.id, &request.directory, container.patience)?;
+        journal.begin(&container.state.id, &request.directory, container.timeout)?;
         let runsc = runsc.with_call_lock(journal.call_lock.clone());
-        let saver = Saver::new(&runsc, &container.state.id, &journal.path, container.patience)?;
+        let saver = Saver::new(&runsc, &container.state.id, &journal.path, container.timeout)?;
 
         let options = Options::on_this_host(request.compression, request.parent.as_deref(), request.verify_parent)?;
         let writer = Arc::new(Writer::create(&request.directory, options)?);

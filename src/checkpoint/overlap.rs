@@ -88,7 +88,7 @@ impl Overlap {
 
     /// Whether its memory file is vast and nearly empty.
     pub fn is_sparse(&self) -> bool {
-        let len = self.memory.lock().iter().flat_map(File::metadata).map(|facts| facts.len()).sum::<u64>();
+        let len = self.memory.lock().iter().flat_map(File::metadata).map(|metadata| metadata.len()).sum::<u64>();
         len / 8 > self.memory_bytes() + (1 << 30)
     }
 

@@ -111,7 +111,7 @@ impl Checkpoint<'_> {
             overlap: self.overlap.clone(),
             pause_requests,
             survey: Some(survey).into(),
-            pause_patience: crate::watchdog::limit()?,
+            pause_timeout: crate::watchdog::limit()?,
             packet_sockets: self.connections.packet_sockets.clone(),
             memory_bytes: self.memory_bytes.clone(),
         };

@@ -21,7 +21,7 @@ use crate::sys::MIB;
 use crate::sys::files::{committed_bytes, is_on_tmpfs};
 
 /// runsc's default for a hook, and the drop-in's longest wait for a copy.
-const STEP_PATIENCE: Duration = Duration::from_secs(600);
+const STEP_TIMEOUT: Duration = Duration::from_secs(600);
 /// The sentry's two write buffers. Encoding its state takes more besides.
 const SAVE_MEMORY: u64 = 16 * MIB as u64;
 
@@ -38,7 +38,7 @@ pub struct Container {
     pub has_hook: bool,
     pub has_cuda_phase: bool,
     /// What those two may take.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl Container {
@@ -84,11 +84,11 @@ pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: Stri
     );
     // A value that we cannot read is runsc's to enforce or to reject.
     let parse =
-        |text: &std::ffi::OsStr| humantime::parse_duration(&text.to_string_lossy()).unwrap_or(STEP_PATIENCE * 1000);
-    let for_hook = has_hook.then(|| flags.value(HOOK_FLAGS[1]).map_or(STEP_PATIENCE, parse));
-    let patience = for_hook.unwrap_or_default().saturating_add(STEP_PATIENCE * has_cuda_phase.into());
+        |text: &std::ffi::OsStr| humantime::parse_duration(&text.to_string_lossy()).unwrap_or(STEP_TIMEOUT * 1000);
+    let for_hook = has_hook.then(|| flags.value(HOOK_FLAGS[1]).map_or(STEP_TIMEOUT, parse));
+    let timeout = for_hook.unwrap_or_default().saturating_add(STEP_TIMEOUT * has_cuda_phase.into());
     let sandbox_flags = flags_of_sandbox(state.pid);
-    Ok(Container { sandbox_flags, bundle, state, spec, runsc_version, flags, has_hook, has_cuda_phase, patience })
+    Ok(Container { sandbox_flags, bundle, state, spec, runsc_version, flags, has_hook, has_cuda_phase, timeout })
 }
 
 /// A save makes the sandbox's own process grow, and at its limit that kills it.

@@ -17,16 +17,16 @@ use crate::runsc::{Runsc, State};
 use crate::watchdog::Wait;
 
 /// runsc's default for a hook, which sticks to the sandbox, and the drop-in's longest wait.
-pub(super) const RESUME_PATIENCE: Duration = Duration::from_secs(1200);
+pub(super) const RESUME_TIMEOUT: Duration = Duration::from_secs(1200);
 const AFTER_FAILED_RESUME: &str = "if its workload is silent, run plain `runsc resume`. If it answers, leave it be: \
                                    runsc lists it as paused, and another resume would crash it";
 const POLL: Duration = Duration::from_millis(5);
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(30);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Returns once the GPU is back and the hook has run.
 pub async fn resume(runsc: &Runsc, journal: &Journal, id: &str) -> Result<()> {
-    let patience = RESUME_PATIENCE.saturating_add(journal.entry().map_or(Duration::ZERO, |entry| entry.patience));
-    let call = runsc.start(runsc.command("resume", &Flags::default(), id), patience).await?;
+    let timeout = RESUME_TIMEOUT.saturating_add(journal.entry().map_or(Duration::ZERO, |entry| entry.timeout));
+    let call = runsc.start(runsc.command("resume", &Flags::default(), id), timeout).await?;
     let _ = journal.set_pending_undo(PendingUndo::Resuming);
     let outcome = match call.finish().await {
         Err(error) if hook::has_failed(&error) && resume_without_hook(runsc, journal, id).await.is_ok() => {
@@ -46,9 +46,9 @@ async fn resume_without_hook(runsc: &Runsc, journal: &Journal, id: &str) -> Resu
     runsc.call("resume", id).await.map(drop)
 }
 
-fn saver(runsc: &Runsc, journal: &Journal, id: &str, patience: Duration) -> Result<Saver> {
+fn saver(runsc: &Runsc, journal: &Journal, id: &str, timeout: Duration) -> Result<Saver> {
     // runsc's root may be full.
-    let saver = |scratch: &Path| Saver::new(runsc, id, scratch, patience);
+    let saver = |scratch: &Path| Saver::new(runsc, id, scratch, timeout);
     saver(&journal.path).or_else(|_| saver(&std::env::temp_dir()))
 }
 
@@ -83,18 +83,18 @@ async fn resume_if_pending(runsc: &Runsc, journal: &Journal, id: &str) -> Result
 }
 
 /// Waits for what a checkpoint has left going, in runsc and in the sandbox, and then runs its pending undo.
-pub async fn take_over(runsc: &Runsc, journal: &Journal, Entry { container, patience, .. }: &Entry) -> Result<bool> {
+pub async fn take_over(runsc: &Runsc, journal: &Journal, Entry { container, timeout, .. }: &Entry) -> Result<bool> {
     if !journal.sandbox_lives() {
         return Ok(false);
     }
-    let resuming = if journal.pending_undo() == PendingUndo::Resuming { RESUME_PATIENCE } else { Duration::ZERO };
-    let wait = Wait::for_command("a runsc command of the last checkpoint", patience.saturating_add(resuming));
+    let resuming = if journal.pending_undo() == PendingUndo::Resuming { RESUME_TIMEOUT } else { Duration::ZERO };
+    let wait = Wait::for_command("a runsc command of the last checkpoint", timeout.saturating_add(resuming));
     while !journal.call_lock.is_idle() {
         tokio::time::sleep(POLL).await;
     }
     drop(wait);
     if journal.pending_undo() != PendingUndo::Resuming {
-        saver(runsc, journal, container, *patience)?.wait_for_saves().await;
+        saver(runsc, journal, container, *timeout)?.wait_for_saves().await;
     }
     let resumed = match run_pending_undo(runsc, journal, container).await {
         Err(error) if error.is::<hook::ResumeFailed>() => true,
@@ -133,7 +133,7 @@ pub async fn before_resume(runsc: &Runsc, id: &str) -> Result<bool> {
     let Ok(state @ State { pid: 1.., .. }) = runsc.state(id).await else { return Ok(false) };
     let (mut journal, mut has_waited) = (Journal::lock(runsc, &state), false);
     // It may be paused by its user, and then a checkpoint leaves it so.
-    let wait = Wait::for_command("the container's checkpoint", RESUME_PATIENCE);
+    let wait = Wait::for_command("the container's checkpoint", RESUME_TIMEOUT);
     while journal.as_ref().is_err_and(anyhow::Error::is::<UnderWay>) && state.status == "paused" {
         tokio::time::sleep(POLL).await;
         (journal, has_waited) = (Journal::lock(runsc, &state), true);
@@ -168,5 +168,5 @@ fn remove_data(snapshot: PathBuf) {
         crate::store::remove_unfinished(&snapshot);
         drop(done);
     });
-    let _ = ended.recv_timeout(REMOVAL_PATIENCE);
+    let _ = ended.recv_timeout(REMOVAL_TIMEOUT);
 }

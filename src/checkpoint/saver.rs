@@ -24,7 +24,7 @@ use crate::runsc::job::{GoferListener, Job};
 use crate::sys::confine::{Needs, confine};
 use crate::sys::{descriptors, process};
 
-const OPENING_PATIENCE: Duration = Duration::from_secs(5);
+const OPENING_TIMEOUT: Duration = Duration::from_secs(5);
 const TRIES: usize = 3;
 
 /// The connection to the sentry, while there is one.
@@ -41,7 +41,7 @@ impl Line {
     /// The sentry then gives up its save. While it opens its files, that would crash it.
     pub fn hang_up(&self) {
         if let Some(Connected { socket, opening }) = self.0.lock().take() {
-            let _ = opening.recv_timeout(OPENING_PATIENCE);
+            let _ = opening.recv_timeout(OPENING_TIMEOUT);
             let _ = socket.shutdown(Shutdown::Both);
         }
     }
@@ -53,21 +53,21 @@ pub struct Saver {
     job: Job,
     calls: AtomicUsize,
     /// What the hook and the CUDA phase may take.
-    patience: Duration,
+    timeout: Duration,
     pub line: Line,
     /// What the confinement of the last gofer lacked.
     pub unconfined: Arc<Mutex<Vec<Fallback>>>,
 }
 
 impl Saver {
-    pub fn new(runsc: &Runsc, id: &str, scratch: &Path, patience: Duration) -> Result<Self> {
+    pub fn new(runsc: &Runsc, id: &str, scratch: &Path, timeout: Duration) -> Result<Self> {
         let job = Job::create(runsc, scratch)?;
         Ok(Self {
             runsc: runsc.clone(),
             id: id.into(),
             calls: AtomicUsize::new(0),
             job,
-            patience,
+            timeout,
             line: Line::default(),
             unconfined: Arc::default(),
         })
@@ -115,7 +115,7 @@ impl Saver {
         // A listener for each call, so that the late gofer of a killed runsc is not taken for the next.
         let listener = self.job.listen_for_gofers(&self.calls.fetch_add(1, Relaxed).to_string())?;
         let command = runsc.command(image.kind().verb(), &flags.with("image-path", &listener.directory), &self.id);
-        let call = runsc.start(self.job.with_sidecars(command), self.patience).await?;
+        let call = runsc.start(self.job.with_sidecars(command), self.timeout).await?;
         let (pid, mut finished) = (call.pid(), std::pin::pin!(call.finish()));
         let socket = tokio::select! {
             outcome = &mut finished => return outcome.and(Err(anyhow!("runsc did not start its checkpoint gofer"))),

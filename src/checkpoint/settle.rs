@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow};
 
-use super::recovery::RESUME_PATIENCE;
+use super::recovery::RESUME_TIMEOUT;
 use crate::runsc::{Runsc, State, is_failed_restore};
 use crate::watchdog::Wait;
 
@@ -23,7 +23,7 @@ pub async fn state_after_restore(runsc: &Runsc, id: &str) -> Result<State> {
     if state.status != "running" {
         return Ok(state);
     }
-    let (read, _wait) = (Instant::now(), Wait::for_command("the container's restore", RESUME_PATIENCE));
+    let (read, _wait) = (Instant::now(), Wait::for_command("the container's restore", RESUME_TIMEOUT));
     match restore.finish().await {
         Err(error) if is_failed_restore(&error) => {
             Err(error.context(format!("the restore of {id:?} has failed; delete the container, and restore it again")))

@@ -30,7 +30,7 @@ use crate::runsc::sandbox_settings::SandboxSettings;
 use crate::store::Totals;
 
 /// As long as runsc itself waits.
-const EXIT_PATIENCE: Duration = Duration::from_secs(120);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 async fn timed<T>(seconds: &mut f64, work: impl Future<Output = T>) -> T {
     let began = Instant::now();
@@ -191,7 +191,7 @@ impl Checkpoint<'_> {
             let _ = self.journal.set_reconnect_pending(false);
         }
         self.resume().await?;
-        let exited = self.stays_paused.get() || exit.map_or(true, |exit| exit.exits_within(EXIT_PATIENCE));
+        let exited = self.stays_paused.get() || exit.map_or(true, |exit| exit.exits_within(EXIT_TIMEOUT));
         ensure!(exited, "the sandbox has not exited; delete the container");
         Ok(())
     }

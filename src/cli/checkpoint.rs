@@ -112,7 +112,7 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
     if format.json {
         output::print_outcome(&report);
     } else if is_watched() {
-        output::complain(&summary::of(&report));
+        output::print_error(&summary::of(&report));
     }
     Ok(0)
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::observe::with_progress;
 use super::output::{Format, SnapshotArguments, size};
-use super::prepare::Storing;
+use super::prepare::StoreFlags;
 use crate::convert;
 use crate::location::absolute_text_path;
 use crate::store::{Compression, Options};
@@ -20,7 +20,7 @@ pub struct Import {
     /// Where to write the snapshot; created if need be
     directory: PathBuf,
     #[command(flatten)]
-    storing: Storing,
+    storing: StoreFlags,
     #[command(flatten)]
     format: Format,
 }
@@ -33,7 +33,7 @@ pub struct Export {
     image: PathBuf,
 }
 
-pub fn import(Import { image, directory, storing: Storing { parent, compression }, format }: &Import) -> Result<u8> {
+pub fn import(Import { image, directory, storing: StoreFlags { parent, compression }, format }: &Import) -> Result<u8> {
     let directory = absolute_text_path(directory)?;
     let options = Options::on_this_host(Compression::or_setting(*compression)?, parent.as_deref(), false)?;
     let sizes = with_progress(|| convert::import(image, &directory, options))?.sizes;

@@ -97,7 +97,7 @@ fn fail(error: &anyhow::Error, globals: &Flags) -> u8 {
     if error.is::<clap::Error>() {
         return EXIT_USAGE;
     }
-    output::complain(&message);
+    output::print_error(&message);
     error::exit_status(error)
 }
 

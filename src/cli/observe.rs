@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::output::complain;
+use super::output::print_error;
 use crate::meter::{self, timeline::Recording};
 use crate::workers::{Background, Stop};
 
@@ -32,7 +32,7 @@ impl Timeline {
         let outcome = work();
         let write = || anyhow::Ok(std::io::Write::write_all(&mut file, recording.finish()?.to_string().as_bytes())?);
         if let Err(error) = { write }().with_context(hint) {
-            complain(&format!("runsnap: warning: {error:#}"));
+            print_error(&format!("runsnap: warning: {error:#}"));
         }
         outcome
     }

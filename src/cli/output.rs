@@ -63,17 +63,17 @@ pub fn print_json(report: &impl Serialize) -> Result<u8> {
 /// The report of what has been done. An error would say that it has not.
 pub fn print_outcome(report: &impl Serialize) {
     if let Err(error) = print_json(report) {
-        complain(&format!("runsnap: warning: the command has succeeded, but its report is lost: {error:#}"));
+        print_error(&format!("runsnap: warning: the command has succeeded, but its report is lost: {error:#}"));
     }
 }
 
-pub fn complain(text: &str) {
+pub fn print_error(text: &str) {
     let _ = writeln!(std::io::stderr(), "{}", printable(text));
 }
 
 pub fn warn_of(fallback: &Fallback) {
     if fallback.warning {
-        complain(&format!("runsnap: warning: {fallback}"));
+        print_error(&format!("runsnap: warning: {fallback}"));
     }
 }
 

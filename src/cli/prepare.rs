@@ -13,7 +13,7 @@ use crate::runsc::stock_image;
 use crate::store::{Compression, Snapshot};
 
 #[derive(clap::Args)]
-pub struct Storing {
+pub struct StoreFlags {
     /// An earlier snapshot, whose chunks are linked instead of written again
     #[arg(long, value_name = "DIR")]
     pub parent: Option<PathBuf>,
@@ -28,14 +28,14 @@ pub struct Arguments {
     /// For a snapshot to come, or one that plain runsc is to restore; created if need be
     directory: PathBuf,
     #[command(flatten)]
-    storing: Storing,
+    storing: StoreFlags,
     #[command(flatten)]
     format: Format,
 }
 
 pub fn run(
     invocation: &Invocation,
-    Arguments { directory, storing: Storing { parent, compression }, format }: Arguments,
+    Arguments { directory, storing: StoreFlags { parent, compression }, format }: Arguments,
 ) -> Result<u8> {
     let path = absolute_text_path(&directory)?;
     let shown = path.display();

@@ -60,7 +60,7 @@ pub fn run(
             bytes if request.wait || request.loads_first() => format!("; loaded and verified {}", size(bytes)),
             _ => "; its pages load in the background".into(),
         };
-        output::complain(&format!(
+        output::print_error(&format!(
             "Restored {} from {} in {:.2} s{rest}.",
             report.container,
             report.snapshot.display(),

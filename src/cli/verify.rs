@@ -32,6 +32,6 @@ pub fn run(arguments: &SnapshotArguments) -> Result<u8> {
         let text = format!("{} is intact: {}", snapshot.display(), speed(stored_bytes.unwrap_or(0), seconds));
         return if arguments.format.json { Ok(0) } else { output::print(&text) };
     };
-    damage.iter().for_each(|earlier| output::complain(&format!("runsnap: {earlier}")));
+    damage.iter().for_each(|earlier| output::print_error(&format!("runsnap: {earlier}")));
     Err(last.into())
 }

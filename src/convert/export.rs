@@ -50,7 +50,7 @@ pub fn export(loader: &Loader, target: &Path) -> Result<Vec<PathBuf>> {
         for path in &written {
             let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
         }
-        directory.unmake();
+        directory.remove_created();
     }
     outcome.with_context(|| format!("cannot export to {shown}")).map(|()| written)
 }

@@ -52,9 +52,9 @@ impl Directory {
     /// The bytes that we can still write there, if the file system says.
     pub fn free_bytes(&self) -> Option<u64> {
         let _wait = self.wait();
-        let facts = nix::sys::statvfs::fstatvfs(&self.handle).ok().filter(|facts| facts.blocks() > 0)?;
-        let blocks = if nix::unistd::geteuid().is_root() { facts.blocks_free() } else { facts.blocks_available() };
-        blocks.checked_mul(facts.fragment_size())
+        let stats = nix::sys::statvfs::fstatvfs(&self.handle).ok().filter(|stats| stats.blocks() > 0)?;
+        let blocks = if nix::unistd::geteuid().is_root() { stats.blocks_free() } else { stats.blocks_available() };
+        blocks.checked_mul(stats.fragment_size())
     }
 
     /// A new file that only we can read.
@@ -113,7 +113,7 @@ impl Directory {
     }
 
     /// Removes the directories that we made, as far as they are empty.
-    pub fn unmake(&self) {
+    pub fn remove_created(&self) {
         let _wait = self.wait();
         let _ = self.created.iter().try_for_each(fs::remove_dir);
     }

@@ -136,7 +136,7 @@ impl ImageFile for Pages {
             layouts.push(self.writer.scan(file, &wanted, Writer::threads(), &AtomicBool::new(false))?);
         }
         // What was cut off would pass for holes, and so for zeros.
-        let is_whole = |(file, size): &(Arc<File>, u64)| file.metadata().is_ok_and(|facts| facts.len() >= *size);
+        let is_whole = |(file, size): &(Arc<File>, u64)| file.metadata().is_ok_and(|metadata| metadata.len() >= *size);
         ensure!(files.iter().all(is_whole), "the sandbox's memory has shrunk during the save");
         let (mut stream, mut memory_bytes) = (Stream::default(), 0);
         for (file, range) in submitted {

@@ -172,10 +172,10 @@ impl Server<'_, '_> {
     fn register(&self, Register { handle, size, writable, settings }: Register, file: File) -> Result<usize> {
         let open = self.files.get(handle).and_then(|(_, file)| file.as_ref()).context("no such open file")?;
         ensure!(writable == (self.image.direction() == Direction::Read), "a client file has the wrong direction");
-        let facts = file.metadata()?;
-        ensure!(facts.is_file(), "a client file is not a regular file");
+        let metadata = file.metadata()?;
+        ensure!(metadata.is_file(), "a client file is not a regular file");
         ensure!(
-            size <= facts.len().min(MAX_CLIENT_FILE_SIZE),
+            size <= metadata.len().min(MAX_CLIENT_FILE_SIZE),
             "a client file is smaller than the {size} bytes claimed"
         );
         let count = open.file_sizes.lock().len();

@@ -11,7 +11,7 @@ use super::topology::Gpu;
 const OLDEST_MAJOR: u32 = 570;
 /// The first that can restore onto another GPU.
 const DEVICE_MAP_MAJOR: u32 = 580;
-const QUERY_PATIENCE: Duration = Duration::from_secs(3);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// `root` is `/`, except in tests.
 pub fn version(root: &Path) -> Option<String> {
@@ -46,7 +46,7 @@ pub fn free_memory() -> impl Future<Output = BTreeMap<String, u64>> {
         Some((uuid.trim().to_owned(), u64::from(mib.trim().parse::<u32>().ok()?) << 20))
     };
     async move {
-        let Ok(Ok(output)) = tokio::time::timeout(QUERY_PATIENCE, output).await else { return BTreeMap::new() };
+        let Ok(Ok(output)) = tokio::time::timeout(QUERY_TIMEOUT, output).await else { return BTreeMap::new() };
         String::from_utf8_lossy(&output.stdout).lines().filter_map(parse).collect()
     }
 }

@@ -51,14 +51,14 @@ impl Exchange {
     }
 
     pub fn is_mounted(&self) -> bool {
-        let device = |path: &Path| fs::metadata(path).map(|facts| facts.dev()).ok();
+        let device = |path: &Path| fs::metadata(path).map(|metadata| metadata.dev()).ok();
         device(&self.path).is_some() && device(&self.path) != self.path.parent().and_then(device)
     }
 
     /// Lets the mount hold that many more bytes, and no more: a full tmpfs is a SIGBUS.
     pub(super) fn make_room(&self, bytes: u64) -> Result<()> {
-        let facts = nix::sys::statvfs::statvfs(&self.path)?;
-        let used = (facts.blocks() - facts.blocks_free()) * facts.fragment_size();
+        let metadata = nix::sys::statvfs::statvfs(&self.path)?;
+        let used = (metadata.blocks() - metadata.blocks_free()) * metadata.fragment_size();
         let size = format!("size={}", bytes.saturating_add(used + SPARE_BYTES));
         let none = None::<&str>;
         mount(none, &self.path, none, FLAGS | MsFlags::MS_REMOUNT, Some(size.as_str()))

@@ -83,7 +83,7 @@ pub fn load(
     };
     let control = Arc::new(control);
     let beating = control.clone();
-    let _heart = Background::spawn("heartbeat", move |stop| beat(&beating, stop));
+    let _heart = Background::spawn("heartbeat", move |stop| send_heartbeats(&beating, stop));
     let load_slot = |&slot: &usize| {
         let file = exchange.open(FileName { token, slot: Some(slot) })?;
         let announce = |units| Ok(control.set(Slot::Ready.word(slot), encode_ready(units))?);
@@ -108,6 +108,6 @@ pub fn load(
 }
 
 /// If the storage stalls, the watchdog ends this process, and so the heartbeat.
-fn beat(control: &Control, stop: &Stop) {
+fn send_heartbeats(control: &Control, stop: &Stop) {
     let _ = (1..).find(|count| control.set(Header::Heartbeat.word(), *count).is_err() || stop.wait(HEARTBEAT));
 }

@@ -40,7 +40,7 @@ impl Access {
     }
 
     /// Servers repeat parts of a request in their errors, and some URLs carry a token.
-    pub fn censor(&self, text: &str) -> String {
+    pub fn redact(&self, text: &str) -> String {
         let without_query =
             |word: &str| if word.contains("://") { word.split('?').next().unwrap_or("") } else { word }.to_owned();
         let text = text.split(' ').map(without_query).collect::<Vec<_>>().join(" ");
@@ -132,7 +132,7 @@ impl Access {
         built.or_else(|error| {
             bail!(
                 "cannot set up {address}: {}; check {}",
-                self.censor(&error.to_string()),
+                self.redact(&error.to_string()),
                 Self::remedy(address.provider)
             )
         })
@@ -181,7 +181,7 @@ mod tests {
     #[test]
     fn secrets_are_taken_out_of_errors() {
         let text = access(&[("AWS_SESSION_TOKEN", "hidden-1"), ("AWS_REGION", "visible")])
-            .censor("GET https://a/b?sig=hidden-2 in visible: <T>hidden-1</T>");
+            .redact("GET https://a/b?sig=hidden-2 in visible: <T>hidden-1</T>");
         assert_eq!(text, "GET https://a/b in visible: <T>$AWS_SESSION_TOKEN</T>");
     }
 }

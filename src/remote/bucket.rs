@@ -42,24 +42,24 @@ pub struct Bucket {
     access: Access,
     runtime: &'static Runtime,
     /// How long a request is tried again, once the server has ever answered.
-    patience: Duration,
+    timeout: Duration,
     has_answered: AtomicBool,
 }
 
 impl Bucket {
     pub fn connect(address: Address, access: &Access, purpose: Use) -> Result<Self> {
         let runtime = NETWORK.as_ref().map_err(|error| anyhow!("cannot start threads: {error}"))?;
-        let patience = crate::watchdog::limit()?;
+        let timeout = crate::watchdog::limit()?;
         // A download shows its progress byte by byte. An upload is silent until its part is in.
-        let silence = if purpose == Use::Download { patience / 4 } else { patience };
+        let silence = if purpose == Use::Download { timeout / 4 } else { timeout };
         let options = ClientOptions::new().with_timeout_disabled().with_read_timeout(silence);
         let backoff = BackoffConfig { init_backoff: FIRST_BACKOFF, max_backoff: LAST_BACKOFF, base: 2.0 };
         let store = access.client(
             &address,
             options,
-            RetryConfig { backoff, max_retries: QUICK_RETRIES, retry_timeout: patience / 2 },
+            RetryConfig { backoff, max_retries: QUICK_RETRIES, retry_timeout: timeout / 2 },
         )?;
-        Ok(Self { address, store, access: access.clone(), runtime, patience, has_answered: AtomicBool::new(false) })
+        Ok(Self { address, store, access: access.clone(), runtime, timeout, has_answered: AtomicBool::new(false) })
     }
 
     pub fn key(&self, name: &str) -> Key {
@@ -84,7 +84,7 @@ impl Bucket {
             crate::watchdog::note_progress();
             let may_pass = |error: &Error| matches!(error, Error::Generic { .. }) && !is_refusal(&error.to_string());
             let is_worth_it = self.has_answered.load(Relaxed)
-                && failing_since.get_or_insert_with(Instant::now).elapsed() < self.patience / 2;
+                && failing_since.get_or_insert_with(Instant::now).elapsed() < self.timeout / 2;
             if !outcome.as_ref().is_err_and(may_pass) {
                 self.has_answered.store(true, Relaxed);
                 return outcome;
@@ -100,8 +100,8 @@ impl Bucket {
     pub fn explain(&self, name: &str, error: Error) -> anyhow::Error {
         let (address, text) = (&self.address, error.to_string());
         let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map_or("", |(code, _)| code);
-        let shown = self.access.censor(text.split('<').next().unwrap_or("").trim_end());
-        let code = self.access.censor(&code.chars().take(60).collect::<String>());
+        let shown = self.access.redact(text.split('<').next().unwrap_or("").trim_end());
+        let code = self.access.redact(&code.chars().take(60).collect::<String>());
         match error {
             _ if ["NoSuchBucket", "ContainerNotFound"].contains(&code.as_str()) => {
                 anyhow!("there is no bucket {:?}; create it, or check the URL and the endpoint", address.bucket)
@@ -169,7 +169,7 @@ impl Bucket {
                         Err(error) => failure = Some(error),
                     }
                 }
-                // Any progress starts the patience anew.
+                // Any progress starts the timeout anew.
                 let empty = || Error::Generic { store: "network", source: "the reply was empty".into() };
                 if range.start > start { Ok(Ok(())) } else { Err(failure.unwrap_or_else(empty)) }
             };

@@ -18,7 +18,7 @@ pub fn unblock(sentry_pid: i32) -> Result<()> {
     for entry in fs::read_dir(format!("/proc/{sentry_pid}/fd"))?.flatten() {
         let path = fs::read_link(entry.path()).unwrap_or_default();
         let Ok(name) = path.strip_prefix(SENTRY_ROOT) else { continue };
-        if entry.path().metadata().is_ok_and(|facts| facts.file_type().is_fifo()) {
+        if entry.path().metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()) {
             unblock_one(sentry_pid, entry.file_name().to_string_lossy().parse()?).with_context(|| {
                 format!(
                     "the workload has the host's FIFO /{} open, which would freeze it in a save; have it close that",
@@ -50,6 +50,6 @@ fn unblock_one(sentry_pid: i32, number: i32) -> Result<()> {
     Ok(())
 }
 
-fn is_fifo(facts: nix::sys::stat::FileStat) -> bool {
-    facts.st_mode & nix::libc::S_IFMT == nix::libc::S_IFIFO
+fn is_fifo(metadata: nix::sys::stat::FileStat) -> bool {
+    metadata.st_mode & nix::libc::S_IFMT == nix::libc::S_IFIFO
 }

@@ -101,10 +101,12 @@ pub fn obstacle(files: &HostFiles, spec: &Spec, bundle: &Path) -> Option<String>
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 Some(format!("the workload had {name} open, and {shown} is gone; {remedy}"))
             }
-            Ok(facts) if facts.is_file() && facts.len().next_multiple_of(PAGE as u64) < *mapped => Some(format!(
-                "the workload may have {mapped} bytes of {name} mapped, and {shown} has only {}; {remedy}",
-                facts.len()
-            )),
+            Ok(metadata) if metadata.is_file() && metadata.len().next_multiple_of(PAGE as u64) < *mapped => {
+                Some(format!(
+                    "the workload may have {mapped} bytes of {name} mapped, and {shown} has only {}; {remedy}",
+                    metadata.len()
+                ))
+            }
             _ => None,
         }
     })

@@ -58,7 +58,10 @@ pub fn until_locked<T>(make: impl Fn() -> io::Result<T>, file: impl Fn(&T) -> &F
 fn abandoned(directory: &Path, prefix: &'static str) -> impl Iterator<Item = (PathBuf, File)> + use<> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter(move |entry| entry.file_name().to_string_lossy().starts_with(prefix)).filter_map(|entry| {
-        entry.metadata().ok().filter(|facts| facts.uid() == nix::unistd::geteuid().as_raw() && !facts.is_symlink())?;
+        entry
+            .metadata()
+            .ok()
+            .filter(|metadata| metadata.uid() == nix::unistd::geteuid().as_raw() && !metadata.is_symlink())?;
         File::open(entry.path()).ok().filter(|file| file.try_lock().is_ok()).map(|lock| (entry.path(), lock))
     })
 }

@@ -70,11 +70,11 @@ impl Runsc {
             _ => vec![name.to_owned()],
         };
         // runsnap may itself be installed under the name runsc.
-        let identity = |facts: &std::fs::Metadata| (facts.dev(), facts.ino());
+        let identity = |metadata: &std::fs::Metadata| (metadata.dev(), metadata.ino());
         let own = std::fs::metadata("/proc/self/exe").ok().as_ref().map(identity);
         let is_usable = |path: &PathBuf| {
-            path.metadata().is_ok_and(|facts| {
-                facts.is_file() && facts.permissions().mode() & 0o111 != 0 && Some(identity(&facts)) != own
+            path.metadata().is_ok_and(|metadata| {
+                metadata.is_file() && metadata.permissions().mode() & 0o111 != 0 && Some(identity(&metadata)) != own
             })
         };
         match candidates.into_iter().find(is_usable) {

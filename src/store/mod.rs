@@ -9,7 +9,7 @@ mod write;
 
 pub use format::chunker::fingerprint;
 pub use format::index::{FILE_NAME as INDEX_FILE, Pack};
-pub use format::manifest::{FILE_NAME as MANIFEST_FILE, Facts, Manifest, Sizes};
+pub use format::manifest::{FILE_NAME as MANIFEST_FILE, Manifest, RawFacts, Sizes};
 pub use format::stream::Stream;
 pub use read::job::Priority;
 pub use read::loader::Loader;

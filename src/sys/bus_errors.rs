@@ -35,13 +35,13 @@ pub(super) unsafe fn guard(start: *mut u8, len: usize, broken: &AtomicBool, acce
     GUARDED.set((0, 0, std::ptr::null()));
 }
 
-extern "C" fn handle(_: i32, facts: *mut libc::siginfo_t, _: *mut libc::c_void) {
+extern "C" fn handle(_: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
     let (start, end, broken) = GUARDED.get();
-    // SAFETY: the kernel passes valid facts. A fault inside the span comes from `access`, during
+    // SAFETY: the kernel passes a valid `info`. A fault inside the span comes from `access`, during
     // which `broken` is borrowed and the pages are the caller's to replace. Any other fault is
     // repeated with the default action, and ends the process.
     unsafe {
-        let address = (*facts).si_addr().addr();
+        let address = (*info).si_addr().addr();
         if (start..end).contains(&address) {
             (*broken).store(true, SeqCst);
             let (page, flags) = (address - address % PAGE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED);

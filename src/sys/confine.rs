@@ -63,8 +63,9 @@ fn restrict_files(needs: &Needs) -> Result<(), landlock::RulesetError> {
 
 fn drop_capabilities(needs: &Needs) -> Result<(), caps::errors::CapsError> {
     let is_open_to_us = |path: &std::path::Path, wanted: u32| {
-        let shift = |facts: &std::fs::Metadata| if facts.uid() == nix::unistd::geteuid().as_raw() { 6 } else { 0 };
-        path.metadata().is_ok_and(|facts| facts.mode() >> shift(&facts) & wanted == wanted)
+        let shift =
+            |metadata: &std::fs::Metadata| if metadata.uid() == nix::unistd::geteuid().as_raw() { 6 } else { 0 };
+        path.metadata().is_ok_and(|metadata| metadata.mode() >> shift(&metadata) & wanted == wanted)
     };
     // Root reaches another user's directory only by the first of these.
     let is_ours = |path: &PathBuf| is_open_to_us(path, 7) && path.ancestors().all(|above| is_open_to_us(above, 1));

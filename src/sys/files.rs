@@ -12,14 +12,14 @@ use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::unistd::{Whence, lseek};
 
 pub fn is_on_tmpfs(file: &File) -> bool {
-    fstatfs(file).is_ok_and(|facts| facts.filesystem_type() == TMPFS_MAGIC)
+    fstatfs(file).is_ok_and(|stats| stats.filesystem_type() == TMPFS_MAGIC)
 }
 
 /// Whether another process or machine serves it: FUSE, NFS, SMB, 9P, Ceph or Lustre.
 pub fn is_served(file: &File) -> bool {
     const MAGICS: [u32; 8] =
         [0x6573_5546, 0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x0102_1997, 0x00c3_6400, 0x0bd0_0bd0];
-    fstatfs(file).is_ok_and(|facts| MAGICS.contains(&(facts.filesystem_type().0 as u32)))
+    fstatfs(file).is_ok_and(|stats| MAGICS.contains(&(stats.filesystem_type().0 as u32)))
 }
 
 /// The bytes of a sparse file that are backed by storage.

@@ -19,12 +19,12 @@ pub struct Outcome {
     pub nanoseconds: u64,
 }
 
-/// A call is given up when `progress` has not changed for `patience`.
+/// A call is given up when `progress` has not changed for `timeout`.
 pub fn call_each(
     driver: &Driver,
     call: Call,
     pids: &[u64],
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
     progress: &dyn Fn() -> u64,
 ) -> Vec<Outcome> {
     let began = sys::nanoseconds();
@@ -53,7 +53,7 @@ pub fn call_each(
     let mut is_busy = |number: usize| {
         results.get(3 * number + 2) == 0 && children[number].as_mut().is_some_and(|child| !child.has_ended())
     };
-    while (0..pids.len()).any(&mut is_busy) && patience.is_none_or(|patience| stalled < patience) {
+    while (0..pids.len()).any(&mut is_busy) && timeout.is_none_or(|timeout| stalled < timeout) {
         sys::sleep(poll);
         let now = progress();
         stalled = if now == last_progress { stalled + poll } else { Duration::ZERO };

@@ -16,9 +16,9 @@ use crate::control::{Placement, Step};
 
 const DEFAULT_LOCK_TIMEOUT_MS: u32 = 30_000;
 /// For a call that should be instant, or a copy that has stopped moving.
-const PATIENCE_MS: u32 = 60_000;
+const TIMEOUT_MS: u32 = 60_000;
 /// Without the library, a copy of any size shows no progress until it ends.
-const BLIND_PATIENCE_MS: u32 = 600_000;
+const BLIND_TIMEOUT_MS: u32 = 600_000;
 
 pub enum Failure {
     Call {
@@ -53,13 +53,13 @@ fn setting(name: &CStr) -> Option<u32> {
     os::variable(name)?.parse().ok()
 }
 
-fn patience(default_ms: u32) -> Duration {
+fn timeout(default_ms: u32) -> Duration {
     Duration::from_millis(setting(c"RUNSNAP_CUDA_TIMEOUT_MS").unwrap_or(default_ms).into())
 }
 
 /// One call that only asks.
 pub fn ask(driver: &Driver, call: Call, pid: u64) -> Result<u32, Code> {
-    call_each(driver, call, &[pid], Some(patience(PATIENCE_MS)), &|| 0).remove(0).result
+    call_each(driver, call, &[pid], Some(timeout(TIMEOUT_MS)), &|| 0).remove(0).result
 }
 
 impl<'a> Cycle<'a> {
@@ -125,12 +125,12 @@ impl<'a> Cycle<'a> {
     pub fn lock(&mut self) -> Result<(), Failure> {
         self.refuse_special_memory()?;
         let timeout_ms = self.lock_timeout_ms;
-        let limit = (timeout_ms > 0).then(|| Duration::from_millis(timeout_ms.into()) + patience(PATIENCE_MS));
+        let limit = (timeout_ms > 0).then(|| Duration::from_millis(timeout_ms.into()) + timeout(TIMEOUT_MS));
         self.step(Step::Lock, Call::Lock { timeout_ms }, (RUNNING, LOCKED), limit)
     }
 
     pub fn unlock(&mut self) -> Result<(), Failure> {
-        self.step(Step::Unlock, Call::Unlock, (LOCKED, RUNNING), Some(patience(PATIENCE_MS)))
+        self.step(Step::Unlock, Call::Unlock, (LOCKED, RUNNING), Some(timeout(TIMEOUT_MS)))
     }
 
     pub fn checkpoint(&mut self) -> Result<(), Failure> {
@@ -153,7 +153,7 @@ impl<'a> Cycle<'a> {
             library.set_from(Word::Placement, &[0; Word::Progress as usize - Word::Placement as usize]);
             self.arm(member, library, cores, Phase::Checkpoint);
         }
-        let outcome = self.step(Step::Checkpoint, Call::Checkpoint, (LOCKED, CHECKPOINTED), Some(self.copy_patience()));
+        let outcome = self.step(Step::Checkpoint, Call::Checkpoint, (LOCKED, CHECKPOINTED), Some(self.copy_timeout()));
         let refused = |pid| {
             self.libraries_where(|member| member.pid == pid)
                 .any(|(_, library)| library.get(Word::Placement) == Placement::Refused as u64)
@@ -173,7 +173,7 @@ impl<'a> Cycle<'a> {
             self.arm(member, library, cores, Phase::Restore);
         }
         let device_map = core::mem::take(&mut self.device_map);
-        self.step(Step::Restore, Call::Restore(&device_map), (CHECKPOINTED, LOCKED), Some(self.copy_patience()))
+        self.step(Step::Restore, Call::Restore(&device_map), (CHECKPOINTED, LOCKED), Some(self.copy_timeout()))
     }
 
     fn libraries_where(&self, wanted: impl Fn(&Member) -> bool) -> impl Iterator<Item = (&Member, &Library)> {
@@ -187,12 +187,8 @@ impl<'a> Cycle<'a> {
         self.libraries_where(move |member| member.state == Some(state))
     }
 
-    fn copy_patience(&self) -> Duration {
-        patience(if self.members.iter().all(|member| member.library.is_some()) {
-            PATIENCE_MS
-        } else {
-            BLIND_PATIENCE_MS
-        })
+    fn copy_timeout(&self) -> Duration {
+        timeout(if self.members.iter().all(|member| member.library.is_some()) { TIMEOUT_MS } else { BLIND_TIMEOUT_MS })
     }
 
     /// The cores that the host grants, and how many processes share them.

@@ -15,22 +15,24 @@ pub fn make_room(CacheSettings { directory, size }: &CacheSettings, handle: &Fil
     let (mut to_download, mut others) = (needed, Vec::new());
     for entry in fs::read_dir(directory)?.flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
-        match entry.metadata().ok().filter(|facts| facts.is_file() && name.ends_with(SUFFIX)) {
-            Some(facts) if ours.contains_key(&name) => to_download = to_download.saturating_sub(facts.blocks() * 512),
-            Some(facts) => others.push((entry.path(), facts)),
+        match entry.metadata().ok().filter(|metadata| metadata.is_file() && name.ends_with(SUFFIX)) {
+            Some(metadata) if ours.contains_key(&name) => {
+                to_download = to_download.saturating_sub(metadata.blocks() * 512)
+            }
+            Some(metadata) => others.push((entry.path(), metadata)),
             None => {}
         }
     }
-    others.sort_by_key(|(_, facts)| (facts.mtime(), facts.mtime_nsec()));
-    let mut used: u64 = others.iter().map(|(_, facts)| facts.len()).sum();
+    others.sort_by_key(|(_, metadata)| (metadata.mtime(), metadata.mtime_nsec()));
+    let mut used: u64 = others.iter().map(|(_, metadata)| metadata.len()).sum();
     let mut free = nix::sys::statvfs::fstatvfs(handle)
-        .map_or(u64::MAX, |facts| facts.blocks_available().saturating_mul(facts.fragment_size()));
+        .map_or(u64::MAX, |metadata| metadata.blocks_available().saturating_mul(metadata.fragment_size()));
     let mut evicted = Vec::new();
-    for (path, facts) in others {
+    for (path, metadata) in others {
         let is_full = used + needed > *size || to_download > free;
         if is_full && File::open(&path).is_ok_and(|file| file.try_lock().is_ok()) {
-            used -= facts.len();
-            free = free.saturating_add(facts.blocks() * 512);
+            used -= metadata.len();
+            free = free.saturating_add(metadata.blocks() * 512);
             evicted.push(path);
         }
     }

@@ -25,7 +25,7 @@ use crate::watchdog::Wait;
 const DEFAULT_SIZE: u64 = 50_000_000_000;
 const SUFFIX: &str = ".cached";
 /// After this, we do ourselves what another process has begun.
-const SHARING_PATIENCE: Duration = Duration::from_secs(5);
+const SHARING_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(3);
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ fn file_name(pack: &Pack) -> String {
 
 fn eventually(mut succeeds: impl FnMut() -> bool) {
     let began = Instant::now();
-    while !succeeds() && began.elapsed() < SHARING_PATIENCE {
+    while !succeeds() && began.elapsed() < SHARING_TIMEOUT {
         std::thread::sleep(POLL);
     }
 }

@@ -20,7 +20,7 @@ const PREFIX: &str = "{\n  \"checksum\": \"";
 const CHECKSUM_LEN: usize = 64;
 
 /// What the writer's caller wants remembered. The store does not interpret it.
-pub type Facts = serde_json::Map<String, serde_json::Value>;
+pub type RawFacts = serde_json::Map<String, serde_json::Value>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Manifest {
@@ -28,7 +28,7 @@ pub struct Manifest {
     pub index_blake3: String,
     pub index_bytes: u64,
     pub lineage: Lineage,
-    pub facts: Facts,
+    pub facts: RawFacts,
 }
 
 /// What the snapshot took from its parent. It is only ever shown.
@@ -77,7 +77,7 @@ impl Sizes {
 }
 
 impl Manifest {
-    pub fn new(index: &[u8], lineage: Lineage, facts: Facts) -> Self {
+    pub fn new(index: &[u8], lineage: Lineage, facts: RawFacts) -> Self {
         let index_blake3 = blake3::hash(index).to_string();
         Self { version: VERSION, index_blake3, index_bytes: index.len() as u64, lineage, facts }
     }

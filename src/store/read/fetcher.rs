@@ -12,7 +12,7 @@ use crate::store::format::index::Index;
 use crate::store::format::stream::ChunkId;
 
 /// After this, a shared chunk is fetched again: the other job may be in its retries.
-const NEIGHBOUR_PATIENCE: Duration = Duration::from_secs(1);
+const NEIGHBOUR_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Fetcher {
     source: Arc<dyn RemotePacks>,
@@ -44,7 +44,7 @@ impl Fetcher {
             let _ = give.send(buffer[span].into());
         }
         for (id, span, offer) in to_take {
-            match offer.recv_timeout(NEIGHBOUR_PATIENCE) {
+            match offer.recv_timeout(NEIGHBOUR_TIMEOUT) {
                 Ok(bytes) => buffer[span].copy_from_slice(&bytes),
                 Err(_) => self.read(index, plan, buffer, |other| other == id, false)?,
             }

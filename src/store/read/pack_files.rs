@@ -72,6 +72,6 @@ impl Files {
 /// O_DIRECT would read from the disk what is already in memory.
 fn is_mostly_cached(packs: &[Arc<DiskFile>]) -> bool {
     let sample: Vec<_> = packs.iter().step_by(packs.len().div_ceil(32).max(1)).collect();
-    let len = |pack: &&Arc<DiskFile>| pack.file.metadata().map_or(0.0, |facts| facts.len() as f64);
+    let len = |pack: &&Arc<DiskFile>| pack.file.metadata().map_or(0.0, |metadata| metadata.len() as f64);
     sample.iter().map(|pack| len(pack) * (cached_share(&pack.file) - 0.5)).sum::<f64>() > 0.0
 }

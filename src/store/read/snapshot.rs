@@ -18,7 +18,7 @@ use crate::error::{Damage, Incompatible};
 use crate::location::absolute_text_path;
 use crate::store::format::chunk::Chunk;
 use crate::store::format::index::{self, Index, Pack};
-use crate::store::format::manifest::{self, Facts, Manifest, Sizes};
+use crate::store::format::manifest::{self, Manifest, RawFacts, Sizes};
 use crate::store::format::stream::{Content, Extent, Stream};
 use crate::watchdog::Wait;
 
@@ -51,7 +51,7 @@ impl Snapshot {
                 manifest::FILE_NAME
             ),
             Err(_) => bail!("there is no directory {}; check the path", path.display()),
-            Ok(facts) if facts.is_symlink() && path.join(index::FILE_NAME).is_symlink() => {
+            Ok(metadata) if metadata.is_symlink() && path.join(index::FILE_NAME).is_symlink() => {
                 bail!(Incompatible(format!(
                     "the files in {} are symbolic links, which runsnap does not follow; name the directory that they \
                  lead to, or copy it with `cp -a` or `cp -al`",
@@ -148,7 +148,7 @@ impl Snapshot {
         self.manifest.version
     }
 
-    pub fn facts(&self) -> &Facts {
+    pub fn facts(&self) -> &RawFacts {
         &self.manifest.facts
     }
 
@@ -195,8 +195,10 @@ fn open_regular(path: &Path) -> Result<(File, u64)> {
     let _wait = Wait::for_storage(path);
     // Checked before opening, since opening a device can have effects and a FIFO would block.
     match path.symlink_metadata() {
-        Ok(facts) if facts.is_file() => {}
-        Ok(facts) if facts.is_symlink() => bail!(Damage::new(path, 0, "it is not a regular file but a symbolic link")),
+        Ok(metadata) if metadata.is_file() => {}
+        Ok(metadata) if metadata.is_symlink() => {
+            bail!(Damage::new(path, 0, "it is not a regular file but a symbolic link"))
+        }
         Ok(_) => bail!(Damage::new(path, 0, "it is not a regular file")),
         Err(error) if error.kind() == io::ErrorKind::NotFound => bail!(Damage::new(path, 0, "it is missing")),
         Err(error) => return Err(unreadable(path, error)),

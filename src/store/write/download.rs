@@ -43,7 +43,7 @@ impl Download {
         let mut copies = relatives
             .iter()
             .map(|relative| relative.join(&name))
-            .filter(|copy| copy.symlink_metadata().is_ok_and(|facts| facts.is_file()));
+            .filter(|copy| copy.symlink_metadata().is_ok_and(|metadata| metadata.is_file()));
         let mut has_file = directory.has(&name);
         while has_file || copies.any(|copy| directory.link(&copy, &name).is_ok()) {
             if let Some(pack) = self.examine(check.clone(), &path) {
@@ -58,12 +58,12 @@ impl Download {
 
     fn examine<'a>(&self, mut check: PackCheck<'a>, path: &Path) -> Option<PackDownload<'a>> {
         let _wait = Wait::for_storage(path);
-        let facts = path
+        let metadata = path
             .symlink_metadata()
             .ok()
-            .filter(|facts| facts.is_file() && is_private(facts) && facts.len() <= check.pack.len)?;
+            .filter(|metadata| metadata.is_file() && is_private(metadata) && metadata.len() <= check.pack.len)?;
         // A linked file is another snapshot's too, and is never written.
-        let (is_linked, mut block) = (facts.nlink() > 1, vec![0; 4 * MIB]);
+        let (is_linked, mut block) = (metadata.nlink() > 1, vec![0; 4 * MIB]);
         let may_write = !is_linked && !self.0.is_append_only;
         let mut file =
             File::options().read(true).write(may_write).custom_flags(nix::libc::O_NOFOLLOW).open(path).ok()?;

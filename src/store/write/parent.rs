@@ -72,8 +72,8 @@ impl Parent {
 }
 
 /// A link shares its owner and mode, and a snapshot must be private to us.
-pub fn is_private(facts: &std::fs::Metadata) -> bool {
-    facts.mode() & 0o077 == 0 && facts.uid() == nix::unistd::geteuid().as_raw()
+pub fn is_private(metadata: &std::fs::Metadata) -> bool {
+    metadata.mode() & 0o077 == 0 && metadata.uid() == nix::unistd::geteuid().as_raw()
 }
 
 #[derive(Clone, Copy)]

@@ -9,7 +9,7 @@ use super::packs::Sealed;
 use super::scan::BUFFER;
 use super::writer::Writer;
 use crate::disk::{self, Direction, IoMethod, Transfer};
-use crate::store::format::manifest::{self, Facts, Lineage, Manifest, Sizes};
+use crate::store::format::manifest::{self, Lineage, Manifest, RawFacts, Sizes};
 use crate::store::format::stream::{ChunkId, Stream};
 use crate::workers::try_each_in_parallel;
 
@@ -70,7 +70,7 @@ impl Writer {
     }
 
     /// Makes the streams a durable snapshot. No pass may be running.
-    pub fn publish(&self, facts: Facts) -> Result<Totals> {
+    pub fn publish(&self, facts: RawFacts) -> Result<Totals> {
         let mut streams = std::mem::take(&mut *self.streams.lock());
         let worth_moving = self.packs.lock().worth_moving(&mut streams);
         let moved = self

@@ -46,7 +46,7 @@ fn is_unfinished_index(directory: &Directory) -> bool {
     let (path, mut start) = (directory.path.join(index::FILE_NAME), Vec::new());
     let _wait = Wait::for_storage(&path);
     let is_ours = |name: &String| PackName::is_file_name(name) || name == DRAFT_MANIFEST;
-    path.symlink_metadata().is_ok_and(|facts| facts.is_file())
+    path.symlink_metadata().is_ok_and(|metadata| metadata.is_file())
         && File::open(&path).and_then(|file| file.take(index::MAGIC.len() as u64).read_to_end(&mut start)).is_ok()
         && (start == index::MAGIC
             || (start.iter().zip(index::MAGIC).all(|(found, ours)| *found == 0 || *found == ours)
@@ -124,7 +124,7 @@ impl Staging {
         for (name, len) in files.chain([index::FILE_NAME, manifest::FILE_NAME].map(|name| (name.into(), None))) {
             let path = self.directory.path.join(name);
             ensure!(
-                path.symlink_metadata().is_ok_and(|facts| len.is_none_or(|len| facts.size() == len)),
+                path.symlink_metadata().is_ok_and(|metadata| len.is_none_or(|len| metadata.size() == len)),
                 "{} was removed or changed while the snapshot was being written; keep other programs out of that directory",
                 path.display()
             );
@@ -157,7 +157,7 @@ impl Staging {
         if self.disposable.swap(false, SeqCst) && !self.directory.has(manifest::FILE_NAME) {
             // What cannot be removed now is removed by the next checkpoint into this directory.
             let _ = self.remove_unpublished_files(None);
-            self.directory.unmake();
+            self.directory.remove_created();
         }
     }
 }
