@@ -2,12 +2,12 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdin};
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// Pipes, because runsc writes a restored container's regular file at its saved offset.
 pub struct Conversation {
@@ -26,7 +26,15 @@ impl Conversation {
     }
 
     pub fn read(&mut self) -> Result<String> {
-        self.answers.recv_timeout(PATIENCE).context("the workload gave no answer")
+        self.read_or_end()?.context("the workload ended without an answer")
+    }
+
+    /// `None` means that the workload has ended. One that hangs is an error.
+    pub fn read_or_end(&mut self) -> Result<Option<String>> {
+        match self.answers.recv_timeout(TIMEOUT) {
+            Err(RecvTimeoutError::Timeout) => bail!("the workload has neither answered nor ended"),
+            answer => Ok(answer.ok()),
+        }
     }
 
     pub fn expect_ready(&mut self) -> Result<()> {
@@ -41,6 +49,12 @@ impl Conversation {
 
     pub fn ask(&mut self, command: &str) -> Result<String> {
         self.tell(command).and_then(|()| self.read())
+    }
+
+    pub fn ask_or_end(&mut self, command: &str) -> Result<Option<String>> {
+        // Writing fails if it has ended already, which the read then shows.
+        let _ = self.tell(command);
+        self.read_or_end()
     }
 
     /// The answer to a command, which must be `ok`.

@@ -58,7 +58,7 @@ fn an_attached_container_ends_with_status_0_and_does_no_work_past_its_snapshot()
     let _ = original.tell("check");
     assert!(checkpoint.wait().unwrap().success());
     assert_eq!(original.launcher.wait().unwrap().code(), Some(0));
-    assert!(original.read().is_err(), "it answered after its snapshot");
+    assert_eq!(original.read_or_end().unwrap(), None, "it answered after its snapshot");
 
     let mut clone = testbed.launch_restore(Tool::Runsnap, &snapshot, &bundle, &[]).unwrap();
     clone.confirm("check").unwrap();

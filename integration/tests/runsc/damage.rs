@@ -21,7 +21,7 @@ fn a_flipped_bit_is_located_and_the_workload_never_sees_it() {
     for flags in [&["--background=false", "--detach"][..], &[]] {
         let mut clone = testbed.launch_restore(Tool::Runsnap, &snapshot, &original.bundle, flags).unwrap();
         // A workload that saw the page would answer `corrupt`.
-        assert_eq!(clone.ask("check").ok(), None);
+        assert_eq!(clone.ask_or_end("check").unwrap(), None);
         assert_eq!(clone.launcher.wait().unwrap().code(), Some(120));
         assert!(clone.errors().contains(pack), "{}", clone.errors());
     }
@@ -37,7 +37,7 @@ fn damage_found_after_a_detached_restore_ends_the_sandbox_and_is_logged() {
     let (pack, len) = largest_pack(&snapshot);
     flip_bit(&pack, len - MIB);
     let mut clone = testbed.launch_restore(Tool::Runsnap, &snapshot, &original.bundle, &["--detach"]).unwrap();
-    assert_eq!(clone.ask("check").ok(), None);
+    assert_eq!(clone.ask_or_end("check").unwrap(), None);
     assert!(lines(&log).iter().any(|line| line.contains(pack.to_str().unwrap())));
     eventually("the cause is on the container's standard error", || clone.errors().contains(pack.to_str().unwrap()));
 }

@@ -45,9 +45,13 @@ fn files_go_through_the_store_and_come_back_verified() {
 
     let (pack, len) = largest_pack(&first);
     flip_bit(&pack, len / 2);
-    if let Ok(clone) = started_from(&testbed, Tool::Runsnap, &first) {
-        assert_eq!(digest(&testbed, &clone), None);
-        eventually("the cause is told", || clone.errors().contains(pack.to_str().unwrap()));
+    // Files load in the background, so the damage turns up either before the command returns or after.
+    match started_from(&testbed, Tool::Runsnap, &first) {
+        Ok(clone) => {
+            assert_eq!(digest(&testbed, &clone), None);
+            eventually("the cause is told", || clone.errors().contains(pack.to_str().unwrap()));
+        }
+        refused => did_not_start(refused, &format!("{} is damaged", pack.display())),
     }
 }
 

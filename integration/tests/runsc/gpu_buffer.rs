@@ -29,7 +29,7 @@ fn three_generations_come_back_and_give_their_memory_back() {
         sandbox = restored(&testbed, &snapshot, &sandbox.bundle, &expected);
         succeed(testbed.command(Tool::Runsc, "wait").args(["--restore", &sandbox.id])).unwrap();
         assert_eq!(buffer_bytes(&sandbox), 0);
-        assert!(testbed.restore(Tool::Runsc, &snapshot, &sandbox.bundle, &[]).is_err(), "plain runsc took it");
+        did_not_start(testbed.restore(Tool::Runsc, &snapshot, &sandbox.bundle, &[]), "checkpoint.img: no such file");
         fs::remove_dir_all(snapshot).unwrap();
     }
     assert_eq!(fs::read_to_string(sandbox.bundle.join("config.json")).unwrap(), spec.0.to_string());
@@ -183,7 +183,7 @@ fn a_damaged_buffer_never_gives_a_result() {
         let (pack, len) = largest_pack(&snapshot);
         flip_bit(&pack, len / 2);
         let mut clone = testbed.launch_restore(Tool::Runsnap, &snapshot, &sandbox.bundle, &[]).unwrap();
-        assert_eq!(clone.ask("check").ok(), None);
+        assert_eq!(clone.ask_or_end("check").unwrap(), None);
         assert_eq!(clone.launcher.wait().unwrap().code(), Some(120));
         assert!(clone.errors().contains(pack.to_str().unwrap()), "{}", clone.errors());
     }
@@ -215,7 +215,7 @@ fn the_death_of_the_loader_ends_the_sandbox() {
     kill(Pid::from_raw(loader.unwrap().file_name().unwrap().to_str().unwrap().parse().unwrap()), Signal::SIGKILL)
         .unwrap();
     let began = std::time::Instant::now();
-    assert_eq!(clone.ask("check").ok(), None);
+    assert_eq!(clone.ask_or_end("check").unwrap(), None);
     assert!(began.elapsed().as_secs() < 120, "the sandbox is waiting, not ended");
 }
 

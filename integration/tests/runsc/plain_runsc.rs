@@ -46,11 +46,12 @@ fn unchanged_runsc_commands_get_overlap_a_parent_and_verification() {
     }
     let (pack, len) = largest_pack(&first);
     flip_bit(&pack, len / 2);
-    assert!(testbed.restore(Tool::Runsc, &first, &original.bundle, &["--background=false"]).is_err());
-    fs::remove_file(&pack).unwrap();
-    assert!(
-        testbed.restore(Tool::Runsc, &first, &original.bundle, &[]).err().unwrap().to_string().contains("is missing")
+    did_not_start(
+        testbed.restore(Tool::Runsc, &first, &original.bundle, &["--background=false"]),
+        "input/output error",
     );
+    fs::remove_file(&pack).unwrap();
+    did_not_start(testbed.restore(Tool::Runsc, &first, &original.bundle, &[]), "is missing");
 }
 
 #[test]
@@ -89,7 +90,7 @@ fn plain_runsc_restores_a_prepared_snapshot_unless_it_has_gpu_buffers() {
     let restore =
         |name, bundle| testbed.restore(Tool::Runsc, &prepared(&testbed, &testbed.path(name), &[]), bundle, &[]);
     restore("plain", &plain.bundle).unwrap().confirm("check").unwrap();
-    assert!(restore("gpu", &gpu.bundle).err().unwrap().to_string().contains("use `runsnap restore`"));
+    did_not_start(restore("gpu", &gpu.bundle), "use `runsnap restore`");
 }
 
 #[test]

@@ -95,7 +95,7 @@ fn a_damaged_gpu_buffer_never_gives_a_result() {
     let (pack, len) = largest_pack(&snapshot);
     flip_bit(&pack, len / 2);
     let mut clone = testbed.launch_restore(Tool::Runsnap, &snapshot, &sandbox.bundle, &[]).unwrap();
-    assert_eq!(clone.ask("check").ok(), None);
+    assert_eq!(clone.ask_or_end("check").unwrap(), None);
     assert_eq!(clone.launcher.wait().unwrap().code(), Some(120));
 }
 

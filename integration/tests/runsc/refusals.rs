@@ -39,20 +39,19 @@ fn a_sandbox_at_its_memory_limit_is_refused() {
     let mut testbed = testbed();
     testbed.globals.retain(|flag| flag != "--ignore-cgroups");
     let mut sandbox = testbed.start(Tool::Runsnap, &Spec::workload("--dense 64").memory_limit(512 * MIB)).unwrap();
+    // The second limit is on memory and swap together. A sandbox that may swap is rightly not refused.
     let set_limit = |mib: u64| {
-        succeed(testbed.command(Tool::Runsnap, "update").arg(format!("--memory={}", mib * MIB)).arg(&sandbox.id))
+        let limits = ["memory", "memory-swap"].map(|name| format!("--{name}={}", mib * MIB));
+        succeed(testbed.command(Tool::Runsnap, "update").args(limits).arg(&sandbox.id))
     };
-    let (checkpoint, swap) = (
-        || sandbox.checkpoint_command(Tool::Runsnap, &testbed.path("snapshot"), &["--leave-running"]),
-        lines("/proc/swaps".as_ref()).len() > 1,
-    );
+    let checkpoint = || sandbox.checkpoint_command(Tool::Runsnap, &testbed.path("snapshot"), &["--leave-running"]);
     // Lowers the limit in steps that are smaller than the margin, for as long as a checkpoint is accepted.
     let refusal = (10..20).rev().find_map(|step| {
         set_limit(step * 8 - 8).ok()?;
         let output = checkpoint().arg("--parent=/nowhere").output().unwrap();
         Some(String::from_utf8(output.stderr).unwrap()).filter(|message| !message.contains("parent"))
     });
-    assert!(swap || refusal.as_ref().is_some_and(|message| message.contains("memory limit")), "{refusal:?}");
+    assert!(refusal.as_ref().is_some_and(|message| message.contains("memory limit")), "{refusal:?}");
     set_limit(512).unwrap();
     succeed(&mut checkpoint()).unwrap();
     sandbox.confirm("check").unwrap();
@@ -100,7 +99,10 @@ fn a_spec_is_refused_exactly_where_runsc_refuses_it() {
     ];
     for (spec, difference) in &specs {
         let bundle = testbed.bundle(spec).unwrap();
-        assert_eq!(testbed.restore(Tool::Runsc, &stock, &bundle, &[]).is_ok(), difference.is_none());
+        match testbed.restore(Tool::Runsc, &stock, &bundle, &[]) {
+            outcome if difference.is_some() => did_not_start(outcome, "does not match across checkpoint restore"),
+            outcome => drop(outcome.unwrap()),
+        }
         match difference {
             None => drop(testbed.restore(Tool::Runsnap, &snapshot, &bundle, &[]).unwrap()),
             Some(words) => assert!(fails(&mut restore(&testbed, &snapshot, &bundle), 121, &[words]).len() < 250),

@@ -84,7 +84,7 @@ fn a_reader_of_the_checkpoint_file_hears_only_of_the_restore() {
     for (name, flag, original_hears) in [("a", "--leave-running", Some("resume")), ("b", "--direct=false", None)] {
         let mut sandbox = testbed.start(Tool::Runsnap, &spec).unwrap();
         sandbox.snapshot(&testbed.path(name), &[flag, "--save-restore-exec-argv=/bin/true"]).unwrap();
-        assert_eq!(sandbox.read().ok().as_deref(), original_hears);
+        assert_eq!(sandbox.read_or_end().unwrap().as_deref(), original_hears);
         let mut clone = testbed.restore(Tool::Runsnap, &testbed.path(name), &sandbox.bundle, &[]).unwrap();
         assert_eq!(clone.read().unwrap(), "restore");
     }

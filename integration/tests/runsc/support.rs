@@ -45,6 +45,13 @@ pub fn fails(command: &mut Command, status: i32, words: &[&str]) -> String {
     message
 }
 
+/// Checks that a container did not start, and that these words give the reason.
+#[track_caller]
+pub fn did_not_start(outcome: anyhow::Result<Sandbox>, words: &str) {
+    let message = outcome.err().expect("the container started").to_string();
+    assert!(message.contains(words), "{words:?} is not in {message:?}");
+}
+
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();

@@ -32,7 +32,7 @@ fn damaged(trial: &mut Trial, harm: impl FnOnce(&mut Trial, &Path, u64)) -> &'st
     let flags = trial.dice.choice([&[][..], &["--detach"], &["--detach", "--background=false"]]).unwrap();
     let mut clone = trial.testbed.launch_restore(Tool::Runsnap, &copy, &trial.subject.sandbox.bundle, flags).unwrap();
     // It may answer rightly, if the damage is in a page that it does not need for that.
-    let answer = clone.ask("check").ok();
+    let answer = clone.ask_or_end("check").unwrap();
     assert!(answer.as_ref().is_none_or(|answer| *answer == trial.subject.expected), "{answer:?}");
     eventually("the cause is told", || clone.errors().contains(copy.to_str().unwrap()));
     let code = exit_code(&mut clone.launcher);
@@ -94,7 +94,7 @@ pub fn killed_loader(trial: &mut Trial) -> &'static str {
     while gofers(trial.testbed).is_empty() && clone.launcher.try_wait().unwrap().is_none() {}
     std::thread::sleep(std::time::Duration::from_millis(trial.dice.u64(..120)));
     gofers(trial.testbed).into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
-    let answer = clone.ask("check").ok();
+    let answer = clone.ask_or_end("check").unwrap();
     assert!(answer.as_ref().is_none_or(|answer| *answer == subject.expected), "{answer:?}");
     exit_code(&mut clone.launcher);
     if answer.is_some() {

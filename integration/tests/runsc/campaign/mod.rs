@@ -137,6 +137,7 @@ fn no_fault_loses_the_workload_serves_a_bad_byte_or_hangs() {
     let mut counts = BTreeMap::<_, BTreeMap<_, u32>>::new();
     let only = std::env::var("RUNSNAP_FAULT_KIND").unwrap_or_default();
     let faults: Vec<_> = FAULTS.into_iter().filter(|(name, _)| name.contains(&only)).collect();
+    assert!(!faults.is_empty(), "RUNSNAP_FAULT_KIND={only:?} is in none of {:?}", FAULTS.map(|(name, _)| name));
     for number in 0..setting("RUNSNAP_FAULTS", 42) {
         let (mut dice, (name, fault)) = (Rng::with_seed(seed << 32 | number), faults[number as usize % faults.len()]);
         let subject = &mut subjects[usize::from(dice.bool())];

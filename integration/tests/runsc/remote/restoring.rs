@@ -30,6 +30,7 @@ fn the_workload_answers_while_its_pages_arrive_and_no_secret_gets_out() {
     clone.confirm("peek").unwrap();
     assert!(cloud.proxy.downloaded() < 256 * MIB, "{}", cloud.proxy.downloaded());
 
+    assert!(bytes_in(&logs) > 0, "there is no log to search");
     let environments = processes(&cloud.testbed).into_iter().map(|pid| format!("/proc/{pid}/environ").into());
     let places: Vec<_> = environments
         .chain([logs, cloud.testbed.path("root")].iter().flat_map(|directory| files_in(directory)))
@@ -86,7 +87,7 @@ fn a_dead_link_or_an_altered_object_ends_the_sandbox_and_says_why() {
                 &original.bundle,
             )
             .unwrap();
-        assert_eq!(restore.ask("check").ok(), None);
+        assert_eq!(restore.ask_or_end("check").unwrap(), None);
         eventually("the cause is told", || restore.errors().contains(&name) && restore.errors().contains(words));
     };
     let (dead, mut requests) = (name.clone(), 0..);
