@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fallback {
-    /// Programs may rely on these names; docs/usage.md lists them.
+    /// Programs may rely on these names; docs/reports.md lists them.
     pub kind: String,
     pub cause: String,
     pub remedy: String,

@@ -1,4 +1,4 @@
-//! What runs inside the sandbox. docs/gpu.md explains how the parts work together.
+//! What runs inside the sandbox. docs/internals/gpu.md explains how the parts work together.
 //!
 //! Cargo builds this as an ordinary library, for the host's use of `control` and for the tests.
 //! runsnap's `build.rs` builds it twice more, with `program="tool"` and `program="preload"`.

@@ -1,5 +1,5 @@
 //! The checkpoint gofer: the server to which gVisor's sentry sends all image I/O.
-//! docs/protocol.md describes the wire. The sentry is untrusted: what it sends is copied,
+//! docs/internals/protocol.md describes the wire. The sentry is untrusted: what it sends is copied,
 //! bounded and checked.
 
 pub(crate) mod datagram;

@@ -1,5 +1,5 @@
 //! The host's part in a GPU checkpoint: the driver's buffers as files, and where the GPUs are.
-//! docs/gpu.md has the protocol and its rules.
+//! docs/internals/gpu.md has the protocol and its rules.
 
 mod control;
 pub mod driver;

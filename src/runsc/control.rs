@@ -1,4 +1,4 @@
-//! The sentry's control socket, for the few calls that runsc has no verb for. docs/protocol.md lists them.
+//! The sentry's control socket, for the few calls that runsc has no verb for. docs/internals/protocol.md lists them.
 
 use std::fs::File;
 use std::io::{BufReader, Read, Write};

@@ -1,5 +1,5 @@
 //! The snapshot store: named streams of bytes, kept as chunks that are named by their hash.
-//! It knows nothing of gVisor. docs/format.md describes what it writes.
+//! It knows nothing of gVisor. docs/internals/format.md describes what it writes.
 
 pub mod format;
 mod read;

@@ -18,6 +18,7 @@ mod gpu_sharing;
 mod incremental;
 mod interface;
 mod loop_disk;
+mod manual;
 mod meanwhile;
 mod memory;
 mod misfits;

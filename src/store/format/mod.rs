@@ -1,4 +1,4 @@
-//! What is on disk. docs/format.md describes it.
+//! What is on disk. docs/internals/format.md describes it.
 
 pub mod chunk;
 pub mod chunker;
