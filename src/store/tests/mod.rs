@@ -70,7 +70,7 @@ pub fn file_with(bytes: &[u8]) -> File {
 pub fn write(directory: &Path, options: Options, streams: &[(&str, &[u8])]) -> Result<Totals> {
     let writer = Writer::create(directory, options)?;
     streams.iter().try_for_each(|(name, bytes)| writer.add_file(name, &file_with(bytes), &AtomicBool::new(false)))?;
-    writer.publish(Facts::new())
+    writer.publish(RawFacts::new())
 }
 
 pub fn loader(directory: &Path) -> Result<Loader> {

@@ -95,7 +95,7 @@ fn a_power_cut_leaves_no_snapshot_or_a_whole_one_and_spares_the_parent() {
                 .scan(&file_with(&noise(3, MIB)), std::slice::from_ref(&(0..MIB as u64)), 1, &AtomicBool::new(false))
                 .unwrap();
             writer.add_file("pages", &file_with(&new), &AtomicBool::new(false)).unwrap();
-            writer.publish(Facts::new()).unwrap();
+            writer.publish(RawFacts::new()).unwrap();
         });
         let is_linked =
             |name: &String| history.iter().any(|(file, event)| file == name && matches!(event, Event::Linked));

@@ -74,7 +74,7 @@ proptest! {
         let earlier = [&stale[..stale.len() / PAGE * PAGE], &memory[..memory.len() / 2]].concat();
         writer.scan(&file_with(&earlier), &whole(&earlier), 3, &go_on).unwrap();
         writer.add_file("memory", &file_with(&memory), &go_on).unwrap();
-        let totals = writer.publish(Facts::new()).unwrap();
+        let totals = writer.publish(RawFacts::new()).unwrap();
 
         let nonzero = memory.chunks(PAGE).filter(|page| page.iter().any(|byte| *byte != 0)).count() * PAGE;
         prop_assert!(totals.sizes.stored_bytes <= nonzero as u64);
@@ -128,7 +128,7 @@ fn an_unpublished_snapshot_leaves_only_what_was_there() {
         let writer = Writer::create(&path, Options::default()).unwrap();
         writer.add_file("a", &file_with(&noise(1, MIB)), &AtomicBool::new(false)).unwrap();
         writer.fail("no luck".into());
-        assert_eq!(writer.publish(Facts::new()).unwrap_err().to_string(), "no luck");
+        assert_eq!(writer.publish(RawFacts::new()).unwrap_err().to_string(), "no luck");
     }
     assert_eq!(files(directory.path()), [theirs]);
 }

@@ -12,7 +12,7 @@ fn problem(directory: &Path) -> String {
 
 fn with_index(parts: &[&[u8]]) -> tempfile::TempDir {
     let (directory, index) = (scratch(), [b"RSNPINDX".as_slice(), &parts.concat()].concat());
-    let manifest = Manifest::new(&index, Lineage::default(), Facts::new());
+    let manifest = Manifest::new(&index, Lineage::default(), RawFacts::new());
     fs::write(directory.path().join(MANIFEST_FILE), manifest.encode().unwrap()).unwrap();
     fs::write(directory.path().join("index.bin"), index).unwrap();
     directory
@@ -40,7 +40,7 @@ fn huge_files_are_refused_without_being_read() {
     let directory = with_index(&[]);
     let path = |name| directory.path().join(name);
     for (len, words) in [(4 << 30, "follow the last stream"), (1 << 40, "limit")] {
-        let manifest = Manifest { index_bytes: len, ..Manifest::new(b"", Lineage::default(), Facts::new()) };
+        let manifest = Manifest { index_bytes: len, ..Manifest::new(b"", Lineage::default(), RawFacts::new()) };
         fs::write(path(MANIFEST_FILE), manifest.encode().unwrap()).unwrap();
         File::options().write(true).open(path("index.bin")).unwrap().set_len(len).unwrap();
         assert!(problem(directory.path()).contains(words));
@@ -51,10 +51,12 @@ fn huge_files_are_refused_without_being_read() {
 
 #[test]
 fn the_writer_publishes_nothing_that_the_reader_would_refuse() {
-    let long_text = Facts::from_iter([("text".into(), "x".repeat(1 << 20).into())]);
-    for (streams, len, facts, words) in
-        [(1, 1 << 49, Facts::new(), "too long"), (1025, 1, Facts::new(), "1024 streams"), (1, 1, long_text, "1 MiB")]
-    {
+    let long_text = RawFacts::from_iter([("text".into(), "x".repeat(1 << 20).into())]);
+    for (streams, len, facts, words) in [
+        (1, 1 << 49, RawFacts::new(), "too long"),
+        (1025, 1, RawFacts::new(), "1024 streams"),
+        (1, 1, long_text, "1 MiB"),
+    ] {
         let (directory, file) = (scratch(), file_with(&[]));
         let writer = Writer::create(directory.path(), Options::default()).unwrap();
         file.set_len(len).unwrap();

@@ -201,7 +201,7 @@ pub fn signal_while_opening(trial: &mut Trial) -> &'static str {
 }
 
 fn resume_and_judge(trial: &mut Trial, attempt: Attempt) -> &'static str {
-    // With nothing to put right, this is runsc's complaint that the container is not paused.
+    // With nothing to recover, this is runsc's complaint that the container is not paused.
     let outcome = trial.subject.sandbox.verb(Tool::Runsnap, "resume");
     assert!(outcome.as_ref().err().is_none_or(|error| error.to_string().contains("cannot resume")), "{outcome:?}");
     attempt.judge(trial, false)
