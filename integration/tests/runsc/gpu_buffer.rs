@@ -29,7 +29,7 @@ fn three_generations_come_back_and_give_their_memory_back() {
         sandbox = restored(&testbed, &snapshot, &sandbox.bundle, &expected);
         succeed(testbed.command(Tool::Runsc, "wait").args(["--restore", &sandbox.id])).unwrap();
         assert_eq!(buffer_bytes(&sandbox), 0);
-        did_not_start(testbed.restore(Tool::Runsc, &snapshot, &sandbox.bundle, &[]), "checkpoint.img: no such file");
+        did_not_start(testbed.restore(Tool::Runsc, &snapshot, &sandbox.bundle, &[]), "opening state file");
         fs::remove_dir_all(snapshot).unwrap();
     }
     assert_eq!(fs::read_to_string(sandbox.bundle.join("config.json")).unwrap(), spec.0.to_string());

@@ -46,10 +46,7 @@ fn unchanged_runsc_commands_get_overlap_a_parent_and_verification() {
     }
     let (pack, len) = largest_pack(&first);
     flip_bit(&pack, len / 2);
-    did_not_start(
-        testbed.restore(Tool::Runsc, &first, &original.bundle, &["--background=false"]),
-        "input/output error",
-    );
+    did_not_start(testbed.restore(Tool::Runsc, &first, &original.bundle, &["--background=false"]), "I/O error");
     fs::remove_file(&pack).unwrap();
     did_not_start(testbed.restore(Tool::Runsc, &first, &original.bundle, &[]), "is missing");
 }

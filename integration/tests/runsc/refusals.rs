@@ -40,19 +40,22 @@ fn a_sandbox_at_its_memory_limit_is_refused() {
     testbed.globals.retain(|flag| flag != "--ignore-cgroups");
     let mut sandbox = testbed.start(Tool::Runsnap, &Spec::workload("--dense 64").memory_limit(512 * MIB)).unwrap();
     // The second limit is on memory and swap together. A sandbox that may swap is rightly not refused.
-    let set_limit = |mib: u64| {
-        let limits = ["memory", "memory-swap"].map(|name| format!("--{name}={}", mib * MIB));
+    let set_limits = |memory: u64, with_swap: u64| {
+        let limits = [format!("--memory={}", memory * MIB), format!("--memory-swap={}", with_swap * MIB)];
         succeed(testbed.command(Tool::Runsnap, "update").args(limits).arg(&sandbox.id))
     };
     let checkpoint = || sandbox.checkpoint_command(Tool::Runsnap, &testbed.path("snapshot"), &["--leave-running"]);
     // Lowers the limit in steps that are smaller than the margin, for as long as a checkpoint is accepted.
-    let refusal = (10..20).rev().find_map(|step| {
-        set_limit(step * 8 - 8).ok()?;
+    let refusal = (9..19).rev().map(|step| step * 8).find_map(|mib| {
+        set_limits(mib, mib).ok()?;
         let output = checkpoint().arg("--parent=/nowhere").output().unwrap();
-        Some(String::from_utf8(output.stderr).unwrap()).filter(|message| !message.contains("parent"))
+        Some((mib, String::from_utf8(output.stderr).unwrap())).filter(|(_, message)| !message.contains("parent"))
     });
-    assert!(refusal.as_ref().is_some_and(|message| message.contains("memory limit")), "{refusal:?}");
-    set_limit(512).unwrap();
+    let (mib, message) = refusal.expect("no limit was refused");
+    assert!(message.contains("memory limit"), "{message}");
+    // The first version of cgroups never lets the first limit exceed the second.
+    set_limits(mib, 512).unwrap();
+    set_limits(512, 512).unwrap();
     succeed(&mut checkpoint()).unwrap();
     sandbox.confirm("check").unwrap();
 }
