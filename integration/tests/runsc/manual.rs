@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use runsnap_integration::succeed;
+use runsnap_integration::{files_in, succeed};
 
 use crate::support::*;
 
@@ -17,10 +17,7 @@ fn read(path: impl AsRef<Path>) -> String {
 }
 
 fn all_files(path: PathBuf) -> Vec<PathBuf> {
-    match fs::read_dir(&path) {
-        Ok(entries) => entries.flat_map(|entry| all_files(entry.unwrap().path())).collect(),
-        Err(_) => vec![path],
-    }
+    if path.is_dir() { files_in(&path).into_iter().flat_map(all_files).collect() } else { vec![path] }
 }
 
 /// What lies between each `start` and the next `end`.

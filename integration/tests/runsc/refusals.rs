@@ -102,13 +102,13 @@ fn a_spec_is_refused_exactly_where_runsc_refuses_it() {
     ];
     for (spec, difference) in &specs {
         let bundle = testbed.bundle(spec).unwrap();
-        match testbed.restore(Tool::Runsc, &stock, &bundle, &[]) {
-            outcome if difference.is_some() => did_not_start(outcome, "does not match across checkpoint restore"),
-            outcome => drop(outcome.unwrap()),
-        }
-        match difference {
-            None => drop(testbed.restore(Tool::Runsnap, &snapshot, &bundle, &[]).unwrap()),
-            Some(words) => assert!(fails(&mut restore(&testbed, &snapshot, &bundle), 121, &[words]).len() < 250),
+        let by_stock = testbed.restore(Tool::Runsc, &stock, &bundle, &[]);
+        if let Some(words) = difference {
+            did_not_start(by_stock, "does not match across checkpoint restore");
+            assert!(fails(&mut restore(&testbed, &snapshot, &bundle), 121, &[words]).len() < 250);
+        } else {
+            drop(by_stock.unwrap());
+            testbed.restore(Tool::Runsnap, &snapshot, &bundle, &[]).unwrap();
         }
     }
     testbed.globals.push("--restore-spec-validation=ignore".into());

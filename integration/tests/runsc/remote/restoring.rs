@@ -69,7 +69,7 @@ fn restores_share_one_download_through_a_cache_that_heals_and_has_a_limit() {
     let largest = files_in(&cache).into_iter().max_by_key(|file| file.metadata().unwrap().len()).unwrap();
     flip_bit(&largest, 5 * MIB);
     assert!((1..10 * MIB).contains(&downloaded_by(1)) && downloaded_by(1) < 2 * MIB);
-    assert!(launch("--cache-size=100MB").launched().err().unwrap().to_string().contains("is full"));
+    did_not_start(launch("--cache-size=100MB").launched(), "is full");
 }
 
 #[test]
