@@ -7,14 +7,14 @@ use anyhow::{Context, Result, ensure};
 use super::observe::{Timeline, is_watched, with_progress};
 use super::output::{self, Format};
 use super::{Invocation, boolean, summary};
-use crate::checkpoint::{self, Request, stock};
+use crate::error::Fallback;
 use crate::error::WorkloadStuck;
-use crate::fallback::Fallback;
 use crate::gofer::Kind;
+use crate::operation::checkpoint::{self, Request, stock};
 use crate::runsc::flags::Flags;
 use crate::runsc::{Runsc, wrapper};
 use crate::store::Compression;
-use crate::workers::block_on;
+use crate::sys::threads::block_on;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum GpuBuffer {
@@ -83,8 +83,9 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
     let asks_for_ours = parent.is_some() || compression == Some(Compression::Zstd);
     let compression = Compression::or_setting(compression)?;
     let parse = |text: &str| clap::ValueEnum::from_str(text, false).map_err(|_| "use host or sandbox");
-    let gpu_buffer =
-        arguments.gpu_buffer.map_or_else(|| crate::settings::value("gpu_buffer", parse), |flag| Ok(Some(flag)))?;
+    let gpu_buffer = arguments
+        .gpu_buffer
+        .map_or_else(|| crate::context::settings::value("gpu_buffer", parse), |flag| Ok(Some(flag)))?;
     let gpu_buffer_on_host = gpu_buffer != Some(GpuBuffer::Sandbox);
     let request = Request {
         kind,

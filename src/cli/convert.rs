@@ -8,9 +8,9 @@ use serde_json::json;
 use super::observe::with_progress;
 use super::output::{Format, SnapshotArguments, size};
 use super::prepare::StoreFlags;
-use crate::convert;
-use crate::location::absolute_text_path;
+use crate::operation::convert;
 use crate::store::{Compression, Options};
+use crate::sys::paths::absolute_text_path;
 
 #[derive(clap::Args)]
 #[command(mut_args(super::boolean))]

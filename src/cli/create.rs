@@ -6,13 +6,14 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::{Invocation, output};
-use crate::restore::Gofers;
-use crate::runsc::bundle::{self, Bundle};
+use crate::gpu::bundle::{self, Bundle};
+use crate::gpu::programs;
+use crate::operation::restore::Gofers;
 use crate::runsc::flags::Flags;
 use crate::runsc::network::{KEEP_FLAG, wants_keep_flag};
 use crate::runsc::spec::Spec;
-use crate::runsc::{programs, wrapper};
-use crate::workers::block_on;
+use crate::runsc::wrapper;
+use crate::sys::threads::block_on;
 
 pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8> {
     let (flags, arguments) = Flags::parse_verb(words, |name| name == "json");

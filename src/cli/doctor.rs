@@ -5,8 +5,8 @@ use serde_json::json;
 
 use super::Invocation;
 use super::output::Format;
-use crate::doctor::{self, Finding, Level};
-use crate::workers::block_on;
+use crate::operation::doctor::{self, Finding, Level};
+use crate::sys::threads::block_on;
 
 #[derive(clap::Args)]
 #[command(mut_args(super::boolean))]

@@ -11,12 +11,12 @@ use runsc_hooks::control::NO_PRELOAD;
 use serde_json::json;
 
 use super::Invocation;
-use crate::checkpoint::gate::{self, Gate};
-use crate::runsc::bundle::Bundle;
+use crate::gpu::bundle::Bundle;
+use crate::operation::gate::{self, Gate};
 use crate::runsc::flags::Flags;
 use crate::runsc::spec::{Spec, with_library};
 use crate::runsc::{go_json, wrapper};
-use crate::workers::block_on;
+use crate::sys::threads::block_on;
 
 pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
     let (mut flags, rest) = Flags::parse_exec(words);

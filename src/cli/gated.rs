@@ -5,10 +5,11 @@ use std::ffi::OsString;
 use anyhow::Result;
 
 use super::Invocation;
-use crate::checkpoint;
-use crate::checkpoint::gate::{self, Gate};
+use crate::operation::gate::{self, Gate};
+use crate::operation::journal::Journal;
+use crate::operation::recovery;
 use crate::runsc::flags::Flags;
-use crate::workers::block_on;
+use crate::sys::threads::block_on;
 
 pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8> {
     let (_, arguments) = Flags::parse_verb(words, |name| name == "all");
@@ -31,7 +32,7 @@ pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8
 /// Gives back a container that a killed checkpoint has left paused.
 pub fn finish_killed_checkpoint(invocation: &Invocation, verb: &str, id: &str) -> Result<()> {
     let runsc = invocation.runsc()?;
-    let Some(journal) = checkpoint::Journal::left_behind(&runsc, id) else { return Ok(()) };
+    let Some(journal) = Journal::left_behind(&runsc, id) else { return Ok(()) };
     let _watchdog = invocation.watch()?;
-    block_on(checkpoint::before_command(&runsc, &journal, verb))
+    block_on(recovery::before_command(&runsc, &journal, verb))
 }

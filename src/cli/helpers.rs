@@ -11,13 +11,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::alarm::Alarm;
-use crate::checkpoint::standalone;
 use crate::disk::Direction;
 use crate::gofer::{self, Kind, refusal::Unavailable};
-use crate::restore::server::{self, LoadRequest};
-use crate::restore::{connections, watcher};
-use crate::runsc::bundle::{Bundle, CLEANUP_NAME};
+use crate::gpu::bundle::{Bundle, CLEANUP_NAME};
+use crate::operation::alarm::Alarm;
+use crate::operation::checkpoint::standalone;
+use crate::operation::restore::server::{self, LoadRequest};
+use crate::operation::restore::{connections, watcher};
 use crate::runsc::gofer_options::Options;
 use crate::runsc::installation::STOCK_GOFER;
 use crate::runsc::job::{SIDECARS_VARIABLE, connect_to_command};
@@ -61,7 +61,7 @@ fn act_as_gofer(words: &[OsString]) -> Result<()> {
             file.rewind()?;
             return Err(become_stock_gofer(words));
         };
-        crate::settings::load()?;
+        crate::context::settings::load()?;
         match (options, direction) {
             (Options::Ask, Direction::Write) => gofer::standby::hand_over(&socket, &connect_to_command(&directory)?),
             (Options::Ask, Direction::Read) => {

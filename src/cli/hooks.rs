@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::output::Format;
-use crate::runsc::programs;
+use crate::gpu::programs;
 
 #[derive(clap::Args)]
 #[command(mut_args(super::boolean))]

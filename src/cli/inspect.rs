@@ -5,8 +5,8 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::output::{SnapshotArguments, size};
-use crate::facts::Facts;
 use crate::gofer::Kind;
+use crate::operation::facts::Facts;
 use crate::store::Sizes;
 
 #[derive(Serialize)]

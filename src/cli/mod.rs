@@ -28,12 +28,13 @@ use std::ffi::OsString;
 use anyhow::Result;
 use clap::{CommandFactory, Subcommand};
 
+use crate::context::settings;
+use crate::context::watchdog;
 use crate::error::{self, EXIT_USAGE};
 use crate::gofer::Kind;
 use crate::runsc::flags::Flags;
 use crate::runsc::{self, Runsc, wrapper};
-use crate::workers::Background;
-use crate::{settings, watchdog};
+use crate::sys::threads::Background;
 use verbs::{Cli, Verb, boolean};
 
 /// A whole command line.
@@ -110,7 +111,8 @@ fn dispatch(invocation: &Invocation, rest: &[OsString]) -> Result<u8> {
     let [verb, words @ ..] = rest else { return output::print(&Cli::command().render_help().to_string()) };
     let verb = verb.to_string_lossy();
     if ["create", "run", "restore", "checkpoint", "resume", "delete"].contains(&&*verb) {
-        runsc::leftovers::sweep();
+        runsc::job::sweep_jobs();
+        crate::gpu::sweep_bundles();
     }
     match &*verb {
         verb @ ("create" | "run") => create::run(invocation, verb, words),

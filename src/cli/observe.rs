@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::output::print_error;
-use crate::meter::{self, timeline::Recording};
-use crate::workers::{Background, Stop};
+use crate::context::meter::{self, timeline::Recording};
+use crate::sys::threads::{Background, Stop};
 
 const REFRESH: Duration = Duration::from_millis(100);
 const WITH_BYTES: &str =

@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use crate::disk::Restrictions;
+use crate::error::Fallback;
 use crate::error::{printable, printable_json};
-use crate::fallback::Fallback;
 use crate::remote::{self, Access};
 use crate::store::{Loader, Snapshot};
 

@@ -6,11 +6,11 @@ use serde_json::json;
 use super::Invocation;
 use super::output::Format;
 use crate::disk::Directory;
-use crate::location::absolute_text_path;
 use crate::runsc::gofer_options::{self, Options, Preparation};
 use crate::runsc::installation::{Hook, Installation};
 use crate::runsc::stock_image;
 use crate::store::{Compression, Snapshot};
+use crate::sys::paths::absolute_text_path;
 
 #[derive(clap::Args)]
 pub struct StoreFlags {

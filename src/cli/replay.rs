@@ -12,7 +12,7 @@ use super::output::{SnapshotArguments, size, speed};
 use crate::disk::IoMethod;
 use crate::gofer::whole_stream::load_into;
 use crate::host::own_headroom;
-use crate::workers::try_each_in_parallel;
+use crate::sys::threads::try_each_in_parallel;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Cache {
@@ -57,7 +57,7 @@ pub fn run(Arguments { snapshot: arguments, clones, cache, timeline }: &Argument
     // Kept until the end, since freeing memory is no part of a restore.
     let (began, loaded) = (Instant::now(), Mutex::new(Vec::new()));
     let load_all = || {
-        crate::meter::begin_phase("load", bytes);
+        crate::context::meter::begin_phase("load", bytes);
         let load = |_| load_clone(arguments).map(|clone| loaded.lock().push(clone));
         try_each_in_parallel(0..*clones, (*clones).into(), load).map(|()| began.elapsed().as_secs_f64())
     };

@@ -5,12 +5,12 @@ use anyhow::Result;
 use super::observe::{Timeline, is_watched, with_progress};
 use super::output::{self, Format, size};
 use super::{Invocation, boolean};
-use crate::meter::Counter;
+use crate::context::meter::Counter;
+use crate::operation::restore::{self, Request, VALIDATION_FLAG};
 use crate::remote::{CacheSettings, parse_size};
-use crate::restore::{self, Request, VALIDATION_FLAG};
 use crate::runsc::flags::Flags;
 use crate::runsc::wrapper;
-use crate::workers::block_on;
+use crate::sys::threads::block_on;
 
 #[derive(clap::Args)]
 #[command(mut_args(boolean))]

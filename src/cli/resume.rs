@@ -7,20 +7,20 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::{Invocation, output};
-use crate::checkpoint;
+use crate::operation::recovery;
 use crate::runsc::flags::Flags;
 use crate::runsc::wrapper;
-use crate::workers::block_on;
+use crate::sys::threads::block_on;
 
 pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
     let (flags, arguments) = Flags::parse_verb(words, |name| name == "json");
     let ([id], []) = (arguments.as_slice(), &*flags.without(&["json"]).0) else { return invocation.pass_on() };
     let (runsc, id, _watchdog) = (invocation.runsc()?, id.to_string_lossy(), invocation.watch()?);
     block_on(async {
-        let recovered = checkpoint::before_resume(&runsc, &id).await?;
+        let recovered = recovery::before_resume(&runsc, &id).await?;
         if !recovered {
             let status = wrapper::run(runsc.command("resume", &Flags::default(), &id)).await?;
-            checkpoint::after_resume(&runsc, &id).await;
+            recovery::after_resume(&runsc, &id).await;
             if !status.success() {
                 return Ok(wrapper::mirror(status));
             }

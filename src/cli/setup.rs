@@ -4,7 +4,7 @@ use serde_json::json;
 use super::Invocation;
 use super::output::Format;
 use crate::runsc::installation::{GOFER, Installation};
-use crate::workers::block_on;
+use crate::sys::threads::block_on;
 
 #[derive(clap::Args)]
 #[command(mut_args(super::boolean))]

@@ -1,7 +1,7 @@
 //! What a checkpoint says on a terminal when it is done.
 
 use super::output::size;
-use crate::checkpoint::Report;
+use crate::operation::checkpoint::Report;
 
 pub fn of(report: &Report) -> String {
     let Report { container, snapshot, seconds, pause_seconds, status, sizes, io, gpu, bottleneck, .. } = report;

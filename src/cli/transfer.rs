@@ -8,10 +8,10 @@ use serde_json::json;
 
 use super::observe::with_progress;
 use super::output::{Format, size, speed};
-use crate::location::absolute_text_path;
 use crate::remote::{self, Access, Address, Moved};
 use crate::runsc::stock_image;
 use crate::store::Snapshot;
+use crate::sys::paths::absolute_text_path;
 
 #[derive(clap::Args)]
 #[command(mut_args(super::boolean))]

@@ -154,5 +154,5 @@ pub fn boolean(option: clap::Arg) -> clap::Arg {
         .default_value("false")
         .default_missing_value("true")
         .hide_default_value(true)
-        .value_parser(crate::settings::parse_boolean)
+        .value_parser(crate::context::settings::parse_boolean)
 }

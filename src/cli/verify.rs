@@ -6,8 +6,8 @@ use serde_json::json;
 use super::observe::with_progress;
 use super::output::{self, SnapshotArguments, speed};
 use crate::error::Damage;
-use crate::location::is_url;
 use crate::store;
+use crate::sys::paths::is_url;
 
 pub fn run(arguments: &SnapshotArguments) -> Result<u8> {
     let (began, location) = (Instant::now(), &arguments.directory);

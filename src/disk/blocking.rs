@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use crossbeam_channel::{Sender, unbounded};
 
 use super::{Buffer, Direction, Request, Transfer, TransferError};
-use crate::watchdog::Wait;
+use crate::context::watchdog::Wait;
 
 /// Each thread is one slot of the device's queue.
 const THREADS: usize = 16;

@@ -11,7 +11,7 @@ use nix::sys::stat::{Mode, fstatat};
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 
 use super::history::{Event, note};
-use crate::watchdog::Wait;
+use crate::context::watchdog::Wait;
 
 pub struct Directory {
     pub path: PathBuf,

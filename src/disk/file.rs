@@ -12,10 +12,10 @@ use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
 
 use super::history::{Event, note};
-use crate::meter::timeline::Span;
+use crate::context::meter::timeline::Span;
+use crate::context::watchdog::Wait;
 use crate::sys::MIB;
 use crate::sys::files::{is_on_tmpfs, is_served};
-use crate::watchdog::Wait;
 
 pub struct DiskFile {
     pub file: Arc<File>,
@@ -106,7 +106,7 @@ impl DiskFile {
         let mut kept = kept.to_vec();
         // From the end, so that the earlier offsets stay true. ext4 and XFS only edit extents.
         while let Some(tail) = kept.pop() {
-            crate::watchdog::note_progress();
+            crate::context::watchdog::note_progress();
             let gap_start = kept.last().map_or(0, |before| before.end);
             let gap = tail.start - gap_start;
             let collapse = FallocateFlags::FALLOC_FL_COLLAPSE_RANGE;
@@ -137,7 +137,7 @@ impl DiskFile {
                     self.file.write_all_at(block, end)?;
                 }
                 end += block.len() as u64;
-                crate::watchdog::note_progress();
+                crate::context::watchdog::note_progress();
             }
         }
         self.file.set_len(end)

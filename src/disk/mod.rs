@@ -28,9 +28,9 @@ pub use file::DiskFile;
 pub use probe::Probe;
 pub use request::{Direction, Done, Request, Transfer, TransferError};
 
-use crate::fallback::Fallback;
-use crate::meter::Counter;
-use crate::watchdog::Wait;
+use crate::context::meter::Counter;
+use crate::context::watchdog::Wait;
+use crate::error::Fallback;
 
 /// What the user rules out with the setting `io`.
 #[derive(Clone, Copy, Default)]
@@ -43,7 +43,7 @@ pub struct Restrictions {
 
 impl Restrictions {
     pub fn from_settings() -> Result<Self> {
-        Ok(crate::settings::value("io", Self::parse)?.unwrap_or_default())
+        Ok(crate::context::settings::value("io", Self::parse)?.unwrap_or_default())
     }
 
     fn parse(text: &str) -> Result<Self, &'static str> {

@@ -10,10 +10,10 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 
 use super::ClientFile;
-use crate::meter::Counter;
-use crate::ranges;
+use crate::context::meter::Counter;
 use crate::store::Target;
 use crate::sys::files::{committed_bytes, is_on_tmpfs};
+use crate::sys::ranges;
 use crate::sys::shared_memory::{Advice, SharedMemory};
 use crate::sys::{HUGE_PAGE, PAGE};
 

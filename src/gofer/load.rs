@@ -11,9 +11,9 @@ use super::priority::Prioritizer;
 use super::session::Completer;
 use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, PAGES_METADATA_FILE, Submission};
 use crate::disk::Direction;
-use crate::ranges;
 use crate::store::{Loader, Priority};
 use crate::sys::MIB;
+use crate::sys::ranges;
 
 const STATE_LIMITS: Limits = Limits { io_bytes: 2 * MIB as u32, ranges: 1, parallel: 4 };
 

@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use crossbeam_channel::Sender;
 
-use crate::ranges;
 use crate::store::{Writer, fingerprint};
 use crate::sys::files::{committed_bytes, data_ranges, next_data, read_up_to};
+use crate::sys::ranges;
+use crate::sys::threads::{Background, Stop};
 use crate::sys::{HUGE_PAGE, MIB, PAGE};
-use crate::workers::{Background, Stop};
 
 const BLOCK: u64 = HUGE_PAGE as u64;
 const MAX_PASSES: usize = 32;
@@ -64,7 +64,7 @@ fn run(
     // The hook or the GPU driver is what the pause waits for, so it keeps half of a large host.
     let threads = Writer::threads().min(2).max(Writer::threads() / 2);
     let as_stored = |(number, signature)| (number, Block { stored: signature, seen: signature, repeats: 0 });
-    let _span = crate::meter::timeline::Span::begin("pre-copy", "pre-copy");
+    let _span = crate::context::meter::timeline::Span::begin("pre-copy", "pre-copy");
     let mut blocks: Blocks = sample(memory, stop)?.into_iter().map(as_stored).collect();
     let everything = data_ranges(memory)?;
     if !(writer.has_parent() && is_mostly_known(writer, memory, &everything, threads, stop)?) {

@@ -66,7 +66,7 @@ impl ImageFile for RefusedFile {
     fn submit(&self, submission: Submission, completer: Completer) {
         // The header comes before the pages, and a long spec makes it several writes.
         if !self.refusal.reached_pause() {
-            completer.complete(Ok(crate::ranges::total(&submission.ranges)));
+            completer.complete(Ok(crate::sys::ranges::total(&submission.ranges)));
         }
     }
 }

@@ -13,11 +13,11 @@ use super::session::Completer;
 use super::state_file::StateFile;
 use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, STATE_FILE, Submission};
 use crate::disk::Direction;
-use crate::ranges;
 use crate::store::{Layout, Stream, Writer};
 use crate::sys::files::data_ranges;
+use crate::sys::ranges;
+use crate::sys::threads::Background;
 use crate::sys::{MIB, PAGE};
-use crate::workers::Background;
 
 /// A page write only tells us ranges, so it may be large.
 const PAGES_LIMITS: Limits = Limits { io_bytes: 1024 * MIB as u32, ranges: 4096, parallel: 4 };

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::datagram::{self, Completion, END_OF_FILE};
 use super::flipcall::Window;
 use super::{Image, ImageFile, Submission};
-use crate::ranges;
+use crate::sys::ranges;
 
 const HANDSHAKE: &[u8] = b"{}\n";
 /// Requests in a row that carry nothing while nothing is in flight. The sentry sends a few at most.
@@ -125,7 +125,7 @@ impl Session<'_> {
             for submission in request.submissions {
                 let (id, wanted) = (submission.id, ranges::total(&submission.ranges) as u32);
                 self.in_flight.add(&submission)?;
-                crate::watchdog::note_progress();
+                crate::context::watchdog::note_progress();
                 self.file.submit(submission, Completer { id, wanted, outcomes: Some(self.sender.clone()) });
             }
             let minimum = request.min_completions as usize;

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 
 use super::save::SaveObserver;
 use super::{ClientFile, Completer, ImageFile, Limits, Submission};
-use crate::ranges;
 use crate::store::{Stream, Writer};
+use crate::sys::ranges;
 use crate::sys::{KIB, MIB};
 
 const BATCH: usize = 4 * MIB;

@@ -9,8 +9,8 @@ use crossbeam_channel::{Receiver, bounded};
 
 use super::load::Source;
 use super::{ClientFile, ImageFile, Submission};
-use crate::ranges;
 use crate::store::Loader;
+use crate::sys::ranges;
 
 /// `memory` is an empty file of the stream's length, which has huge pages of itself if `huge`.
 /// `on_progress` is told how much of its start is verified and in place.

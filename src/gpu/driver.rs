@@ -101,7 +101,7 @@ mod tests {
     #[test]
     fn the_version_is_found_and_judged() {
         let line = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  565.57.01  Release Build\nGCC 12.2\n";
-        let root = crate::testing::tree(&[("proc/driver/nvidia/version", line)]);
+        let root = crate::sys::fake_tree::tree(&[("proc/driver/nvidia/version", line)]);
         assert_eq!(version(root.path()).unwrap(), "565.57.01");
         assert!(obstacle_to_checkpoint("565.57.01").is_some() && obstacle_to_checkpoint("570.86").is_none());
     }

@@ -15,11 +15,11 @@ use runsc_hooks::control::{self, FileName, Header, TOKEN_FILE};
 
 use super::MAX_BUFFER;
 use super::control::Control;
-use crate::ranges;
 use crate::sys::files::data_ranges;
+use crate::sys::ranges;
 use crate::sys::shared_memory::SharedMemory;
+use crate::sys::threads::try_each_in_parallel;
 use crate::sys::{HUGE_PAGE, MIB, cores};
-use crate::workers::try_each_in_parallel;
 
 /// Room for the control and token files, which may take a huge page each.
 const SPARE_BYTES: u64 = 8 * MIB as u64;

@@ -3,7 +3,7 @@
 use runsc_hooks::control::Fallback as Cause;
 
 use super::record::Process;
-use crate::fallback::Fallback;
+use crate::error::Fallback;
 use crate::host::huge_pages;
 
 const NO_HOST_BUFFER: &str = "no_host_buffer";

@@ -15,7 +15,7 @@ use super::exchange::Exchange;
 use crate::host::Reservation;
 use crate::sys::HUGE_PAGE;
 use crate::sys::files::committed_bytes;
-use crate::workers::Stop;
+use crate::sys::threads::Stop;
 
 const POLL: Duration = Duration::from_millis(1);
 

@@ -15,7 +15,7 @@ use super::topology::Gpu;
 use super::{Buffers, MAX_BUFFER, stream_name};
 use crate::gofer::whole_stream::load_into;
 use crate::store::{Loader, Snapshot};
-use crate::workers::{Background, Stop, try_each_in_parallel};
+use crate::sys::threads::{Background, Stop, try_each_in_parallel};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
 

@@ -1,17 +1,22 @@
 //! The host's part in a GPU checkpoint: the driver's buffers as files, and where the GPUs are.
 //! docs/internals/gpu.md has the protocol and its rules.
 
+pub mod bundle;
 mod control;
 pub mod driver;
 pub mod exchange;
 pub mod fallbacks;
 mod granting;
 pub mod loading;
+mod pending;
+pub mod programs;
 pub mod record;
 pub mod saving;
 pub mod topology;
 
 use serde::{Deserialize, Serialize};
+
+pub use pending::sweep_bundles;
 
 /// Far beyond any GPU, and still small enough for a restore to map.
 const MAX_BUFFER: u64 = 4 << 40;

@@ -4,7 +4,7 @@ use runsc_hooks::control::{Fallback, MAX_PROCESSES, Placement, Slot, Step};
 use serde::Serialize;
 
 use super::exchange::Exchange;
-use crate::meter::timeline::{self, Interval};
+use crate::context::meter::timeline::{self, Interval};
 
 const STEPS: [(Step, &str); 7] = [
     (Step::Lock, "lock"),

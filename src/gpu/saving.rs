@@ -15,8 +15,8 @@ use super::granting::Granter;
 use super::{Buffers, MAX_BUFFER, stream_name};
 use crate::store::Writer;
 use crate::sys::files::{committed_bytes, data_ranges};
+use crate::sys::threads::{Background, Stop};
 use crate::sys::{HUGE_PAGE, MIB};
-use crate::workers::{Background, Stop};
 
 const POLL: Duration = Duration::from_millis(4);
 /// The ends of a pass cut chunks that the final pass will not, so passes are long.
@@ -117,7 +117,7 @@ impl Shared {
     fn stream(&self, stop: &Stop) -> Result<()> {
         // The library's workers spin on three quarters of the cores.
         let threads = Writer::threads().div_ceil(4);
-        let _span = crate::meter::timeline::Span::begin("pre-copy", "follow the GPU buffer");
+        let _span = crate::context::meter::timeline::Span::begin("pre-copy", "follow the GPU buffer");
         let mut stored = [0; MAX_PROCESSES];
         while !stop.wait(POLL) {
             let (words, files) = (self.control.read()?, self.files.lock().clone());

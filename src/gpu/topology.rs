@@ -96,7 +96,7 @@ fn describe(root: &Path, directory: &Path) -> Option<(Gpu, Option<PathBuf>)> {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::testing::{tree, write};
+    use crate::sys::fake_tree::{tree, write};
 
     /// Two GPUs behind one switch on node 0, and one on its own port on node 1.
     pub fn three_gpus_tree() -> tempfile::TempDir {

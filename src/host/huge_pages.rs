@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::memory::field;
-use crate::fallback::Fallback;
+use crate::error::Fallback;
 use crate::sys::HUGE_PAGE;
 
 const KIND: &str = "no_huge_pages";

@@ -46,7 +46,7 @@ pub struct Lease {
 
 impl Lease {
     pub fn take(role: Role) -> Self {
-        crate::settings::state_directory().map(|directory| Self::take_in(&directory, role)).unwrap_or_default()
+        crate::context::settings::state_directory().map(|directory| Self::take_in(&directory, role)).unwrap_or_default()
     }
 
     fn take_in(directory: &Path, role: Role) -> Self {

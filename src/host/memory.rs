@@ -103,7 +103,7 @@ mod tests {
 
     #[test]
     fn the_tightest_ancestor_decides_and_cache_is_free() {
-        let root = crate::testing::tree(&[
+        let root = crate::sys::fake_tree::tree(&[
             ("proc/7/cgroup", "0::/pod/app\n"),
             ("proc/meminfo", "MemAvailable:    1000 kB\n"),
             ("sys/fs/cgroup/pod/memory.max", "9000\n"),
@@ -118,7 +118,7 @@ mod tests {
 
     #[test]
     fn swap_helps_only_a_cgroup_that_may_use_it() {
-        let root = crate::testing::tree(&[
+        let root = crate::sys::fake_tree::tree(&[
             ("proc/7/cgroup", "0::/pod/app\n"),
             ("proc/8/cgroup", "0::/other\n"),
             ("proc/9/cgroup", "4:memory:/old\n"),

@@ -25,7 +25,8 @@ pub struct Reservation {
 impl Reservation {
     /// An empty one, under the limits of that process.
     pub fn new(pid: i32) -> Self {
-        let entry = crate::settings::state_directory().ok().and_then(|state| claim(&state, &limits_of(pid)).ok());
+        let entry =
+            crate::context::settings::state_directory().ok().and_then(|state| claim(&state, &limits_of(pid)).ok());
         Self { entry, pid, bytes: 0 }
     }
 

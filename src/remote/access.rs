@@ -12,7 +12,7 @@ use object_store::{ClientOptions, ObjectStore, RetryConfig};
 use serde::{Deserialize, Serialize};
 
 use super::address::{Address, Provider};
-use crate::settings;
+use crate::context::settings;
 
 const PREFIXES: [&str; 3] = ["AWS_", "GOOGLE_", "AZURE_"];
 const SECRET_WORDS: [&str; 4] = ["KEY", "TOKEN", "SECRET", "SAS"];

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::location::is_url;
+use crate::sys::paths::is_url;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Provider {

@@ -49,7 +49,7 @@ pub struct Bucket {
 impl Bucket {
     pub fn connect(address: Address, access: &Access, purpose: Use) -> Result<Self> {
         let runtime = NETWORK.as_ref().map_err(|error| anyhow!("cannot start threads: {error}"))?;
-        let timeout = crate::watchdog::limit()?;
+        let timeout = crate::context::watchdog::limit()?;
         // A download shows its progress byte by byte. An upload is silent until its part is in.
         let silence = if purpose == Use::Download { timeout / 4 } else { timeout };
         let options = ClientOptions::new().with_timeout_disabled().with_read_timeout(silence);
@@ -81,7 +81,7 @@ impl Bucket {
         let (mut failing_since, mut backoff) = (None, FIRST_BACKOFF);
         loop {
             let outcome = request().await;
-            crate::watchdog::note_progress();
+            crate::context::watchdog::note_progress();
             let may_pass = |error: &Error| matches!(error, Error::Generic { .. }) && !is_refusal(&error.to_string());
             let is_worth_it = self.has_answered.load(Relaxed)
                 && failing_since.get_or_insert_with(Instant::now).elapsed() < self.timeout / 2;
@@ -164,7 +164,7 @@ impl Bucket {
                                 return Ok(Err(error));
                             }
                             range.start += piece.len() as u64;
-                            crate::watchdog::note_progress();
+                            crate::context::watchdog::note_progress();
                         }
                         Err(error) => failure = Some(error),
                     }

@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 use super::bucket::{Bucket, Use};
 use super::reader::{self, Opened};
 use super::{Access, Address, Moved, STREAMS};
-use crate::meter::{self, Counter};
-use crate::ranges;
+use crate::context::meter::{self, Counter};
 use crate::store::{Download, MANIFEST_FILE, Snapshot};
-use crate::workers::try_each_in_parallel;
+use crate::sys::ranges;
+use crate::sys::threads::try_each_in_parallel;
 
 const MAX_NEIGHBOURS: usize = 1000;
 

@@ -12,12 +12,12 @@ use parking_lot::Mutex;
 
 use super::bucket::{Bucket, Use};
 use super::{Access, Address, Moved, STREAMS};
+use crate::context::meter::{self, Counter};
+use crate::context::watchdog::Wait;
 use crate::error::Damage;
-use crate::meter::{self, Counter};
 use crate::store::{INDEX_FILE, MANIFEST_FILE, PackCheck, Snapshot};
 use crate::sys::MIB;
-use crate::watchdog::Wait;
-use crate::workers::try_each_in_parallel;
+use crate::sys::threads::try_each_in_parallel;
 
 /// S3 wants parts of at least 5 MiB but for the last, and at most 10,000. A pack has at most 32 of these.
 const PART: u64 = 8 * MIB as u64;

@@ -8,8 +8,8 @@ use futures_util::future::{join, try_join_all};
 
 use super::bucket::{Bucket, wrong_length};
 use super::cache::{Cache, CacheSettings};
+use crate::context::meter::Counter;
 use crate::error::Damage;
-use crate::meter::Counter;
 use crate::store::format::manifest;
 use crate::store::{INDEX_FILE, MANIFEST_FILE, Manifest, Pack, Part, RemotePacks, Snapshot};
 

@@ -9,8 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 
+use crate::context::watchdog::Wait;
 use crate::sys::process::died_before_exec;
-use crate::watchdog::Wait;
 
 /// runsc died by a signal, so what it had asked of the sandbox may still be going on.
 #[derive(Debug, thiserror::Error)]

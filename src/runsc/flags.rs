@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use crate::settings::parse_boolean;
+use crate::context::settings::parse_boolean;
 
 /// runsc's global flags that take no separate value. Knowing them is how the verb is found.
 const GLOBAL_BOOLEANS: &str = "\

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::{Runsc, programs};
+use super::Runsc;
+use crate::sys::files::install_program;
 
 pub const GOFER: &str = "checkpointgofer";
 pub const STOCK_GOFER: &str = "checkpointgofer.stock";
@@ -68,7 +69,7 @@ impl Installation {
             }
             let earlier = fs::read_to_string(self.path(RECEIPT)).unwrap_or_default();
             let receipt = format!("{earlier}{}\n", digest("/proc/self/exe".as_ref())?);
-            programs::install(&self.directory, RECEIPT, |mut file| {
+            install_program(&self.directory, RECEIPT, |mut file| {
                 Ok(io::Write::write_all(&mut file, receipt.as_bytes())?)
             })?;
             self.put(GOFER, "/proc/self/exe".as_ref())
@@ -90,7 +91,7 @@ impl Installation {
     }
 
     fn put(&self, name: &str, source: &Path) -> Result<()> {
-        programs::install(&self.directory, name, |mut file| {
+        install_program(&self.directory, name, |mut file| {
             Ok(io::copy(&mut File::open(source)?, &mut file).and_then(|_| file.sync_all())?)
         })
     }

@@ -18,9 +18,10 @@ use tokio::net::UnixListener;
 use super::Runsc;
 use super::gofer_options::Options;
 use super::installation::{GOFER, Installation, STOCK_GOFER};
-use super::leftovers::{SCRATCH_PREFIX, until_locked};
+use crate::sys::leftovers::{abandoned, until_locked};
 
 pub const SIDECARS_VARIABLE: &str = "GVISOR_SIDECAR_BINARIES_DIR";
+const SCRATCH_PREFIX: &str = "runsnap-scratch-";
 const SIDECARS: &str = "bin";
 
 /// With the lock that keeps a sweep away.
@@ -87,6 +88,13 @@ impl Job {
 impl GoferListener {
     pub async fn next_gofer(&self) -> io::Result<tokio::net::UnixStream> {
         Ok(self.listener.accept().await?.0)
+    }
+}
+
+/// Removes the jobs of interrupted commands.
+pub fn sweep_jobs() {
+    for (scratch, _lock) in abandoned(&std::env::temp_dir(), SCRATCH_PREFIX) {
+        let _ = fs::remove_dir_all(scratch);
     }
 }
 

@@ -1,6 +1,5 @@
 //! Running runsc, and the specs that it is given. This knows nothing of the wire protocol.
 
-pub mod bundle;
 pub mod call;
 pub mod completeness;
 pub mod control;
@@ -13,9 +12,7 @@ pub mod header;
 pub mod host_files;
 pub mod installation;
 pub mod job;
-pub mod leftovers;
 pub mod network;
-pub mod programs;
 pub mod record;
 pub mod sandbox_settings;
 pub mod spec;
@@ -34,7 +31,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 
-use crate::settings;
+use crate::context::settings;
 use call::{Call, CallLock};
 use flags::Flags;
 

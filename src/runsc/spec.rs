@@ -7,7 +7,7 @@ use runsc_hooks::control::{EXCHANGE_DIRECTORY, GROUP_TOGGLE, LIBRARY_PATH, NO_PR
 use serde_json::{Value, json};
 
 use super::flags::Flags;
-use crate::settings::parse_boolean;
+use crate::context::settings::parse_boolean;
 
 /// The user's choice: `on` or `off`, in place of "when the spec has GPUs".
 pub const CHOICE_ANNOTATION: &str = "dev.runsnap.gpu-hooks";

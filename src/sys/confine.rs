@@ -8,7 +8,7 @@ use caps::{CapSet, Capability, CapsHashSet};
 use landlock::{ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules};
 
 use super::system_calls;
-use crate::fallback::Fallback;
+use crate::error::Fallback;
 
 #[derive(Clone, Default)]
 pub struct Needs {

@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
@@ -91,4 +92,17 @@ pub fn grow_descriptor_table() {
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map(|()| bytes).map_err(|error| io::Error::other(error.to_string()))
+}
+
+/// Puts a program in place in one step, so that nobody runs half of it.
+pub fn install_program(
+    directory: &Path,
+    name: &str,
+    fill: impl FnOnce(File) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let draft = tempfile::NamedTempFile::new_in(directory)?;
+    fill(draft.as_file().try_clone()?)?;
+    draft.as_file().set_permissions(std::fs::Permissions::from_mode(0o755))?;
+    draft.persist(directory.join(name))?;
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Safe wrappers over the kernel interfaces that need `unsafe`, and small helpers for files and signals.
+//! Safe wrappers over the kernel interfaces that need `unsafe`, and small helpers for files, signals and threads.
 
 #[allow(unsafe_code)]
 mod bus_errors;
@@ -7,16 +7,22 @@ pub mod cache;
 pub mod confine;
 #[allow(unsafe_code)]
 pub mod descriptors;
+#[cfg(test)]
+pub mod fake_tree;
 pub mod files;
+pub mod leftovers;
 pub mod locks;
 #[allow(unsafe_code)]
 pub mod packet_filter;
+pub mod paths;
 #[allow(unsafe_code)]
 pub mod process;
+pub mod ranges;
 #[allow(unsafe_code)]
 pub mod shared_memory;
 pub mod signals;
 mod system_calls;
+pub mod threads;
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;

@@ -43,7 +43,7 @@ proptest! {
 
         changes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
         for Submission { id, client_file, offset, ranges } in decode_bytes(&bytes, count + extra / 2, direction).into_iter().flat_map(|r| r.submissions) {
-            prop_assert!(id < 8 && offset < 1 << 63 && (1..=4).contains(&ranges.len()) && crate::ranges::total(&ranges) <= 4000);
+            prop_assert!(id < 8 && offset < 1 << 63 && (1..=4).contains(&ranges.len()) && crate::sys::ranges::total(&ranges) <= 4000);
             prop_assert!(ranges.iter().all(|range| range.start < range.end && range.end <= SIZES[client_file]));
         }
     }

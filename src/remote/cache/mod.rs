@@ -16,11 +16,11 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::{Whence, lseek};
 use serde::{Deserialize, Serialize};
 
-use crate::location::absolute_text_path;
-use crate::settings;
+use crate::context::settings;
+use crate::context::watchdog::Wait;
 use crate::store::{Pack, Part};
+use crate::sys::paths::absolute_text_path;
 use crate::sys::{PAGE, locks};
-use crate::watchdog::Wait;
 
 const DEFAULT_SIZE: u64 = 50_000_000_000;
 const SUFFIX: &str = ".cached";

@@ -129,7 +129,7 @@ impl<R: Read> Read for Hashed<R> {
     fn read(&mut self, bytes: &mut [u8]) -> std::io::Result<usize> {
         let count = self.0.read(bytes)?;
         self.1.update(&bytes[..count]);
-        crate::watchdog::note_progress();
+        crate::context::watchdog::note_progress();
         Ok(count)
     }
 }

@@ -16,7 +16,7 @@ use super::plan::{self, Shape};
 use super::snapshot::{PackLocation, Snapshot};
 use super::target::{NewFile, Target};
 use crate::disk::{IoMethod, Pool, Restrictions};
-use crate::fallback::Fallback;
+use crate::error::Fallback;
 use crate::host::{Lease, own_headroom};
 use crate::store::format::stream::Stream;
 use crate::sys::{self, MIB};

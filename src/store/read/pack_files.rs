@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::plan::Read;
 use super::snapshot::Snapshot;
 use crate::disk::{self, Buffer, Direction, DiskFile, Done, Engine, Request, Restrictions, Transfer, TransferError};
-use crate::fallback::Fallback;
+use crate::error::Fallback;
 use crate::store::format::chunk::Chunk;
 use crate::sys::cache::{ReaderLock, cached_share};
 

@@ -14,10 +14,10 @@ use super::fetcher::Fetcher;
 use super::job::{Job, Priority};
 use super::pack_files::Files;
 use super::snapshot::Snapshot;
+use crate::context::meter::Counter;
 use crate::disk::{Buffer, Pool, TransferError};
 use crate::error::Damage;
 use crate::host::{Lease, Role};
-use crate::meter::Counter;
 use crate::store::format::stream::ChunkId;
 
 /// What a restore keeps, however many others there are.

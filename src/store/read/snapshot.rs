@@ -13,14 +13,14 @@ use nix::libc::O_NONBLOCK;
 
 use super::pack_check::PackCheck;
 use super::remote_packs::{Part, RemotePacks};
+use crate::context::watchdog::Wait;
 use crate::disk::Pool;
 use crate::error::{Damage, Incompatible};
-use crate::location::absolute_text_path;
 use crate::store::format::chunk::Chunk;
 use crate::store::format::index::{self, Index, Pack};
 use crate::store::format::manifest::{self, Manifest, RawFacts, Sizes};
 use crate::store::format::stream::{Content, Extent, Stream};
-use crate::watchdog::Wait;
+use crate::sys::paths::absolute_text_path;
 
 /// A snapshot whose manifest and index are verified, and whose packs have the right sizes.
 /// Its files stay open, so that the directory may be removed while pages still load.

@@ -42,7 +42,8 @@ fn load(loader: &Loader, range: std::ops::Range<usize>) -> Result<Vec<u8>> {
 fn a_chunk_across_two_loads_is_fetched_once() {
     let (memory, step) = (noise(1, 24 * MIB), 3 * MIB);
     let (loader, source) = served(&memory);
-    let parts = crate::workers::in_parallel(8, |number| load(&loader, number * step..(number + 1) * step).unwrap());
+    let parts =
+        crate::sys::threads::in_parallel(8, |number| load(&loader, number * step..(number + 1) * step).unwrap());
     assert!(parts.concat() == memory);
     assert_eq!(source.bytes.load(SeqCst), memory.len() as u64);
 }

@@ -37,7 +37,7 @@ impl Compression {
     pub fn or_setting(flag: Option<Self>) -> anyhow::Result<Self> {
         Ok(match flag {
             Some(choice) => choice,
-            None => crate::settings::value("compression", Self::parse)?.unwrap_or_default(),
+            None => crate::context::settings::value("compression", Self::parse)?.unwrap_or_default(),
         })
     }
 }

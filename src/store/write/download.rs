@@ -9,13 +9,13 @@ use anyhow::{Context, Result};
 
 use super::parent::is_private;
 use super::staging::Staging;
+use crate::context::watchdog::Wait;
 use crate::disk::DiskFile;
 use crate::error::Damage;
 use crate::store::format::index::Pack;
 use crate::store::read::pack_check::PackCheck;
 use crate::store::read::snapshot::Snapshot;
 use crate::sys::MIB;
-use crate::watchdog::Wait;
 
 pub struct Download(Staging, Vec<Pack>);
 
@@ -70,7 +70,7 @@ impl Download {
         while let Ok(count @ 1..) = file.read(&mut block)
             && check.feed::<Damage>(&block[..count], |_, _| Ok(())).is_ok()
         {
-            crate::watchdog::note_progress();
+            crate::context::watchdog::note_progress();
         }
         let file = DiskFile::with_contents(file, path.into(), &[]).ok()?;
         (may_write || check.rewind() == check.pack.len).then_some(PackDownload { check, file, is_linked })

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::packs::Packs;
 use super::staging::Staging;
 use crate::disk::{Engine, Restrictions};
-use crate::fallback::Fallback;
+use crate::error::Fallback;
 use crate::store::read::loader::Loader;
 use crate::store::read::snapshot::Snapshot;
 use crate::store::read::verify;

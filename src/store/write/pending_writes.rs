@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use parking_lot::{Condvar, Mutex};
 
+use crate::context::meter::Counter;
 use crate::disk::{DiskFile, Done, Transfer, TransferError};
-use crate::meter::Counter;
 use crate::sys::MIB;
-use crate::workers::Stop;
+use crate::sys::threads::Stop;
 
 const SYNC_STEP: u64 = 64 * MIB as u64;
 /// In requests, each of which holds a buffer however well it has compressed. The queue may hold 20.

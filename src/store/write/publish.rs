@@ -11,7 +11,7 @@ use super::writer::Writer;
 use crate::disk::{self, Direction, IoMethod, Transfer};
 use crate::store::format::manifest::{self, Lineage, Manifest, RawFacts, Sizes};
 use crate::store::format::stream::{ChunkId, Stream};
-use crate::workers::try_each_in_parallel;
+use crate::sys::threads::try_each_in_parallel;
 
 #[derive(Clone, Debug)]
 pub struct Totals {

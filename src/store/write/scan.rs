@@ -13,15 +13,15 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use parking_lot::Mutex;
 
 use super::writer::Writer;
+use crate::context::meter::Counter;
+use crate::context::meter::timeline::Span;
 use crate::disk::Buffer;
-use crate::meter::Counter;
-use crate::meter::timeline::Span;
-use crate::ranges;
 use crate::store::format::chunker::{MAX_CHUNK, ends_chunk, fingerprint};
 use crate::store::format::stream::{ChunkId, Content, Extent, Stream};
 use crate::sys::files::read_up_to;
+use crate::sys::ranges;
+use crate::sys::threads::in_parallel;
 use crate::sys::{KIB, MIB, PAGE};
-use crate::workers::in_parallel;
 
 pub const BUFFER: usize = 4 * MIB;
 /// A batch is read in after this much room, which takes the pages that are handed over.
@@ -139,7 +139,7 @@ impl Writer {
                 cut.record(&store(buffer, &cut.spans, worker)?, &mut runs);
                 Counter::Scanned.add(scanned);
                 Counter::WorkingMicroseconds.add(began.elapsed().as_micros() as u64);
-                crate::watchdog::note_progress();
+                crate::context::watchdog::note_progress();
             }
             Ok(runs)
         };

@@ -10,12 +10,12 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use anyhow::{Context, Result, ensure};
 use nix::libc::{ENOSYS, EOPNOTSUPP, EPERM};
 
+use crate::context::watchdog::Wait;
 use crate::disk::{Directory, DiskFile};
-use crate::location::absolute_text_path;
 use crate::store::format::index::{self, Pack, PackName};
 use crate::store::format::manifest;
 use crate::sys::files::is_served;
-use crate::watchdog::Wait;
+use crate::sys::paths::absolute_text_path;
 
 const DRAFT_MANIFEST: &str = "manifest.json.draft";
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::context::meter::timeline::Span;
 use crate::disk::Pool;
 use crate::host::{Lease, Role};
-use crate::meter::timeline::Span;
 
 /// In all, so that a stream of restores cannot starve a checkpoint.
 const MAX_YIELD: Duration = Duration::from_secs(10);
@@ -43,7 +43,7 @@ impl Throttle {
             span.get_or_insert_with(|| Span::begin("sharing", "yield to restores"));
             std::thread::sleep(NAP);
             *yielded += NAP;
-            crate::watchdog::note_progress();
+            crate::context::watchdog::note_progress();
             parking_lot::MutexGuard::unlock_fair(yielded);
         }
     }

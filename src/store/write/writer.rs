@@ -18,12 +18,12 @@ use super::staging::Staging;
 use super::tag_cache::TagCache;
 use super::throttle::Throttle;
 use crate::disk::{Directory, Engine, Pool, Restrictions};
-use crate::fallback::Fallback;
+use crate::error::Fallback;
 use crate::host::{Lease, Role};
 use crate::store::format::index::is_stream_name;
 use crate::store::format::stream::Stream;
 use crate::sys;
-use crate::workers::Background;
+use crate::sys::threads::Background;
 
 #[derive(Default)]
 pub struct Options {

@@ -11,7 +11,7 @@ use crate::store::format::index::{Index, Pack};
 use crate::store::format::stream::{ChunkId, Stream};
 use crate::store::write::parent::{Usage, packs_to_rewrite};
 use crate::store::write::staging::Staging;
-use crate::workers::try_each_in_parallel;
+use crate::sys::threads::try_each_in_parallel;
 
 const SYNC_THREADS: usize = 16;
 
@@ -77,7 +77,7 @@ impl Packs {
             let (index, mut len) = (&mut sealed.index, 0);
             for id in ids {
                 let chunk = Chunk { pack: index.packs.len() as u32, offset: len as u32, ..self.chunks[id] };
-                crate::ranges::push_merged(kept, self.chunks[id].span());
+                crate::sys::ranges::push_merged(kept, self.chunks[id].span());
                 len = chunk.span().end;
                 new_ids[id] = index.chunks.len() as ChunkId;
                 index.chunks.push(chunk);

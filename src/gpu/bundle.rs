@@ -1,0 +1,196 @@
+//! A bundle of our own for a GPU container: the user's spec with our additions, the programs
+//! and the exchange directory. The user's bundle is never changed. Deleting the container runs
+//! a `poststop` hook that removes ours.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use runsc_hooks::control::{GROUP_TOGGLE, PROGRAMS_DIRECTORY, RELEASE_FLAG, SEQUENTIAL_FILE};
+use serde_json::json;
+
+use super::exchange::Exchange;
+use super::pending::Pending;
+use super::programs;
+use crate::context::settings::state_directory;
+use crate::runsc::flags::Flags;
+use crate::runsc::spec::{ADDED_ANNOTATION, Spec};
+use crate::runsc::{Runsc, State};
+use crate::sys::paths::absolute_text_path;
+
+/// Our `argv[0]` as that hook.
+pub const CLEANUP_NAME: &str = "runsnap-cleanup";
+const MARKER: &str = "runsnap-bundle";
+
+pub struct Bundle {
+    pub path: PathBuf,
+    /// For the command that has made it.
+    _pending: Option<Pending>,
+}
+
+/// Where each set of programs is kept. An image that plain runsc saved does not hold its own.
+pub fn archived_programs(digest: &str) -> Result<PathBuf> {
+    ensure!(digest.bytes().all(|c| c.is_ascii_hexdigit()), "the annotation {ADDED_ANNOTATION} is malformed");
+    Ok(state_directory()?.join("programs").join(digest))
+}
+
+fn make_directory(path: &Path, mode: u32) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o711).create(path)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+/// The bundle that runsc would use.
+pub fn user_bundle(flags: &Flags) -> io::Result<PathBuf> {
+    std::path::absolute(flags.value("bundle").filter(|path| !path.is_empty()).unwrap_or(".".as_ref()))
+}
+
+impl Bundle {
+    /// `saved` is the spec in the image, for a restore.
+    pub fn create(
+        runsc: &Runsc,
+        id: &str,
+        mut spec: Spec,
+        saved: Option<&Spec>,
+        user_bundle: &Path,
+        install: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<Self> {
+        let bundles = state_directory()?.join("bundles");
+        let hint =
+            || format!("cannot set up the GPU hooks in {}; run as root or set RUNSNAP_STATE_DIR", bundles.display());
+        make_directory(&bundles, 0o711).with_context(hint)?;
+        let pending = Pending::new(runsc, id).with_context(hint)?;
+        let bundle = Self { path: bundles.join(&pending.name), _pending: Some(pending) };
+        DirBuilder::new().mode(0o700).create(&bundle.path).with_context(hint)?;
+        let fill = || -> Result<()> {
+            fs::write(bundle.path.join(MARKER), "")?;
+            // In a user namespace, runsc opens the mounts as the mapped user.
+            make_directory(&bundle.path, if spec.mapped_root().is_some() { 0o711 } else { 0o700 })?;
+            make_directory(&bundle.programs(), 0o755)?;
+            install(&bundle.programs())?;
+            let digest = bundle.archive_programs()?;
+            make_directory(&bundle.exchange().path, 0o711)?;
+            std::os::unix::fs::chown(bundle.exchange().path, spec.mapped_root(), None)?;
+            if spec.obstacle_to_exchange(&runsc.globals).is_none() {
+                // Without the mount, buffers stay in the sandbox's memory, and the report says so.
+                let _ = bundle.exchange().mount(super::topology::common_node(&super::topology::of(&spec)));
+            }
+            let cleanup = json!({"path": absolute_text_path(&std::env::current_exe()?)?, "args": [CLEANUP_NAME, absolute_text_path(&bundle.path)?]});
+            spec.detach_from(user_bundle);
+            spec.add(&bundle.programs(), &bundle.exchange().path, &digest)?;
+            if saved.map_or_else(|| spec.needs_sharing_hints(&runsc.globals), Spec::has_sharing_hints) {
+                spec.add_sharing_hints(&bundle.programs(), &bundle.exchange().path);
+            }
+            bundle.set_sequential(spec.toggles_in_turn())?;
+            spec.add_poststop_hook(cleanup)?;
+            // The environment in a spec often holds secrets.
+            let mut config = tempfile::NamedTempFile::new_in(&bundle.path)?;
+            io::Write::write_all(&mut config, spec.0.to_string().as_bytes())?;
+            Ok(config.persist(bundle.path.join("config.json")).map(drop)?)
+        };
+        match { fill }() {
+            Ok(()) => Ok(bundle),
+            Err(error) => {
+                let _ = bundle.remove();
+                Err(error)
+            }
+        }
+    }
+
+    pub fn open(path: &Path) -> Option<Self> {
+        path.join(MARKER).is_file().then(|| Self::at(path.into()))
+    }
+
+    pub(super) fn at(path: PathBuf) -> Self {
+        Self { path, _pending: None }
+    }
+
+    /// Ours, if the container was created with additions.
+    pub fn of(state: &State) -> Result<Option<Self>> {
+        if !state.annotations.as_ref().is_some_and(|annotations| annotations.contains_key(ADDED_ANNOTATION)) {
+            return Ok(None);
+        }
+        let gone = || {
+            format!(
+                "{} is gone, and with it the container's GPU hooks; start the container again",
+                state.bundle.display()
+            )
+        };
+        Self::open(&state.bundle).with_context(gone).map(Some)
+    }
+
+    /// Whether any container on this host has one.
+    pub fn any_exists() -> bool {
+        state_directory()
+            .is_ok_and(|state| fs::read_dir(state.join("bundles")).is_ok_and(|mut all| all.next().is_some()))
+    }
+
+    /// Frees the GPU buffers of processes that have died. Only the sandbox knows which those are.
+    pub async fn release_dead_buffers(runsc: &Runsc, state: &State) {
+        let Ok(Some(bundle)) = Self::of(state) else { return };
+        if state.status == "stopped" {
+            let _ = bundle.exchange().tidy(&state.status);
+        } else if state.status == "running" && bundle.exchange().holds_buffers() {
+            let flags = Flags::default().with("user", "0:0").with("cwd", "/").with("cap", "CAP_SYS_PTRACE");
+            let mut command = runsc.without_log().command("exec", &flags, &state.id);
+            command.args([&format!("{PROGRAMS_DIRECTORY}/{GROUP_TOGGLE}"), RELEASE_FLAG]);
+            // The drop-in of an older release lacks the flag.
+            let _ = runsc.run(command).await;
+        }
+    }
+
+    /// Frees the GPU buffers that a container does not need in its present state.
+    pub async fn tidy_exchange(runsc: &Runsc, id: &str) {
+        if let Ok(state) = runsc.state(id).await
+            && let Ok(Some(bundle)) = Self::of(&state)
+        {
+            Self::release_dead_buffers(runsc, &state).await;
+            let _ = bundle.exchange().tidy(&state.status);
+        }
+    }
+
+    pub fn is_sequential(&self) -> bool {
+        self.programs().join(SEQUENTIAL_FILE).exists()
+    }
+
+    /// Tells the drop-in, since runsc does not.
+    pub fn set_sequential(&self, sequential: bool) -> io::Result<()> {
+        let marker = self.programs().join(SEQUENTIAL_FILE);
+        match (sequential, self.is_sequential()) {
+            (true, false) => fs::write(marker, ""),
+            (false, true) => fs::remove_file(marker),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn programs(&self) -> PathBuf {
+        self.path.join("programs")
+    }
+
+    pub fn exchange(&self) -> Exchange {
+        Exchange::in_bundle(&self.path)
+    }
+
+    fn archive_programs(&self) -> Result<String> {
+        let digest = programs::digest(&self.programs())?;
+        let archive = archived_programs(&digest)?;
+        if programs::digest(&archive).ok().as_ref() != Some(&digest) {
+            make_directory(&archive, 0o700)?;
+            programs::copy(&self.programs(), &archive)?;
+        }
+        Ok(digest)
+    }
+
+    /// For after a runsc command that failed, perhaps too early to run the hook.
+    pub async fn remove_unless_used(self, runsc: &Runsc, id: &str) {
+        if self.path.exists() && !runsc.state(id).await.is_ok_and(|state| state.bundle == self.path) {
+            let _ = self.remove();
+        }
+    }
+
+    pub fn remove(self) -> Result<()> {
+        self.exchange().unmount();
+        fs::remove_dir_all(&self.path).with_context(|| format!("cannot remove {}", self.path.display()))
+    }
+}

@@ -1,0 +1,58 @@
+//! Removing the bundles of interrupted commands, which got no container.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::bundle::Bundle;
+use crate::context::settings::state_directory;
+use crate::runsc::Runsc;
+use crate::runsc::flags::Flags;
+use crate::runsc::record::Record;
+use crate::sys::leftovers::{abandoned, until_locked};
+
+/// The container that a bundle is being made for.
+#[derive(Serialize, Deserialize)]
+struct Purpose {
+    root: PathBuf,
+    id: String,
+}
+
+/// The note of a bundle in the making. It has the bundle's name, and goes when this is dropped.
+pub struct Pending {
+    pub name: std::ffi::OsString,
+    _note: tempfile::NamedTempFile,
+}
+
+impl Pending {
+    pub fn new(runsc: &Runsc, id: &str) -> Result<Self> {
+        let notes = state_directory()?.join("pending");
+        DirBuilder::new().recursive(true).mode(0o711).create(&notes)?;
+        let note = until_locked(
+            || tempfile::Builder::new().prefix("").rand_bytes(16).tempfile_in(&notes),
+            |note| note.as_file(),
+        )?;
+        serde_json::to_writer(&note, &Purpose { root: std::path::absolute(runsc.root())?, id: id.into() })?;
+        Ok(Self { name: note.path().file_name().unwrap_or_default().into(), _note: note })
+    }
+}
+
+pub fn sweep_bundles() {
+    let Ok(state) = state_directory() else { return };
+    for (note, lock) in abandoned(&state.join("pending"), "") {
+        let path = state.join("bundles").join(note.file_name().unwrap_or_default());
+        let is_used = serde_json::from_reader(io::BufReader::new(&lock)).is_ok_and(|Purpose { root, id }| {
+            let runsc = Runsc::at(PathBuf::new(), Flags::default().with("root", root));
+            Record::exact(&runsc, &id)
+                .is_some_and(|record| record.read().is_none_or(|contents| contents.bundle_dir == path))
+        });
+        // The note of a used one stays, since runsc may have been killed too early to run our hook at `delete`.
+        if !is_used && (!path.exists() || Bundle::at(path).remove().is_ok()) {
+            let _ = fs::remove_file(note);
+        }
+    }
+}

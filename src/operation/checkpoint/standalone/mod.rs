@@ -1,0 +1,119 @@
+//! A save that plain runsc or the application starts, with only the gofer to run it.
+//!
+//! Nothing tells the gofer whether the save succeeded. So it checks the files itself, and publishes
+//! before it answers the last Finalize, which is its last chance to fail the save.
+
+mod checked_file;
+mod progress;
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use crossbeam_channel::bounded;
+use parking_lot::Mutex;
+
+use super::preflight::check_space;
+use crate::disk::Direction;
+use crate::gofer::save::{Save, SaveObserver};
+use crate::gofer::{self, Image, ImageFile, Kind, PAGES_METADATA_FILE, memory, precopy};
+use crate::host::own_headroom;
+use crate::operation::alarm::Alarm;
+use crate::runsc::gofer_options::Preparation;
+use crate::store::{Compression, Options, Writer};
+use crate::sys::confine::{Needs, confine};
+use checked_file::CheckedFile;
+use progress::Progress;
+
+pub fn run(
+    socket: &UnixStream,
+    kind: Kind,
+    directory: PathBuf,
+    preparation: Preparation,
+    alarm: Arc<Alarm>,
+) -> Result<()> {
+    let progress = Arc::new(Progress::start()?);
+    let _watchdog = alarm.watch(socket)?;
+    for gap in confine(&Needs { directories: vec![directory.clone()], ..Needs::default() }) {
+        alarm.note(&format!("warning: {gap}"));
+    }
+    let image = Standalone { kind, directory, preparation, alarm, save: Mutex::default(), progress };
+    gofer::serve(socket, &image);
+    image.progress.paused()?;
+    if let Some(save) = &*image.save.lock() {
+        save.writer.discard();
+    }
+    Ok(())
+}
+
+struct Standalone {
+    kind: Kind,
+    directory: PathBuf,
+    preparation: Preparation,
+    alarm: Arc<Alarm>,
+    /// Made at the first Open: an annotation starts a gofer that may never be used.
+    save: Mutex<Option<Save>>,
+    progress: Arc<Progress>,
+}
+
+impl Standalone {
+    fn begin(&self) -> Result<Save> {
+        let (directory, Preparation { compression, parent }) = (self.directory.clone(), self.preparation.clone());
+        let writer = self.progress.with_rights(move || {
+            let mut options = Options::on_this_host(Compression::or_setting(compression)?, parent.as_deref(), false)?;
+            // We are in the sandbox's cgroup, and the sentry needs room as well.
+            options.memory_limit = own_headroom().map(|room| room / 2);
+            Writer::create(&directory, options)
+        })??;
+        // Our confinement names the directory as it was, and a failure later on would cost the workload.
+        let reached = writer.directory().names();
+        reached.context("the directory has been replaced since the container started; start it again")?;
+        Ok(Save { kind: self.kind, writer: Arc::new(writer), observer: self.progress.clone() })
+    }
+
+    /// At the second Open: the first may not tell the pid, and the third must not be refused.
+    fn start_precopy(&self, writer: &Arc<Writer>) -> Result<()> {
+        let Some(&pid) = self.progress.sandbox.get() else { return Ok(()) };
+        let Some(memory) = self.progress.with_rights(move || memory::open_main_memory(pid))? else { return Ok(()) };
+        check_space(writer, &memory)?;
+        if writer.can_remove_chunks() {
+            *self.progress.precopy.lock() = Some(precopy::start(writer.clone(), memory, false, bounded(0).0)?);
+        }
+        Ok(())
+    }
+}
+
+impl Image for Standalone {
+    fn direction(&self) -> Direction {
+        Direction::Write
+    }
+
+    fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    fn open(&self, name: &'static str) -> Result<Arc<dyn ImageFile>> {
+        let mut slot = self.save.lock();
+        let save = slot.clone().map_or_else(|| self.begin(), Ok).context("runsnap")?;
+        *slot = Some(save.clone());
+        drop(slot);
+        // Listed first, so that a refusal here cannot leave the other files looking like a whole image.
+        self.progress.files.lock().insert(name, None);
+        if name == PAGES_METADATA_FILE && self.kind == Kind::Sandbox {
+            self.start_precopy(&save.writer).context("runsnap")?;
+        }
+        Ok(Arc::new(CheckedFile::open(name, save, self.progress.clone())?))
+    }
+
+    fn client_connected(&self, pid: i32) {
+        self.progress.sandbox.get_or_init(|| pid);
+    }
+
+    fn report(&self, error: anyhow::Error) {
+        if let Some(save) = &*self.save.lock() {
+            save.writer.fail(format!("{error:#}"));
+        }
+        self.alarm.raise(error.context(format!("the checkpoint into {} failed", self.directory.display())));
+    }
+}

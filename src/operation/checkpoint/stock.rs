@@ -1,0 +1,43 @@
+//! The checkpoints that a snapshot cannot express, which runsc writes itself.
+
+use anyhow::{Result, ensure};
+
+use super::preflight::with_cuda_tool;
+use super::settle::state_after_restore;
+use super::{CUDA_FLAGS, Request};
+use crate::gofer::Kind;
+use crate::gpu::bundle::Bundle;
+use crate::runsc::flags::Flags;
+use crate::runsc::spec::Spec;
+use crate::runsc::{Runsc, gofer_options, stock_image};
+use crate::store::MANIFEST_FILE;
+
+pub fn reason(Request { flags, directory, .. }: &Request) -> Option<&'static str> {
+    if flags.value("compression").is_some_and(|level| level == "flate-best-speed") {
+        Some("--compression=flate-best-speed")
+    } else if flags.value("fs-checkpoint-paths").is_some_and(|paths| !paths.is_empty()) {
+        Some("--fs-checkpoint-paths")
+    } else if flags.values("path").any(|path| path.as_encoded_bytes().contains(&b'=')) {
+        Some("a prefix in --path")
+    } else {
+        gofer_options::is_for_stock_gofer(directory).then_some("gcs_opts.json in the image directory")
+    }
+}
+
+/// The container's whole id, and the flags for runsc.
+pub async fn prepare(runsc: &Runsc, request: &Request) -> Result<(String, Flags)> {
+    let Request { directory, leave_running, .. } = request;
+    let is_taken = directory.join(MANIFEST_FILE).exists() || stock_image::exists(directory);
+    ensure!(!is_taken, "{} already holds a snapshot; choose another directory or remove it", directory.display());
+    let state = state_after_restore(runsc, &request.id).await?;
+    let mut flags = request.flags.clone();
+    if request.kind == Kind::Sandbox {
+        let spec = Spec::of_running(&state.bundle);
+        let bundle = Bundle::of(&state)?;
+        flags = with_cuda_tool(runsc, &state, &spec, bundle.as_ref(), &flags)?;
+        bundle
+            .iter()
+            .try_for_each(|bundle| bundle.set_sequential(flags.is_set(CUDA_FLAGS[1]) || spec.toggles_in_turn()))?;
+    }
+    Ok((state.id, flags.with("image-path", directory).with("leave-running", leave_running.to_string())))
+}

@@ -1,0 +1,66 @@
+//! Finding out, beside the save, what the workload has that a snapshot does not hold.
+
+use anyhow::Result;
+use crossbeam_channel::{Receiver, Sender, bounded};
+use serde::Deserialize;
+
+use super::preflight::Container;
+use crate::error::Fallback;
+use crate::gofer::Kind;
+use crate::runsc::Runsc;
+use crate::runsc::control::Control;
+use crate::runsc::host_files::{self, HostFiles};
+use crate::runsc::record::Record;
+use crate::sys::threads::Background;
+
+#[derive(Default)]
+pub struct Findings {
+    pub host_files: HostFiles,
+    pub exec_processes: Option<Fallback>,
+}
+
+pub struct Survey {
+    /// The save drops this once it has paused the sandbox.
+    pub go_on: Sender<()>,
+    /// Closes when that has been found out which a save would disturb.
+    pub answered: Receiver<()>,
+    pub work: Background<Findings>,
+}
+
+#[derive(Deserialize)]
+struct Process {
+    pid: i32,
+    ppid: i32,
+    cmd: String,
+}
+
+/// What cannot be found out is left out.
+pub fn start(runsc: &Runsc, kind: Kind, Container { state, spec, .. }: &Container) -> Result<Survey> {
+    let ((go_on, paused), (asking, answered)) = (bounded::<()>(0), bounded::<()>(0));
+    // A snapshot of file systems has no processes.
+    let is_wanted = kind == Kind::Sandbox;
+    let (runsc, id, pid, bundle, spec) =
+        (runsc.clone(), state.id.clone(), state.pid, state.bundle.clone(), spec.clone());
+    let work = Background::spawn("survey", move |_| {
+        let Some(Ok(control)) = is_wanted.then(|| Control::connect(&runsc, &id)) else { return Findings::default() };
+        let file_gofer =
+            Record::exact(&runsc, &id).and_then(|record| record.read()).map_or(0, |record| record.gofer_pid);
+        let exec_processes = control.call("containerManager.Processes", id.into()).ok().and_then(started_by_exec);
+        let mapped = host_files::mapped_inodes(pid);
+        drop((asking, control));
+        let _ = paused.recv();
+        Findings { host_files: host_files::in_use(pid, file_gofer, &spec, &bundle, &mapped), exec_processes }
+    })?;
+    Ok(Survey { go_on, answered, work })
+}
+
+/// They have no parent, like the container's first process.
+fn started_by_exec(mut processes: Vec<Process>) -> Option<Fallback> {
+    processes.retain(|process| process.ppid == 0);
+    processes.sort_by_key(|process| process.pid);
+    let names: Vec<_> =
+        processes.iter().skip(1).take(8).map(|Process { pid, cmd, .. }| format!("{pid} ({cmd:.32})")).collect();
+    let cause = format!("a restore kills the processes that `exec` has started, here {}", names.join(", "));
+    let remedy = "start what must survive from the container's own process";
+    (!names.is_empty()).then(|| Fallback::new("exec_processes", cause, remedy).warning())
+}

@@ -1,0 +1,53 @@
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::PROGRAMS;
+use crate::gofer::{Kind, STATE_FILE};
+use crate::gpu::programs;
+use crate::operation::facts::Facts;
+use crate::runsc::completeness::{self, Sample, sample_len};
+use crate::runsc::stock_image;
+use crate::store::{Options, Totals, Writer};
+
+pub fn import(source: &Path, target: &Path, options: Options) -> Result<Totals> {
+    let shown = source.display();
+    ensure!(stock_image::exists(source), "{shown} holds no image of runsc's; check the path");
+    ensure!(!stock_image::exists(target), "{} already holds an image; choose another directory", target.display());
+    let kind = if source.join(STATE_FILE).exists() { Kind::Sandbox } else { Kind::Filesystem };
+    ensure!(
+        stock_image::count_parts(source) == 1,
+        "{shown} was split with --fs-checkpoint-paths or prefixes, which a snapshot cannot express; keep it as it is"
+    );
+    let mut samples = BTreeMap::new();
+    for &name in kind.files().iter().filter(|name| source.join(name).is_file()) {
+        let path = source.join(name);
+        let sample = || {
+            anyhow::Ok(Sample { start: stock_image::read_start(&path, sample_len(name))?, len: path.metadata()?.len() })
+        };
+        samples.insert(name, sample().with_context(|| format!("cannot read {}", path.display()))?);
+    }
+    let check = || {
+        ensure!(kind.is_whole(|name| samples.contains_key(name)), "a file is missing");
+        completeness::check(|name| samples.get(name))
+    };
+    let header = check().with_context(|| format!("{shown} is not a whole image; take the checkpoint again"))?;
+
+    let writer = Writer::create(target, options)?;
+    crate::context::meter::begin_phase("import", samples.values().map(|sample| sample.len).sum());
+    for name in samples.keys() {
+        let path = source.join(name);
+        let stored = writer.add_file(name, &File::open(&path)?, &Default::default());
+        stored.inspect_err(|_| writer.discard()).with_context(|| format!("cannot import {}", path.display()))?;
+    }
+    let digest = header.as_ref().and_then(|header| header.programs(None));
+    let gpu_hooks = digest.is_some() && programs::digest(&source.join(PROGRAMS)).ok() == digest;
+    if gpu_hooks {
+        programs::store(&source.join(PROGRAMS), &writer)?;
+    }
+    let runsc_version = header.as_ref().and_then(|header| header.get("runsc_version")).unwrap_or_default().into();
+    crate::context::meter::begin_phase("publish", 0);
+    writer.publish(Facts { kind, runsc_version, gpu_hooks, unconfirmed: true, ..Facts::of_this_run() }.for_store()?)
+}

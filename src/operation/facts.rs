@@ -1,0 +1,88 @@
+//! What a manifest says about the host, the sandbox and the run.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Fallback;
+use crate::error::{Damage, Incompatible};
+use crate::gofer::Kind;
+use crate::gpu::Buffers;
+use crate::gpu::topology::Gpu;
+use crate::runsc::host_files::HostFiles;
+use crate::runsc::network::Network;
+use crate::runsc::sandbox_settings::SandboxSettings;
+use crate::store::{self, Snapshot};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Facts {
+    pub kind: Kind,
+    pub created: String,
+    pub runsnap_version: String,
+    pub runsc_version: String,
+    pub kernel: String,
+    /// Of runsc's file and the processor. Where it is the same, a restore need not ask runsc.
+    pub host_digest: Option<String>,
+    /// Of the spec as the user wrote it. Where it is the same, what runsc made of it is too.
+    pub spec_digest: Option<String>,
+    pub container_id: String,
+    /// Its name in a pod.
+    pub container_name: Option<String>,
+    /// Whether the container had our mounts. The snapshot then holds the programs.
+    pub gpu_hooks: bool,
+    pub gpus: Vec<Gpu>,
+    pub driver_version: Option<String>,
+    pub gpu_buffers: Option<Buffers>,
+    /// Whether `--cuda-checkpoint-sequential` was given, which holds for the restore too.
+    pub cuda_sequential: bool,
+    /// What the GPU's checkpoint did without, and so its restore will.
+    pub gpu_fallbacks: Vec<Fallback>,
+    /// The network on which the original went on with the connections that this holds.
+    pub contested_network: Option<Network>,
+    /// What a restore puts into the sandbox's memory: without zeros, GPU buffers, or files that go to a disk.
+    pub memory_bytes: u64,
+    pub sandbox_settings: Option<SandboxSettings>,
+    pub host_files: HostFiles,
+    /// Whether it was published without seeing runsc's exit status.
+    pub unconfirmed: bool,
+}
+
+impl Facts {
+    /// What does not depend on the container.
+    pub fn of_this_run() -> Self {
+        let kernel = nix::sys::utsname::uname().map(|names| names.release().to_string_lossy().into());
+        Self {
+            created: humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string(),
+            runsnap_version: env!("CARGO_PKG_VERSION").into(),
+            kernel: kernel.unwrap_or_default(),
+            ..Self::default()
+        }
+    }
+
+    pub fn of(snapshot: &Snapshot) -> Result<Self> {
+        let damage =
+            |error| Damage::new(&snapshot.path.join(store::MANIFEST_FILE), 0, format!("in its facts, {error}"));
+        Ok(serde_json::from_value(snapshot.facts().clone().into()).map_err(damage)?)
+    }
+
+    pub fn require_kind(&self, wanted: Kind, snapshot: &std::path::Path) -> Result<()> {
+        let (content, flag) = match self.kind {
+            Kind::Sandbox => ("a sandbox", "--image-path"),
+            Kind::Filesystem => ("file systems", "--fs-restore-image-path"),
+        };
+        anyhow::ensure!(
+            self.kind == wanted,
+            Incompatible(format!("{} is a snapshot of {content}; pass it in {flag}", snapshot.display()))
+        );
+        Ok(())
+    }
+
+    /// None unless the snapshot holds at least one.
+    pub fn stored_gpu_buffers(&self) -> Option<&Buffers> {
+        self.gpu_buffers.as_ref().filter(|buffers| !buffers.slots.is_empty())
+    }
+
+    pub fn for_store(&self) -> Result<store::RawFacts> {
+        Ok(serde_json::from_value(serde_json::to_value(self)?)?)
+    }
+}

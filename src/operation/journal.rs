@@ -1,0 +1,191 @@
+//! What a checkpoint has yet to undo, kept where the next runsnap finds it if this one dies.
+//!
+//! A journal is a locked directory under runsc's root, named for the sandbox's process. It also
+//! holds the checkpoint's scratch files.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::runsc::call::CallLock;
+use crate::runsc::record::Record;
+use crate::runsc::{Runsc, State};
+use crate::sys::paths::absolute_text_path;
+use crate::sys::process::start_time;
+
+/// One byte for the pending undo, which is changed in place so that a full disk cannot prevent it,
+/// and then an `Entry`.
+const RECORD: &str = "record";
+const CALLS: &str = "calls";
+/// Its time is that of runsc's record after our pause, or 0 before. A later change is somebody else's.
+const PAUSED: &str = "paused";
+/// Exists while the sandbox's network may have to be let through again.
+const DISCONNECTED: &str = "disconnected";
+/// Until we have seen `runsc pause` end, any change is taken for its work.
+const PAUSE_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
+
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub enum PendingUndo {
+    Nothing = b'-',
+    /// The container is paused, or about to be.
+    Resume = b'r',
+    /// The save hook has been started, so a resume is due even without a pause: it runs the other half.
+    HookResume = b'h',
+    /// `runsc resume` has been started. A second one after a failure would crash the sandbox.
+    Resuming = b'w',
+    /// The sandbox has a hook that fails, and that could not be replaced.
+    BrokenHook = b'b',
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    pub container: String,
+    sandbox_start: Option<u64>,
+    pub snapshot: PathBuf,
+    /// What its hook and its CUDA phase may take. The key is the one that earlier releases read and write.
+    #[serde(rename = "patience")]
+    pub timeout: Duration,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("a checkpoint of {0:?} is under way; wait for it to end")]
+pub struct UnderWay(String);
+
+pub struct Journal {
+    pub path: PathBuf,
+    pub call_lock: Arc<CallLock>,
+    pub sandbox: i32,
+    _lock: File,
+}
+
+fn all_journals(runsc: &Runsc) -> PathBuf {
+    runsc.root().join("runsnap")
+}
+
+impl Journal {
+    pub fn lock(runsc: &Runsc, state: &State) -> Result<Self> {
+        let path = all_journals(runsc).join(state.pid.to_string());
+        let journal = Self::try_lock(&path, state.pid)
+            .with_context(|| format!("cannot use {}; make room there", path.display()))?;
+        Ok(journal.ok_or_else(|| UnderWay(state.id.clone()))?)
+    }
+
+    /// Whether any checkpoint under this root is under way or unfinished.
+    pub fn any_exists(runsc: &Runsc) -> bool {
+        fs::read_dir(all_journals(runsc)).is_ok_and(|mut journals| journals.next().is_some())
+    }
+
+    /// That of this container's last checkpoint, if it has died.
+    pub fn left_behind(runsc: &Runsc, id: &str) -> Option<Self> {
+        let sandbox = Self::any_exists(runsc).then(|| Record::find(runsc, id)?.read()?.sandbox)??.pid;
+        let path = Some(all_journals(runsc).join(sandbox.to_string())).filter(|path| path.join(RECORD).exists())?;
+        Self::try_lock(&path, sandbox).ok()?
+    }
+
+    /// Those whose sandbox has ended.
+    pub fn orphans(runsc: &Runsc) -> impl Iterator<Item = Self> {
+        fs::read_dir(all_journals(runsc)).into_iter().flatten().flatten().filter_map(|entry| {
+            let sandbox = entry.file_name().to_str()?.parse().ok().filter(|pid| start_time(*pid).is_none())?;
+            Self::try_lock(&entry.path(), sandbox).ok()?
+        })
+    }
+
+    fn try_lock(path: &Path, sandbox: i32) -> io::Result<Option<Self>> {
+        loop {
+            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            let lock = match File::open(path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                lock => lock?,
+            };
+            if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+                return Ok(None);
+            }
+            // Its last holder removes it before letting go.
+            if lock.metadata()?.nlink() > 0 {
+                File::options().append(true).create(true).open(path.join(CALLS))?;
+                let call_lock = Arc::new(CallLock::new(path.join(CALLS)));
+                return Ok(Some(Self { path: path.into(), call_lock, sandbox, _lock: lock }));
+            }
+        }
+    }
+
+    pub fn begin(&self, container: &str, snapshot: &Path, timeout: Duration) -> Result<()> {
+        let snapshot = absolute_text_path(snapshot)?;
+        let entry = Entry { container: container.into(), sandbox_start: start_time(self.sandbox), snapshot, timeout };
+        let bytes = [vec![self.pending_undo() as u8], serde_json::to_vec(&entry)?].concat();
+        let write = || {
+            File::create(self.path.join(PAUSED))?.set_modified(SystemTime::UNIX_EPOCH)?;
+            fs::write(self.path.join(RECORD), bytes)
+        };
+        write().with_context(|| format!("cannot write to {}; make room there", self.path.display()))
+    }
+
+    /// Runs `runsc pause`, and notes that the pause is ours.
+    pub async fn pause(&self, runsc: &Runsc, id: &str) -> Result<()> {
+        let note = |time| File::open(self.path.join(PAUSED)).and_then(|file| file.set_modified(time));
+        let _ = note(SystemTime::now() + PAUSE_TIME);
+        runsc.call("pause", id).await?;
+        let _ = Record::exact(runsc, id).and_then(|record| record.changed_at()).map(note);
+        Ok(())
+    }
+
+    /// Whether somebody else has paused or resumed the container since, which leaves it to them.
+    pub fn is_superseded(&self, runsc: &Runsc, id: &str, status: &str) -> bool {
+        match self.path.join(PAUSED).metadata().and_then(|metadata| metadata.modified()) {
+            Ok(SystemTime::UNIX_EPOCH) => status == "paused",
+            Ok(ours) => Record::exact(runsc, id).and_then(|record| record.changed_at()) > Some(ours),
+            Err(_) => false,
+        }
+    }
+
+    pub fn set_reconnect_pending(&self, is_pending: bool) -> io::Result<()> {
+        let marker = self.path.join(DISCONNECTED);
+        if is_pending { fs::write(marker, "") } else { fs::remove_file(marker) }
+    }
+
+    pub fn is_reconnect_pending(&self) -> bool {
+        self.path.join(DISCONNECTED).exists() && self.sandbox_lives()
+    }
+
+    pub fn entry(&self) -> Option<Entry> {
+        serde_json::from_slice(fs::read(self.path.join(RECORD)).ok()?.get(1..)?).ok()
+    }
+
+    pub fn set_pending_undo(&self, pending_undo: PendingUndo) -> io::Result<()> {
+        File::options().write(true).open(self.path.join(RECORD))?.write_all_at(&[pending_undo as u8], 0)
+    }
+
+    /// Nothing is pending for a sandbox that has ended.
+    pub fn pending_undo(&self) -> PendingUndo {
+        let first = fs::read(self.path.join(RECORD)).ok().and_then(|bytes| bytes.first().copied());
+        let pending_undo =
+            [PendingUndo::Resume, PendingUndo::HookResume, PendingUndo::Resuming, PendingUndo::BrokenHook]
+                .into_iter()
+                .find(|pending_undo| first == Some(*pending_undo as u8));
+        pending_undo.filter(|_| self.sandbox_lives()).unwrap_or(PendingUndo::Nothing)
+    }
+
+    pub fn sandbox_lives(&self) -> bool {
+        self.entry()
+            .is_some_and(|entry| entry.sandbox_start.is_some() && entry.sandbox_start == start_time(self.sandbox))
+    }
+
+    pub fn forget(&self) {
+        let _ = fs::remove_file(self.path.join(RECORD));
+    }
+}
+
+impl Drop for Journal {
+    fn drop(&mut self) {
+        if self.pending_undo() == PendingUndo::Nothing && !self.is_reconnect_pending() {
+            let _ = fs::remove_dir_all(&self.path);
+        }
+    }
+}

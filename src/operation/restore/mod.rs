@@ -1,0 +1,209 @@
+//! Restoring: giving runsc a bundle like the one that was saved, and a gofer to read from.
+
+mod additions;
+mod compatibility;
+pub mod connections;
+mod gofers;
+mod helper;
+pub mod server;
+pub mod watcher;
+
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::time::Instant;
+
+use anyhow::Result;
+use futures_util::future::BoxFuture;
+use serde::Serialize;
+
+use crate::context::meter;
+use crate::error::Fallback;
+use crate::gofer::{Kind, STATE_FILE};
+use crate::gpu::bundle::{self, Bundle};
+use crate::gpu::{fallbacks as gpu_fallbacks, record};
+use crate::host::{Lease, Role, huge_pages};
+use crate::operation::facts::Facts;
+use crate::remote::{self, Access, CacheSettings};
+use crate::runsc::flags::Flags;
+use crate::runsc::header::Header;
+use crate::runsc::network::Network;
+use crate::runsc::spec::Spec;
+use crate::runsc::{Runsc, State, gofer_options, stock_image};
+use crate::store::{MANIFEST_FILE, Snapshot};
+use crate::sys::confine::missing_landlock;
+use crate::sys::paths::is_url;
+use connections::Plan;
+pub use gofers::Gofers;
+use server::LoadRequest;
+
+pub const VALIDATION_FLAG: &str = "restore-spec-validation";
+
+pub struct Request {
+    pub id: String,
+    /// Or a URL.
+    pub directory: PathBuf,
+    pub cache: Option<CacheSettings>,
+    /// Whether a detached restore waits for the GPU and the last page, so as to report on them.
+    pub wait: bool,
+    /// runsc's own flags.
+    pub flags: Flags,
+}
+
+impl Request {
+    /// Whether everything is to be loaded before anything runs.
+    pub fn loads_first(&self) -> bool {
+        self.flags.value("background").is_some() && !self.flags.is_set("background")
+    }
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    pub snapshot: PathBuf,
+    pub container: String,
+    pub seconds: f64,
+    pub gpu: Vec<record::Process>,
+    pub fallbacks: Vec<Fallback>,
+}
+
+/// The container that is restored into.
+struct Target {
+    id: String,
+    /// runsc also restores into a container that `create` has made, and then ignores --bundle.
+    existing: Option<State>,
+    bundle: PathBuf,
+    /// What is wrong with it is mostly for runsc to say.
+    spec: Result<Spec>,
+    loads_first: bool,
+}
+
+/// A snapshot that has passed the checks, but for one that is still under way.
+struct Checked {
+    path: PathBuf,
+    gpu_memory: BoxFuture<'static, Result<()>>,
+    /// Those that are known beforehand.
+    fallbacks: Vec<Fallback>,
+    gpu_buffer_bytes: u64,
+    contested_network: Option<Network>,
+}
+
+/// The status is runsc's: for an attached restore, the container's own. So that may end much later,
+/// and `on_fallback` hears of each as soon as it is known.
+pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallback)) -> Result<(ExitStatus, Report)> {
+    let began = Instant::now();
+    meter::begin_phase("check", 0);
+    let Request { id, directory, flags, .. } = request;
+    let is_stock = !directory.join(MANIFEST_FILE).exists()
+        && (stock_image::exists(directory) || gofer_options::is_for_stock_gofer(directory));
+    let access = if is_url(directory) { Some(Access::from_environment()?) } else { None };
+    let runsc = &runsc.hiding(access.iter().flat_map(Access::variable_names));
+    let _lease = (flags.is_set("detach") && access.is_none()).then(|| Lease::take(Role::Start));
+    let open = || remote::open(directory, &access.clone().unwrap_or_default(), request.cache.as_ref());
+    let snapshot = if is_stock { None } else { Some(open()?) };
+    let existing = runsc.existing(id).await;
+    let bundle = existing.as_ref().map_or_else(|| bundle::user_bundle(flags), |state| Ok(state.bundle.clone()))?;
+    let target =
+        Target { id: id.clone(), existing, spec: Spec::read(&bundle), bundle, loads_first: request.loads_first() };
+    let (checked, additions) = match snapshot {
+        Some(snapshot) => {
+            let (checked, additions) = check_and_add(runsc, snapshot, &target).await?;
+            (Some(checked), additions)
+        }
+        None => (None, additions::by_digest(runsc, &target, stock_image::header(directory).as_ref(), directory)?),
+    };
+
+    let path = checked.as_ref().map_or_else(|| std::path::absolute(directory), |checked| Ok(checked.path.clone()))?;
+    let mut fallbacks = checked.as_ref().map_or_else(|| vec![stock_fallback()], |checked| checked.fallbacks.clone());
+    let contested = checked.as_ref().and_then(|checked| checked.contested_network.as_ref());
+    let plan = connections::plan(runsc, request, &target, contested);
+    fallbacks.extend(plan.fallback.clone());
+    fallbacks.iter().for_each(on_fallback);
+    let (buffer_bytes, missed_before) =
+        (checked.as_ref().map_or(0, |checked| checked.gpu_buffer_bytes), huge_pages::missed_bytes());
+    let outcome = start(&plan, request, &target, checked, additions.as_ref(), access).await;
+    let gpu: Vec<_> = additions.iter().flat_map(|bundle| record::read(&bundle.exchange())).collect();
+    record::add_to_timeline(&gpu);
+    if let Some(bundle) = additions.filter(|_| !outcome.as_ref().is_ok_and(|(status, _)| status.success())) {
+        bundle.remove_unless_used(runsc, id).await;
+    }
+    let (status, in_gofer) = outcome?;
+    let of_processes = gpu_fallbacks::of_processes(&gpu, gpu_fallbacks::lacks_host_buffer(&fallbacks));
+    // The count is the whole host's, and an attached restore may have run for days.
+    let small_pages = gpu_fallbacks::of_huge_pages(buffer_bytes, missed_before).filter(|_| flags.is_set("detach"));
+    for fallback in of_processes.into_iter().chain(small_pages).chain(in_gofer) {
+        if fallbacks.iter().all(|listed| listed.cause != fallback.cause) {
+            on_fallback(&fallback);
+            fallbacks.push(fallback);
+        }
+    }
+    let seconds = began.elapsed().as_secs_f64();
+    Ok((status, Report { snapshot: path, container: id.clone(), seconds, gpu, fallbacks }))
+}
+
+fn stock_fallback() -> Fallback {
+    let cause = "this is a stock image, which runsc loads itself and does not verify";
+    Fallback::new("stock_image", cause, "convert it with `runsnap import`")
+}
+
+/// Closes the snapshot: an attached restore lasts long, and must not hold on to packs that are removed.
+async fn check_and_add(runsc: &Runsc, snapshot: Snapshot, target: &Target) -> Result<(Checked, Option<Bundle>)> {
+    crate::disk::Restrictions::from_settings()?;
+    let (facts, spec) = (Facts::of(&snapshot)?, target.spec.as_ref().ok());
+    facts.require_kind(Kind::Sandbox, &snapshot.path)?;
+    let gpu_memory = Box::pin(compatibility::check_gpu_memory(&snapshot, &facts, spec));
+    let header = Header::read(|len| snapshot.read(STATE_FILE, 0..len))?;
+    compatibility::check(runsc, &snapshot, &facts, header.as_ref(), target).await?;
+    let bundle = match additions::from_snapshot(runsc, target, &snapshot, &facts, header.as_ref())? {
+        None => additions::by_digest(runsc, target, header.as_ref(), &snapshot.path)?,
+        bundle => bundle,
+    };
+    let gpu_buffer_bytes = compatibility::gpu_buffer_bytes(&snapshot, &facts);
+    let small_pages = gpu_fallbacks::of_huge_pages(gpu_buffer_bytes, u64::MAX);
+    let fallbacks = facts.gpu_fallbacks.into_iter().chain(small_pages).chain(missing_landlock()).collect();
+    let contested_network = facts.contested_network;
+    Ok((Checked { path: snapshot.path, gpu_memory, fallbacks, gpu_buffer_bytes, contested_network }, bundle))
+}
+
+async fn start(
+    plan: &Plan,
+    request: &Request,
+    target: &Target,
+    snapshot: Option<Checked>,
+    additions: Option<&Bundle>,
+    access: Option<Access>,
+) -> Result<(ExitStatus, Vec<Fallback>)> {
+    let Plan { runsc, disconnects, .. } = plan;
+    let mut gofers = Gofers::new(runsc, target.spec.as_ref().ok().filter(|_| target.existing.is_none()))?;
+    let gpu_bundle = additions.map(|bundle| bundle.path.clone());
+    let mut flags = gofers.serve_files(&request.flags)?.with("image-path", &request.directory);
+    if let Some(bundle) = &gpu_bundle {
+        flags = flags.with("bundle", bundle);
+    }
+    let is_ours = snapshot.is_some();
+    if let Some(Checked { path, gpu_memory, .. }) = snapshot {
+        let load_request =
+            LoadRequest { snapshot: path, gpu_bundle, access, cache: request.cache.clone(), is_observed: false };
+        let image_directory = gofers.serve(Kind::Sandbox, load_request, gpu_memory)?;
+        // Older releases default otherwise.
+        flags = flags.with("image-path", image_directory).with_default("background", "true");
+    }
+    meter::begin_phase("start", 0);
+    let (id, is_detached) = (&request.id, flags.is_set("detach"));
+    let has_gpu = additions.is_some() || target.spec.as_ref().is_ok_and(|spec| spec.has_gpus(&runsc.globals));
+    let reconnecting = disconnects.then(|| connections::spawn(runsc, id, gofers.shares_stderr)).transpose()?;
+    let restore = gofers.run("restore", &flags, id);
+    let status = if has_gpu && !is_detached { watcher::beside(runsc, id, restore).await? } else { restore.await? };
+    if let Some(helper) = reconnecting {
+        connections::settle(helper, status.success() && is_detached).await;
+    }
+    let wait = status.success() && request.wait && is_ours;
+    let mut waited = Ok(());
+    if wait && is_detached {
+        meter::rename_phase("GPU and last pages");
+        waited = watcher::wait(runsc, id).await;
+    } else if (has_gpu || gofers.is_loading()) && is_detached && status.success() {
+        watcher::spawn(runsc, id, gofers.shares_stderr)?;
+    }
+    // The gofer's failure explains more than runsc's.
+    let fallbacks = gofers.finish(wait).await?;
+    waited.map(|()| (status, fallbacks))
+}
