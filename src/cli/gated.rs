@@ -8,6 +8,7 @@ use super::Invocation;
 use crate::operation::gate::{self, Gate};
 use crate::operation::journal::Journal;
 use crate::operation::recovery;
+use crate::runsc::Status;
 use crate::runsc::flags::Flags;
 use crate::sys::threads::block_on;
 
@@ -18,7 +19,7 @@ pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8
     let gate = Gate::of(&runsc, &id);
     let has_waited = gate.pass(if verb == "pause" { &gate::BOTH } else { &gate::STATUS });
     // The checkpoint has ended the container, which is all that a signal could have done.
-    if has_waited && verb == "kill" && block_on(runsc.state(&id)).is_ok_and(|state| state.status == "stopped") {
+    if has_waited && verb == "kill" && block_on(runsc.state(&id)).is_ok_and(|state| state.status == Status::Stopped) {
         return Ok(0);
     }
     finish_killed_checkpoint(invocation, verb, &id)?;

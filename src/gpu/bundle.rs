@@ -17,7 +17,7 @@ use super::programs;
 use crate::context::settings::state_directory;
 use crate::runsc::flags::Flags;
 use crate::runsc::spec::{ADDED_ANNOTATION, Spec};
-use crate::runsc::{Runsc, State};
+use crate::runsc::{Runsc, State, Status};
 use crate::sys::paths::absolute_text_path;
 
 /// Our `argv[0]` as that hook.
@@ -129,9 +129,9 @@ impl Bundle {
     /// Frees the GPU buffers of processes that have died. Only the sandbox knows which those are.
     pub async fn release_dead_buffers(runsc: &Runsc, state: &State) {
         let Ok(Some(bundle)) = Self::of(state) else { return };
-        if state.status == "stopped" {
-            let _ = bundle.exchange().tidy(&state.status);
-        } else if state.status == "running" && bundle.exchange().holds_buffers() {
+        if state.status == Status::Stopped {
+            let _ = bundle.exchange().tidy(state.status);
+        } else if state.status == Status::Running && bundle.exchange().holds_buffers() {
             let flags = Flags::default().with("user", "0:0").with("cwd", "/").with("cap", "CAP_SYS_PTRACE");
             let mut command = runsc.without_log().command("exec", &flags, &state.id);
             command.args([&format!("{PROGRAMS_DIRECTORY}/{GROUP_TOGGLE}"), RELEASE_FLAG]);
@@ -146,7 +146,7 @@ impl Bundle {
             && let Ok(Some(bundle)) = Self::of(&state)
         {
             Self::release_dead_buffers(runsc, &state).await;
-            let _ = bundle.exchange().tidy(&state.status);
+            let _ = bundle.exchange().tidy(state.status);
         }
     }
 

@@ -15,6 +15,7 @@ use runsc_hooks::control::{self, FileName, Header, TOKEN_FILE};
 
 use super::MAX_BUFFER;
 use super::control::Control;
+use crate::runsc::Status;
 use crate::sys::files::data_ranges;
 use crate::sys::ranges;
 use crate::sys::shared_memory::SharedMemory;
@@ -145,9 +146,9 @@ impl Exchange {
     }
 
     /// Empties the directory as the last checkpoint asked, unless a container in that state needs it.
-    pub fn tidy(&self, status: &str) -> Result<()> {
-        let ended = status == "stopped";
-        if !self.is_mounted() || (!ended && self.is_in_use(status == "paused")) {
+    pub fn tidy(&self, status: Status) -> Result<()> {
+        let ended = status == Status::Stopped;
+        if !self.is_mounted() || (!ended && self.is_in_use(status == Status::Paused)) {
             return Ok(());
         }
         let words = self.control().and_then(|(_, control)| control.read().ok());

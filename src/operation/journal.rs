@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::runsc::call::CallLock;
 use crate::runsc::record::Record;
-use crate::runsc::{Runsc, State};
+use crate::runsc::{Runsc, State, Status};
 use crate::sys::paths::absolute_text_path;
 use crate::sys::process::start_time;
 
@@ -137,9 +137,9 @@ impl Journal {
     }
 
     /// Whether somebody else has paused or resumed the container since, which leaves it to them.
-    pub fn is_superseded(&self, runsc: &Runsc, id: &str, status: &str) -> bool {
+    pub fn is_superseded(&self, runsc: &Runsc, id: &str, status: Status) -> bool {
         match self.path.join(PAUSED).metadata().and_then(|metadata| metadata.modified()) {
-            Ok(SystemTime::UNIX_EPOCH) => status == "paused",
+            Ok(SystemTime::UNIX_EPOCH) => status == Status::Paused,
             Ok(ours) => Record::exact(runsc, id).and_then(|record| record.changed_at()) > Some(ours),
             Err(_) => false,
         }

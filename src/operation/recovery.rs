@@ -13,8 +13,9 @@ use crate::error::WorkloadStuck;
 use crate::gpu::bundle::Bundle;
 use crate::runsc::control::Control;
 use crate::runsc::flags::Flags;
+use crate::runsc::messages::Complaint;
 use crate::runsc::network::PacketSockets;
-use crate::runsc::{Runsc, State};
+use crate::runsc::{Runsc, State, Status};
 
 /// runsc's default for a hook, which sticks to the sandbox, and the drop-in's longest wait.
 pub(super) const RESUME_TIMEOUT: Duration = Duration::from_secs(1200);
@@ -29,7 +30,7 @@ pub async fn resume(runsc: &Runsc, journal: &Journal, id: &str) -> Result<()> {
     let call = runsc.start(runsc.command("resume", &Flags::default(), id), timeout).await?;
     let _ = journal.set_pending_undo(PendingUndo::Resuming);
     let outcome = match call.finish().await {
-        Err(error) if hook::has_failed(&error) && resume_without_hook(runsc, journal, id).await.is_ok() => {
+        Err(error) if Complaint::HookFailed.is_in(&error) && resume_without_hook(runsc, journal, id).await.is_ok() => {
             Err(error.context(hook::ResumeFailed))
         }
         Err(error) => return Err(error.context(format!("the container did not resume; {AFTER_FAILED_RESUME}"))),
@@ -70,11 +71,11 @@ async fn resume_if_pending(runsc: &Runsc, journal: &Journal, id: &str) -> Result
         return Ok(false);
     }
     let status = runsc.state(id).await?.status;
-    let is_ours = !journal.is_superseded(runsc, id, &status);
-    match (pending_undo, status.as_str()) {
-        (PendingUndo::HookResume, "running") if is_ours => journal.pause(runsc, id).await?,
-        (PendingUndo::HookResume | PendingUndo::Resume, "paused") if is_ours => {}
-        (PendingUndo::Resuming, "paused") if is_ours => {
+    let is_ours = !journal.is_superseded(runsc, id, status);
+    match (pending_undo, status) {
+        (PendingUndo::HookResume, Status::Running) if is_ours => journal.pause(runsc, id).await?,
+        (PendingUndo::HookResume | PendingUndo::Resume, Status::Paused) if is_ours => {}
+        (PendingUndo::Resuming, Status::Paused) if is_ours => {
             bail!("resuming {id:?} after its last checkpoint failed; {AFTER_FAILED_RESUME}")
         }
         _ => return Ok(journal.set_pending_undo(PendingUndo::Nothing).map(|()| false)?),
@@ -134,14 +135,15 @@ pub async fn before_resume(runsc: &Runsc, id: &str) -> Result<bool> {
     let (mut journal, mut has_waited) = (Journal::lock(runsc, &state), false);
     // It may be paused by its user, and then a checkpoint leaves it so.
     let wait = Wait::for_command("the container's checkpoint", RESUME_TIMEOUT);
-    while journal.as_ref().is_err_and(anyhow::Error::is::<UnderWay>) && state.status == "paused" {
+    while journal.as_ref().is_err_and(anyhow::Error::is::<UnderWay>) && state.status == Status::Paused {
         tokio::time::sleep(POLL).await;
         (journal, has_waited) = (Journal::lock(runsc, &state), true);
     }
     drop(wait);
     let journal = journal?;
     let was_unfinished = has_waited || (journal.entry().is_some() && journal.pending_undo() != PendingUndo::BrokenHook);
-    Ok(recover_interrupted(runsc, &journal).await? || (was_unfinished && runsc.state(id).await?.status != "paused"))
+    Ok(recover_interrupted(runsc, &journal).await?
+        || (was_unfinished && runsc.state(id).await?.status != Status::Paused))
 }
 
 /// For another verb, given the journal of a checkpoint that has died.

@@ -3,7 +3,6 @@
 pub mod call;
 pub mod completeness;
 pub mod control;
-pub mod cuda_errors;
 pub mod fifos;
 pub mod flags;
 pub(crate) mod go_json;
@@ -12,15 +11,16 @@ pub mod header;
 pub mod host_files;
 pub mod installation;
 pub mod job;
+pub mod messages;
 pub mod network;
 pub mod record;
 pub mod sandbox_settings;
 pub mod spec;
 pub mod spec_difference;
+mod state;
 pub mod stock_image;
 pub mod wrapper;
 
-use std::collections::BTreeMap;
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -29,11 +29,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use serde::Deserialize;
 
 use crate::context::settings;
 use call::{Call, CallLock};
 use flags::Flags;
+use messages::Complaint;
+pub use state::{State, Status};
 
 /// The first release that lets another program be its checkpoint gofer.
 const OLDEST_RELEASE: u32 = 20260721;
@@ -45,15 +46,6 @@ pub struct Runsc {
     pub globals: Flags,
     call_lock: Option<Arc<CallLock>>,
     hidden_variables: Vec<String>,
-}
-
-#[derive(Deserialize)]
-pub struct State {
-    pub id: String,
-    pub status: String,
-    pub pid: i32,
-    pub bundle: PathBuf,
-    pub annotations: Option<BTreeMap<String, String>>,
 }
 
 impl Runsc {
@@ -168,12 +160,12 @@ impl Runsc {
     /// `extra` is how long it may take beyond the usual limit.
     pub async fn state_within(&self, id: &str, extra: Duration) -> Result<State> {
         let call = self.start(self.without_log().command("state", &Flags::default(), id), extra).await?;
-        let output = call.finish().await.map_err(|error| match error.to_string() {
-            text if text.contains("does not exist") => {
-                anyhow!("there is no container {id:?}; check the id and --root with `runsnap list`")
+        let output = match call.finish().await {
+            Err(error) if Complaint::NoSuchContainer.is_in(&error) => {
+                bail!("there is no container {id:?}; check the id and --root with `runsnap list`")
             }
-            _ => error,
-        })?;
+            output => output?,
+        };
         serde_json::from_slice(&output).context("cannot understand the output of `runsc state`")
     }
 
@@ -217,11 +209,6 @@ impl Runsc {
             )
         })
     }
-}
-
-/// Whether `runsc wait --restore` tells of a failed restore. It also complains if there has been none.
-pub fn is_failed_restore(error: &anyhow::Error) -> bool {
-    ["restore work failed", "loading failed"].iter().any(|words| error.to_string().contains(words))
 }
 
 pub fn open_log(path: &std::ffi::OsStr) -> Option<std::fs::File> {

@@ -1,7 +1,6 @@
 //! A save hook that has failed. The sentry keeps the last hook that it was given, runs it at every
 //! resume and restore, and kills a clone in which it fails. It cannot be removed, only replaced.
 
-use anyhow::Error;
 use runsc_hooks::control::{DROP_IN, PROGRAMS_DIRECTORY};
 
 use super::HOOK_FLAGS;
@@ -16,24 +15,6 @@ pub const STUCK: &str = "a save hook that has failed is stuck to this sandbox, w
 #[derive(Debug, thiserror::Error)]
 #[error("the hook did not resume the workload, which runs without that")]
 pub struct ResumeFailed;
-
-pub fn has_failed(error: &Error) -> bool {
-    // The shorter words are in runsc's usage too.
-    ["exec", "wait for"].iter().any(|verb| error.to_string().contains(&format!("failed to {verb} save/restore binary")))
-}
-
-pub fn explain(error: Error) -> Error {
-    let text = error.to_string();
-    let remedy = if text.contains("timed out") {
-        "raise --save-restore-exec-timeout"
-    } else if text.contains("non-zero status") {
-        "run it with `runsnap exec` to see why"
-    } else {
-        "check its path inside the container, its execute bit, and that its first line has no carriage return"
-    };
-    let cause = text.rsplit_once("save/restore binary: ").map_or(&*text, |(_, cause)| cause);
-    anyhow::anyhow!("the save hook failed: {cause}; {remedy}")
-}
 
 /// Puts a program that does nothing in the hook's place. Says whether the container has one.
 pub async fn replace(saver: &Saver) -> bool {

@@ -34,9 +34,9 @@ use crate::gofer::{Kind, memory};
 use crate::gpu;
 use crate::gpu::bundle::Bundle;
 use crate::host::huge_pages;
-use crate::runsc::Runsc;
 use crate::runsc::call::Killed;
 use crate::runsc::flags::Flags;
+use crate::runsc::{Runsc, Status};
 use crate::store::{Compression, Options, Writer};
 use crate::sys::signals::Signals;
 use connections::Connections;
@@ -103,7 +103,7 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
     gpu::record::add_to_timeline(&checkpoint.overlap.record());
     match (&checkpoint.container.bundle, &outcome) {
         (None, _) => {}
-        (Some(bundle), Ok(report)) if report.status != "running" || !bundle.exchange().holds_buffers() => {
+        (Some(bundle), Ok(report)) if report.status != Status::Running || !bundle.exchange().holds_buffers() => {
             let _ = bundle.exchange().tidy(report.status);
         }
         (Some(_), _) => Bundle::tidy_exchange(runsc, &checkpoint.container.state.id).await,
@@ -130,7 +130,7 @@ impl<'a> Checkpoint<'a> {
             gate.close(&gate::HOOK, || Ok(())).await?;
         }
         // It may be paused by a checkpoint that has died, or that has ended just now.
-        if recovery::recover_interrupted(runsc, &journal).await? || state.status == "paused" || has_hook {
+        if recovery::recover_interrupted(runsc, &journal).await? || state.status == Status::Paused || has_hook {
             state = runsc.state(&request.id).await?;
         }
         Bundle::release_dead_buffers(runsc, &state).await;

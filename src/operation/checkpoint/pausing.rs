@@ -8,7 +8,6 @@ use crossbeam_channel::Sender;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::events::Events;
-use super::settle::explain_unfinished_hook;
 use super::{Checkpoint, gate, hook};
 use crate::context::meter;
 use crate::context::meter::timeline::Span;
@@ -17,7 +16,8 @@ use crate::gofer::Kind;
 use crate::gofer::save::Save;
 use crate::operation::journal::PendingUndo;
 use crate::runsc::call::Killed;
-use crate::runsc::{cuda_errors, fifos};
+use crate::runsc::fifos;
+use crate::runsc::messages::{self, Complaint};
 use crate::sys::confine::Needs;
 
 pub struct Pause {
@@ -79,12 +79,12 @@ impl Checkpoint<'_> {
                 PendingUndo::Resume
             })?;
             match self.journal.pause(&self.runsc, &self.container.state.id).await {
-                Err(error) if error.to_string().contains("in state paused") => {
+                Err(error) if Complaint::AlreadyPaused.is_in(&error) => {
                     self.stays_paused.set(true);
                     self.journal.set_pending_undo(PendingUndo::Nothing)?;
                 }
                 // runsc pauses the sandbox first, and then notes that. It has no way to undo only the first.
-                Err(error) if error.is::<Killed>() || error.to_string().contains("saving container metadata") => {
+                Err(error) if error.is::<Killed>() || Complaint::RecordNotSaved.is_in(&error) => {
                     let doubt = "the sandbox may be paused while runsc lists it as running; if its workload is silent, \
                                  `runsc checkpoint` can still save it for a restore";
                     return Err(error.context(WorkloadStuck(doubt.into())));
@@ -123,13 +123,13 @@ impl Checkpoint<'_> {
         self.overlap.stop();
         self.writer.end_open_packs();
         let outcome = match outcome {
-            Err(error) if self.container.has_hook && hook::has_failed(&error) => {
+            Err(error) if self.container.has_hook && Complaint::HookFailed.is_in(&error) => {
                 self.journal.set_pending_undo(if hook::replace(&self.saver).await {
                     PendingUndo::Nothing
                 } else {
                     PendingUndo::BrokenHook
                 })?;
-                return Err(hook::explain(error));
+                return Err(messages::explain_hook(error));
             }
             outcome => outcome,
         };
@@ -138,7 +138,12 @@ impl Checkpoint<'_> {
         if !outcome.as_ref().is_err_and(|error| error.is::<Killed>()) {
             self.writer.check()?;
         }
-        outcome.map_err(|error| cuda_errors::explain(explain_unfinished_hook(error), "cannot checkpoint the GPU"))?;
+        outcome.map_err(|error| match Complaint::HookUnfinished.is_in(&error) {
+            true => anyhow!(
+                "the hook or GPU restore of an earlier command has not ended; let the container run, and try again"
+            ),
+            false => messages::explain_cuda(error, "cannot checkpoint the GPU"),
+        })?;
         ensure!(kind.is_whole(|name| self.writer.has_stream(name)), "runsc did not write a whole image");
         Ok(())
     }

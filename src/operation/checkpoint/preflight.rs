@@ -15,7 +15,7 @@ use crate::host::{can_swap, headroom_of, own_headroom};
 use crate::runsc::flags::Flags;
 use crate::runsc::sandbox_settings::flags_of_sandbox;
 use crate::runsc::spec::Spec;
-use crate::runsc::{Runsc, State, stock_image};
+use crate::runsc::{Runsc, State, Status, stock_image};
 use crate::store::Writer;
 use crate::sys::MIB;
 use crate::sys::files::{committed_bytes, is_on_tmpfs};
@@ -43,13 +43,13 @@ pub struct Container {
 
 impl Container {
     pub fn is_paused(&self) -> bool {
-        self.state.status == "paused"
+        self.state.status == Status::Paused
     }
 }
 
 pub fn check_status(State { id, status, .. }: &State) -> Result<()> {
     ensure!(
-        status == "running" || status == "paused",
+        matches!(status, Status::Running | Status::Paused),
         "the container {id:?} is {status}; only a running or paused one can be saved"
     );
     Ok(())
@@ -69,7 +69,7 @@ pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: Stri
         bundle = Bundle::of(&state)?;
         flags = with_cuda_tool(runsc, &state, &spec, bundle.as_ref(), &flags)?;
         // runsc would find no CUDA process this time, and forget those that it has to toggle back.
-        if state.status == "paused" && bundle.as_ref().is_some_and(|bundle| bundle.exchange().is_in_use(true)) {
+        if state.status == Status::Paused && bundle.as_ref().is_some_and(|bundle| bundle.exchange().is_in_use(true)) {
             flags = flags.without(&CUDA_FLAGS);
         }
         // We drop zero pages on all cores, so the sentry need not look for them on one.
@@ -78,7 +78,7 @@ pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: Stri
     let is_given = |name| flags.value(name).is_some_and(|value| !value.is_empty());
     let (has_hook, has_cuda_phase) = (is_given(HOOK_FLAGS[0]), is_given(CUDA_FLAGS[0]));
     ensure!(
-        !has_hook || state.status == "running",
+        !has_hook || state.status == Status::Running,
         "a save hook cannot run in a paused container; resume {:?} first",
         state.id
     );

@@ -7,13 +7,14 @@ use serde::Serialize;
 use crate::disk::IoMethod;
 use crate::error::Fallback;
 use crate::gpu::record;
+use crate::runsc::Status;
 use crate::store::Sizes;
 
 #[derive(Serialize)]
 pub struct Report {
     pub snapshot: PathBuf,
     pub container: String,
-    pub status: &'static str,
+    pub status: Status,
     pub seconds: f64,
     /// Until the container ran again, or else until its snapshot was durable.
     pub pause_seconds: f64,

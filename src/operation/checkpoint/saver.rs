@@ -21,6 +21,7 @@ use crate::runsc::Runsc;
 use crate::runsc::call::Killed;
 use crate::runsc::flags::Flags;
 use crate::runsc::job::{GoferListener, Job};
+use crate::runsc::messages::Complaint;
 use crate::sys::confine::{Needs, confine};
 use crate::sys::{descriptors, process};
 
@@ -83,7 +84,7 @@ impl Saver {
         match self.save_with(&self.runsc.without_log(), flags, refusal.clone(), Needs::default()).await {
             Err(error) if error.is::<Killed>() => Err(error),
             // A running GPU can make runsc give up after the pause but before it reaches us.
-            Err(error) if refusal.reached_pause() || error.to_string().contains("unsavable mappings") => Ok(()),
+            Err(error) if refusal.reached_pause() || Complaint::UnsavableMappings.is_in(&error) => Ok(()),
             other => other,
         }
     }

@@ -3,11 +3,12 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::Result;
 
 use crate::context::watchdog::Wait;
 use crate::operation::recovery::RESUME_TIMEOUT;
-use crate::runsc::{Runsc, State, is_failed_restore};
+use crate::runsc::messages::Complaint;
+use crate::runsc::{Runsc, State, Status};
 
 /// A state is read again if it is older than this.
 const STATE_LIFETIME: Duration = Duration::from_millis(100);
@@ -20,24 +21,15 @@ pub async fn state_after_restore(runsc: &Runsc, id: &str) -> Result<State> {
     let restore = runsc.start(command, Duration::ZERO).await?;
     let state = runsc.state(id).await?;
     // In a paused container the hook would never end.
-    if state.status != "running" {
+    if state.status != Status::Running {
         return Ok(state);
     }
     let (read, _wait) = (Instant::now(), Wait::for_command("the container's restore", RESUME_TIMEOUT));
     match restore.finish().await {
-        Err(error) if is_failed_restore(&error) => {
+        Err(error) if Complaint::RestoreFailed.is_in(&error) => {
             Err(error.context(format!("the restore of {id:?} has failed; delete the container, and restore it again")))
         }
         _ if read.elapsed() > STATE_LIFETIME => runsc.state(id).await,
         _ => Ok(state),
     }
-}
-
-/// For what cannot be waited for. The sentry trips over its own wait for the hook or the drop-in,
-/// and reports that with a stack trace.
-pub fn explain_unfinished_hook(error: Error) -> Error {
-    if !error.to_string().contains("waiter.ChannelNotifier") {
-        return error;
-    }
-    anyhow!("the hook or GPU restore of an earlier command has not ended; let the container run, and try again")
 }

@@ -22,6 +22,7 @@ use crate::gpu;
 use crate::gpu::bundle::Bundle;
 use crate::operation::facts::Facts;
 use crate::operation::journal::PendingUndo;
+use crate::runsc::Status;
 use crate::runsc::control::Control;
 use crate::runsc::flags::Flags;
 use crate::runsc::host_files::HostFiles;
@@ -74,11 +75,11 @@ impl Checkpoint<'_> {
             snapshot,
             container: self.container.state.id.clone(),
             status: if self.stays_paused.get() {
-                "paused"
+                Status::Paused
             } else if leave_running {
-                "running"
+                Status::Running
             } else {
-                "stopped"
+                Status::Stopped
             },
             seconds: began.elapsed().as_secs_f64(),
             pause_seconds: phases.suspend + phases.save + if leave_running { phases.release } else { phases.publish },

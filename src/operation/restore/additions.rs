@@ -13,9 +13,9 @@ use crate::gpu::bundle::Bundle;
 use crate::gpu::programs;
 use crate::gpu::{loading, topology};
 use crate::operation::facts::Facts;
-use crate::runsc::Runsc;
 use crate::runsc::header::Header;
 use crate::runsc::spec::CHOICE_ANNOTATION;
+use crate::runsc::{Runsc, Status};
 use crate::store::Snapshot;
 
 /// For a snapshot that holds this container's programs.
@@ -74,7 +74,7 @@ fn add(
             let saved = header.and_then(|header| header.spec(spec.container_name()));
             Bundle::create(runsc, &target.id, spec.clone(), saved.as_ref(), &target.bundle, install).map(Some)
         }
-        Some(state) if state.status != "created" => {
+        Some(state) if state.status != Status::Created => {
             bail!("the container {:?} exists and is {}; delete it or choose another id", state.id, state.status)
         }
         Some(state) => {

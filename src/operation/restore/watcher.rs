@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 
 use super::helper;
 use crate::gpu::bundle::Bundle;
-use crate::runsc::{Runsc, cuda_errors, is_failed_restore};
+use crate::runsc::messages::{self, Complaint};
+use crate::runsc::{Runsc, Status};
 
 /// Our `argv[0]` in that role.
 pub const NAME: &str = "runsnap-restore-watcher";
@@ -28,8 +29,8 @@ pub async fn wait(runsc: &Runsc, id: &str) -> Result<()> {
         Bundle::release_dead_buffers(runsc, &state).await;
     }
     outcome.map(drop).map_err(|error| {
-        if is_failed_restore(&error) {
-            cuda_errors::explain(error, "its GPU did not come back").context(RestoreFailed(id.into()))
+        if Complaint::RestoreFailed.is_in(&error) {
+            messages::explain_cuda(error, "its GPU did not come back").context(RestoreFailed(id.into()))
         } else {
             error.context(format!(
                 "the sandbox of {id:?} has ended before its restore was confirmed, \
@@ -51,7 +52,7 @@ pub async fn beside<T>(runsc: &Runsc, id: &str, restore: impl Future<Output = T>
             tokio::time::sleep(START_POLL).await;
             // With no deadline, since runsc may answer only when the restore has got that far.
             let state = runsc.state_within(id, Duration::MAX).await;
-            if state.is_ok_and(|state| !state.status.starts_with("creat")) {
+            if state.is_ok_and(|state| !matches!(state.status, Status::Creating | Status::Created)) {
                 break;
             }
         }
