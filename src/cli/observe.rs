@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tokio_util::sync::CancellationToken;
 
 use super::output::print_error;
 use crate::context::meter::{self, timeline::Recording};
-use crate::sys::threads::{Background, Stop};
+use crate::sys::threads::{self, Background};
 
 const REFRESH: Duration = Duration::from_millis(100);
 const WITH_BYTES: &str =
@@ -48,9 +49,9 @@ pub fn with_progress<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     work()
 }
 
-fn paint(stop: &Stop) {
+fn paint(stop: &CancellationToken) {
     let mut shown: Option<(&str, ProgressBar)> = None;
-    while !stop.wait(REFRESH) {
+    while !threads::sleep(stop, REFRESH) {
         let Some((name, done, expected)) = meter::phase() else { continue };
         // A bar for each phase, so that its speed is its own. Dropping one clears it.
         let current = shown.take().filter(|(shown, bar)| *shown == name && (bar.length() > Some(0)) == (expected > 0));

@@ -11,10 +11,11 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use crate::context::settings;
 use crate::error::WorkloadStuck;
-use crate::sys::threads::{Background, Stop};
+use crate::sys::threads::{self, Background};
 
 const DEFAULT_LIMIT: Duration = Duration::from_secs(120);
 const TICK: Duration = Duration::from_millis(100);
@@ -111,9 +112,9 @@ pub fn start(give_up: impl Fn(Error) + Clone + Send + 'static) -> Result<Backgro
 }
 
 /// Counts its own ticks, so that time for which the whole process was stopped does not count.
-fn await_stall(limit: Duration, with_storage: bool, stop: &Stop) -> Option<Error> {
+fn await_stall(limit: Duration, with_storage: bool, stop: &CancellationToken) -> Option<Error> {
     let (mut seen, mut idle) = (EVENTS.load(Relaxed), Duration::ZERO);
-    while !stop.wait(TICK) {
+    while !threads::sleep(stop, TICK) {
         let now = EVENTS.load(Relaxed);
         (seen, idle) = (now, if now == seen { idle + TICK } else { Duration::ZERO });
         let waits = WAITS.lock();

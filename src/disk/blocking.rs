@@ -7,6 +7,7 @@ use crossbeam_channel::{Sender, unbounded};
 
 use super::{Buffer, Direction, Request, Transfer, TransferError};
 use crate::context::watchdog::Wait;
+use crate::sys::threads::spawn_pool;
 
 /// Each thread is one slot of the device's queue.
 const THREADS: usize = 16;
@@ -18,9 +19,9 @@ impl Threads {
     /// With `ordered`, the requests that start in one file are performed in turn.
     pub fn start(ordered: bool) -> io::Result<Self> {
         let queues: Vec<_> = (0..if ordered { THREADS } else { 1 }).map(|_| unbounded()).collect();
-        for (_, requests) in queues.iter().cycle().take(THREADS) {
+        for (_, requests) in &queues {
             let requests = requests.clone();
-            std::thread::Builder::new().name("disk".into()).spawn(move || requests.iter().for_each(perform))?;
+            spawn_pool("disk", THREADS / queues.len(), move || requests.iter().for_each(perform))?;
         }
         Ok(Self(queues.into_iter().map(|(sender, _)| sender).collect()))
     }

@@ -11,11 +11,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use crossbeam_channel::Sender;
+use tokio_util::sync::CancellationToken;
 
 use crate::store::{Writer, fingerprint};
 use crate::sys::files::{committed_bytes, data_ranges, next_data, read_up_to};
 use crate::sys::ranges;
-use crate::sys::threads::{Background, Stop};
+use crate::sys::threads::{self, Background};
 use crate::sys::{HUGE_PAGE, MIB, PAGE};
 
 const BLOCK: u64 = HUGE_PAGE as u64;
@@ -59,7 +60,7 @@ fn run(
     memory: &File,
     is_all_there: bool,
     mut caught_up: Option<Sender<()>>,
-    stop: &Stop,
+    stop: &CancellationToken,
 ) -> Result<()> {
     // The hook or the GPU driver is what the pause waits for, so it keeps half of a large host.
     let threads = Writer::threads().min(2).max(Writer::threads() / 2);
@@ -72,16 +73,17 @@ fn run(
             if is_all_there && (!is_first || ranges::total(&everything) <= FIRST_STEP) {
                 writer.expect_repeats();
             }
-            writer.scan(memory, ranges, threads, stop.flag()).map(drop)
+            writer.scan(memory, ranges, threads, stop).map(drop)
         };
         if !first_pass(memory, &mut blocks, &everything, store, stop)? {
             caught_up.take();
-            stop.wait(SAMPLE_INTERVAL);
+            threads::sleep(stop, SAMPLE_INTERVAL);
         }
     }
 
     let (mut passes, mut last_changed) = (1, u64::MAX);
-    while passes < MAX_PASSES && writer.written_bytes() < MAX_WRITTEN * committed_bytes(memory)? && !stop.is_set() {
+    while passes < MAX_PASSES && writer.written_bytes() < MAX_WRITTEN * committed_bytes(memory)? && !stop.is_cancelled()
+    {
         let due = settled_changes(&mut blocks, &sample(memory, stop)?);
         let unsettled = blocks.values().filter(|block| block.seen != block.stored).count() as u64 * BLOCK;
         let changed = unsettled + ranges::total(&due);
@@ -90,11 +92,11 @@ fn run(
             caught_up.take();
         }
         if !due.is_empty() {
-            writer.scan(memory, &due, threads, stop.flag())?;
+            writer.scan(memory, &due, threads, stop)?;
             passes += 1;
         }
         last_changed = changed;
-        stop.wait(SAMPLE_INTERVAL);
+        threads::sleep(stop, SAMPLE_INTERVAL);
     }
     Ok(())
 }
@@ -106,7 +108,7 @@ fn first_pass(
     blocks: &mut Blocks,
     everything: &[Range<u64>],
     store: impl Fn(&[Range<u64>], bool) -> Result<()>,
-    stop: &Stop,
+    stop: &CancellationToken,
 ) -> Result<bool> {
     let within_blocks = |range: &Range<u64>| {
         let Range { start, end } = *range;
@@ -114,10 +116,11 @@ fn first_pass(
     };
     let (mut remaining, mut step) = (everything.iter().flat_map(within_blocks).peekable(), FIRST_STEP);
     let (mut changing, mut is_spreading, half) = (BTreeSet::new(), false, blocks.len() / 2);
-    while remaining.peek().is_some() && changing.len() <= half.max((MIN_PASS / BLOCK) as usize) && !stop.is_set() {
+    while remaining.peek().is_some() && changing.len() <= half.max((MIN_PASS / BLOCK) as usize) && !stop.is_cancelled()
+    {
         let (began, known) = (Instant::now(), changing.len());
         if is_spreading {
-            stop.wait(WATCH_INTERVAL);
+            threads::sleep(stop, WATCH_INTERVAL);
         } else {
             let (mut ranges, mut taken) = (Vec::new(), 0);
             while let Some(range) = remaining.next_if(|_| taken < step) {
@@ -149,22 +152,28 @@ fn first_pass(
 
 /// Passes over a few windows. If the parent holds nearly all of them, the pause has little to
 /// write in any case, and a whole pass would only double the hashing.
-fn is_mostly_known(writer: &Writer, memory: &File, data: &[Range<u64>], threads: usize, stop: &Stop) -> Result<bool> {
+fn is_mostly_known(
+    writer: &Writer,
+    memory: &File,
+    data: &[Range<u64>],
+    threads: usize,
+    stop: &CancellationToken,
+) -> Result<bool> {
     const WINDOW: u64 = 16 * MIB as u64;
     let windows = data.iter().flat_map(|range| ranges::split(range, WINDOW));
     let windows: Vec<_> = windows.filter(|window| ranges::len(window) == WINDOW).collect();
     let windows: Vec<_> = windows.iter().step_by(windows.len().div_ceil(8).max(1)).cloned().collect();
     let before = writer.written_bytes();
-    writer.scan(memory, &windows, threads, stop.flag())?;
+    writer.scan(memory, &windows, threads, stop)?;
     Ok(writer.written_bytes() - before < ranges::total(&windows) / 5)
 }
 
 /// A signature for each block, from its middle and last pages, unless both are zero.
-fn sample(memory: &File, stop: &Stop) -> Result<Signatures> {
+fn sample(memory: &File, stop: &CancellationToken) -> Result<Signatures> {
     let (mut page, mut signatures) = ([0; PAGE], Signatures::new());
     let mut sample_page = |end: u64| read_up_to(memory, &mut page, end - PAGE as u64).map(|_| fingerprint(&page));
     let (mut next, count) = (Some(0), memory.metadata()?.len() / BLOCK);
-    while let Some(number) = next.filter(|number| *number < count && !stop.is_set()) {
+    while let Some(number) = next.filter(|number| *number < count && !stop.is_cancelled()) {
         let end = span(number).end;
         next = match sample_page(end)? ^ sample_page(end - BLOCK / 2)?.rotate_left(1) {
             0 => next_data(memory, end)?.map(|position| position / BLOCK),

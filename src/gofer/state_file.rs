@@ -4,11 +4,11 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::save::SaveObserver;
 use super::{ClientFile, Completer, ImageFile, Limits, Submission};
@@ -47,7 +47,7 @@ impl StateFile {
 
     fn store(&self, file: &File, ranges: &[Range<u64>], stream: &mut Stream) -> Result<()> {
         ensure!(stream.len() < MAX_LEN, "{} has grown beyond the limit of 1 TiB", self.name);
-        let layout = self.writer.scan(file, ranges, 1, &AtomicBool::new(false))?;
+        let layout = self.writer.scan(file, ranges, 1, &CancellationToken::new())?;
         for range in ranges {
             layout.append(range.clone(), stream);
         }

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::process::Stdio;
 use std::time::Duration;
+
+use nvml_wrapper::Nvml;
 
 use super::topology::Gpu;
 
@@ -34,21 +35,19 @@ pub fn obstacle_to_checkpoint(version: &str) -> Option<String> {
     })
 }
 
-/// Free bytes by UUID. Empty if nvidia-smi is missing or slow. It is started before this returns.
-pub fn free_memory() -> impl Future<Output = BTreeMap<String, u64>> {
-    let output = tokio::process::Command::new("nvidia-smi")
-        .args(["--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"])
-        .stdin(Stdio::null())
-        .kill_on_drop(true)
-        .output();
-    let parse = |line: &str| {
-        let (uuid, mib) = line.split_once(',')?;
-        Some((uuid.trim().to_owned(), u64::from(mib.trim().parse::<u32>().ok()?) << 20))
-    };
-    async move {
-        let Ok(Ok(output)) = tokio::time::timeout(QUERY_TIMEOUT, output).await else { return BTreeMap::new() };
-        String::from_utf8_lossy(&output.stdout).lines().filter_map(parse).collect()
-    }
+/// The free bytes of these GPUs, by UUID. Empty if NVML is missing or slow. It is asked before this returns.
+pub fn free_memory(gpus: &[Gpu]) -> impl Future<Output = BTreeMap<String, u64>> + use<> {
+    let (gpus, (sender, answer)) = (gpus.to_vec(), tokio::sync::oneshot::channel());
+    // Never joined, since a driver in trouble may not return.
+    let _ = std::thread::Builder::new().name("nvml".into()).spawn(move || {
+        let nvml = Nvml::init().ok()?;
+        let free = |Gpu { uuid, .. }| {
+            let bytes = nvml.device_by_uuid(String::as_str(&uuid)).ok()?.memory_info().ok()?.free;
+            Some((uuid, bytes))
+        };
+        sender.send(gpus.into_iter().filter_map(free).collect()).ok()
+    });
+    async move { tokio::time::timeout(QUERY_TIMEOUT, answer).await.ok().and_then(Result::ok).unwrap_or_default() }
 }
 
 /// A container's GPUs with their driver. Empty where nothing is known.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use parking_lot::Mutex;
 use runsc_hooks::control::{ALL_READY, Answer, FileName, Header, MAX_PROCESSES, Slot, encode_ready};
+use tokio_util::sync::CancellationToken;
 
 use super::MAX_BUFFER;
 use super::control::Control;
@@ -15,7 +16,7 @@ use super::exchange::Exchange;
 use crate::host::Reservation;
 use crate::sys::HUGE_PAGE;
 use crate::sys::files::committed_bytes;
-use crate::sys::threads::Stop;
+use crate::sys::threads;
 
 const POLL: Duration = Duration::from_millis(1);
 
@@ -30,14 +31,14 @@ pub(super) struct Granter<'a> {
 }
 
 impl Granter<'_> {
-    pub fn answer_requests(&self, stop: &Stop) -> Result<()> {
+    pub fn answer_requests(&self, stop: &CancellationToken) -> Result<()> {
         let (mut answered, mut reservation) = ([false; MAX_PROCESSES], Reservation::new(self.sentry_pid));
         let own_memory = crate::gofer::memory::open_main_memory(self.sentry_pid);
         let own_bytes = || own_memory.iter().flat_map(committed_bytes).sum::<u64>();
         // What the sandbox's own memory may grow to, once a buffer is to be there.
         let mut own_limit = None::<u64>;
         let mut before = self.control.read()?;
-        for update in (1..).take_while(|_| !stop.wait(POLL)) {
+        for update in (1..).take_while(|_| !threads::sleep(stop, POLL)) {
             let words = self.control.read()?;
             for (slot, answered) in answered.iter_mut().enumerate() {
                 // Seen twice, since one read can catch the word half written.

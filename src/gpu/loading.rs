@@ -8,6 +8,7 @@ use runsc_hooks::control::{
     ALL_READY, Answer, FileName, Header, MAX_GPUS, MAX_PROCESSES, READY_UNIT, Slot, encode_ready,
 };
 use runsc_hooks::tool::device_map::parse_uuid;
+use tokio_util::sync::CancellationToken;
 
 use super::control::Control;
 use super::exchange::Exchange;
@@ -15,7 +16,7 @@ use super::topology::Gpu;
 use super::{Buffers, MAX_BUFFER, stream_name};
 use crate::gofer::whole_stream::load_into;
 use crate::store::{Loader, Snapshot};
-use crate::sys::threads::{Background, Stop, try_each_in_parallel};
+use crate::sys::threads::{self, Background, try_each_in_parallel};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
 
@@ -75,7 +76,7 @@ pub fn load(
     exchange: &Exchange,
     loader: &Arc<Loader>,
     buffers: &Buffers,
-    stop: &Stop,
+    stop: &CancellationToken,
     report: &(dyn Fn(anyhow::Error) + Sync),
 ) {
     let Some((token, control)) = exchange.control() else {
@@ -88,7 +89,7 @@ pub fn load(
         let file = exchange.open(FileName { token, slot: Some(slot) })?;
         let announce = |units| Ok(control.set(Slot::Ready.word(slot), encode_ready(units))?);
         load_into(loader, &stream_name(slot), file, true, |loaded| {
-            ensure!(!stop.is_set(), "the sandbox ended before its GPU state was loaded");
+            ensure!(!stop.is_cancelled(), "the sandbox ended before its GPU state was loaded");
             announce((loaded / READY_UNIT).min(u64::from(ALL_READY) - 1) as u32)
         })?;
         announce(ALL_READY)
@@ -96,7 +97,7 @@ pub fn load(
     let load_or_fail = |slot| {
         if let Err(error) = load_slot(slot) {
             // Stopping means that the sandbox has ended, for a reason that runsc reports.
-            if !stop.is_set() {
+            if !stop.is_cancelled() {
                 report(error);
             }
             control.set(Header::Failed.word(), 1)?;
@@ -108,6 +109,7 @@ pub fn load(
 }
 
 /// If the storage stalls, the watchdog ends this process, and so the heartbeat.
-fn send_heartbeats(control: &Control, stop: &Stop) {
-    let _ = (1..).find(|count| control.set(Header::Heartbeat.word(), *count).is_err() || stop.wait(HEARTBEAT));
+fn send_heartbeats(control: &Control, stop: &CancellationToken) {
+    let _ =
+        (1..).find(|count| control.set(Header::Heartbeat.word(), *count).is_err() || threads::sleep(stop, HEARTBEAT));
 }

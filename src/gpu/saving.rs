@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use runsc_hooks::control::{ALL_READY, FileName, Header, MAX_PROCESSES, Slot, encode_ready};
+use tokio_util::sync::CancellationToken;
 
 use super::control::Control;
 use super::exchange::Exchange;
@@ -15,7 +16,7 @@ use super::granting::Granter;
 use super::{Buffers, MAX_BUFFER, stream_name};
 use crate::store::Writer;
 use crate::sys::files::{committed_bytes, data_ranges};
-use crate::sys::threads::{Background, Stop};
+use crate::sys::threads::{self, Background};
 use crate::sys::{HUGE_PAGE, MIB};
 
 const POLL: Duration = Duration::from_millis(4);
@@ -108,18 +109,18 @@ impl Announcement {
 }
 
 impl Shared {
-    fn answer_requests(&self, Settings { on_host, sentry_pid, .. }: Settings, stop: &Stop) -> Result<()> {
+    fn answer_requests(&self, Settings { on_host, sentry_pid, .. }: Settings, stop: &CancellationToken) -> Result<()> {
         let Self { exchange, control, token, files, .. } = self;
         Granter { exchange, control, token: *token, on_host, sentry_pid, files }.answer_requests(stop)
     }
 
     /// Follows the driver through each buffer, once.
-    fn stream(&self, stop: &Stop) -> Result<()> {
+    fn stream(&self, stop: &CancellationToken) -> Result<()> {
         // The library's workers spin on three quarters of the cores.
         let threads = Writer::threads().div_ceil(4);
         let _span = crate::context::meter::timeline::Span::begin("pre-copy", "follow the GPU buffer");
         let mut stored = [0; MAX_PROCESSES];
-        while !stop.wait(POLL) {
+        while !threads::sleep(stop, POLL) {
             let (words, files) = (self.control.read()?, self.files.lock().clone());
             for (slot, file) in files {
                 let filled = words[Slot::Filled.word(slot)].min(file.metadata()?.len());
@@ -128,7 +129,7 @@ impl Shared {
                     let clip = |range: std::ops::Range<u64>| range.start.max(start)..range.end.min(end);
                     let ranges: Vec<_> =
                         data_ranges(&file)?.into_iter().map(clip).filter(|range| !range.is_empty()).collect();
-                    self.writer.scan(&file, &ranges, threads, stop.flag())?;
+                    self.writer.scan(&file, &ranges, threads, stop)?;
                     stored[slot] = end;
                 }
             }
@@ -136,7 +137,7 @@ impl Shared {
         Ok(())
     }
 
-    fn store_held_buffers(&self, stop: &Stop) -> Result<Vec<usize>> {
+    fn store_held_buffers(&self, stop: &CancellationToken) -> Result<Vec<usize>> {
         let (slots, words) = (self.control.held_slots()?, self.control.read()?);
         for &slot in &slots {
             let file = self.exchange.open(FileName { token: self.token, slot: Some(slot) })?;
@@ -148,7 +149,7 @@ impl Shared {
                 words[Slot::Ready.word(slot)] == encode_ready(ALL_READY),
                 "the GPU is still being restored; try again when it is back"
             );
-            self.writer.add_file(&stream_name(slot), &file, stop.flag())?;
+            self.writer.add_file(&stream_name(slot), &file, stop)?;
         }
         Ok(slots)
     }

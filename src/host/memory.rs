@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use procfs::{FromRead, ProcessCGroup, ProcessCGroups};
+
 fn number(path: &Path) -> Option<u64> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
@@ -49,14 +51,14 @@ fn on_host(root: &Path) -> Option<u64> {
 
 /// The process's memory cgroups with their ancestors, and whether each is of the second version.
 fn groups_of(root: &Path, pid: i32) -> Vec<(PathBuf, bool)> {
-    let groups = fs::read_to_string(root.join(format!("proc/{pid}/cgroup"))).unwrap_or_default();
-    let in_hierarchy = |line: &str| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        let mount = ["", "memory"].contains(&controllers).then(|| root.join("sys/fs/cgroup").join(controllers))?;
-        let groups = Path::new(path.trim_start_matches('/')).ancestors();
+    let in_hierarchy = |ProcessCGroup { controllers, pathname, .. }| {
+        let controllers = controllers.join(",");
+        let mount = ["", "memory"].contains(&&*controllers).then(|| root.join("sys/fs/cgroup").join(&controllers))?;
+        let groups = Path::new(pathname.trim_start_matches('/')).ancestors();
         Some(groups.map(|group| (mount.join(group), controllers.is_empty())).collect::<Vec<_>>())
     };
-    groups.lines().filter_map(in_hierarchy).flatten().collect()
+    let groups = ProcessCGroups::from_file(root.join(format!("proc/{pid}/cgroup")));
+    groups.into_iter().flatten().filter_map(in_hierarchy).flatten().collect()
 }
 
 fn in_cgroups(root: &Path, pid: i32) -> Vec<Limit> {

@@ -9,6 +9,7 @@ use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use procfs::process::{FDTarget, Process};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -74,9 +75,9 @@ impl Network {
 impl PacketSockets {
     pub fn of(sentry_pid: i32) -> Result<Self> {
         let (sentry, mut sockets) = (ExitWatch::new(sentry_pid)?, Vec::new());
-        for entry in std::fs::read_dir(format!("/proc/{sentry_pid}/fd"))?.flatten() {
-            if entry.path().read_link().is_ok_and(|target| target.to_string_lossy().starts_with("socket:")) {
-                match sentry.copy_descriptor(entry.file_name().to_string_lossy().parse()?) {
+        for descriptor in Process::new(sentry_pid)?.fd()?.flatten() {
+            if let FDTarget::Socket(_) = descriptor.target {
+                match sentry.copy_descriptor(descriptor.fd) {
                     Err(nix::Error::EBADF) => {}
                     socket => sockets.push(socket.context("cannot reach the sandbox's sockets")?),
                 }

@@ -11,6 +11,7 @@ use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
+use procfs::process::{Process, Stat, StatFlags};
 
 /// Kills the child when the spawning thread dies, so that killing a wrapper kills what it wraps.
 pub fn die_with_parent(command: &mut Command) {
@@ -70,26 +71,24 @@ pub fn is_ignored(signal: Signal) -> bool {
     }
 }
 
+fn stat(pid: i32) -> Option<Stat> {
+    Process::new(pid).and_then(|process| process.stat()).ok()
+}
+
 /// Whether a child that has just been spawned has died before it could start its program.
 pub fn died_before_exec(pid: u32) -> bool {
-    const EXITING_WITHOUT_EXEC: u64 = 0x4 | 0x40;
-    let text = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    let flags = text.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(6)?.parse::<u64>().ok());
-    flags.is_some_and(|flags| flags & EXITING_WITHOUT_EXEC == EXITING_WITHOUT_EXEC)
+    let wanted = StatFlags::PF_EXITING | StatFlags::PF_FORKNOEXEC;
+    stat(pid as i32).is_some_and(|stat| StatFlags::from_bits_retain(stat.flags).contains(wanted))
 }
 
 /// When a process began, which tells it from a later one with the same pid. None once it has ended.
 pub fn start_time(pid: i32) -> Option<u64> {
-    let text = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let mut fields = text.rsplit_once(')')?.1.split_whitespace();
-    fields.next().filter(|state| *state != "Z")?;
-    fields.nth(18)?.parse().ok()
+    stat(pid).filter(|stat| stat.state != 'Z').map(|stat| stat.starttime)
 }
 
 pub fn children(pid: i32) -> Vec<i32> {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists: String = threads.flat_map(|thread| std::fs::read_to_string(thread.path().join("children"))).collect();
-    lists.split_whitespace().flat_map(str::parse).collect()
+    let threads = Process::new(pid).and_then(|process| process.tasks()).into_iter().flatten().flatten();
+    threads.flat_map(|thread| thread.children()).flatten().map(|child| child as i32).collect()
 }
 
 /// Kills a child of ours that has not been waited for, and its own children.

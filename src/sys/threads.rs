@@ -1,19 +1,18 @@
-//! Threads that never outlive their owner.
+//! The three ways in which work gets threads: a parallel call, a pool behind a queue, and a background task.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 /// Runs `work(0)` to `work(count - 1)` at once, the first on this thread. The work must be
 /// shared dynamically: a worker whose thread the host refuses simply does not run.
 pub fn in_parallel<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
         let work = &work;
-        let spawn = |number| std::thread::Builder::new().spawn_scoped(scope, move || work(number)).ok();
+        let spawn = |number| Builder::new().spawn_scoped(scope, move || work(number)).ok();
         let helpers: Vec<_> = (1..count).map_while(spawn).collect();
         let mut results = vec![work(0)];
         results.extend(
@@ -44,47 +43,31 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
-/// A request to a background thread to end early.
-#[derive(Default)]
-pub struct Stop {
-    flag: AtomicBool,
-    lock: Mutex<()>,
-    changed: Condvar,
+/// Starts threads that all do the same work, and end when it does.
+pub fn spawn_pool(name: &str, count: usize, work: impl FnOnce() + Clone + Send + 'static) -> std::io::Result<()> {
+    std::iter::repeat_n(work, count).try_for_each(|work| Builder::new().name(name.into()).spawn(work).map(drop))
 }
 
-impl Stop {
-    pub fn flag(&self) -> &AtomicBool {
-        &self.flag
+/// For a `Background` thread: sleeps for `time` or until it is told to stop, and says whether it has been.
+pub fn sleep(stop: &CancellationToken, time: Duration) -> bool {
+    let began = Instant::now();
+    while !stop.is_cancelled() && began.elapsed() < time {
+        std::thread::park_timeout(time.saturating_sub(began.elapsed()));
     }
-
-    pub fn is_set(&self) -> bool {
-        self.flag.load(SeqCst)
-    }
-
-    /// Sleeps for `time` or until the request, and says whether there is one.
-    pub fn wait(&self, time: Duration) -> bool {
-        self.changed.wait_while_for(&mut self.lock.lock(), |()| !self.is_set(), time);
-        self.is_set()
-    }
-
-    fn set(&self) {
-        let _held = self.lock.lock();
-        self.flag.store(true, SeqCst);
-        self.changed.notify_all();
-    }
+    stop.is_cancelled()
 }
 
 /// A thread that is stopped and joined when this is dropped.
 pub struct Background<T> {
-    stop: Arc<Stop>,
+    stop: CancellationToken,
     thread: Option<JoinHandle<T>>,
 }
 
 impl<T: Send + 'static> Background<T> {
-    pub fn spawn(name: &str, work: impl FnOnce(&Stop) -> T + Send + 'static) -> Result<Self> {
-        let stop = Arc::new(Stop::default());
+    pub fn spawn(name: &str, work: impl FnOnce(&CancellationToken) -> T + Send + 'static) -> Result<Self> {
+        let stop = CancellationToken::new();
         let theirs = stop.clone();
-        Ok(Self { stop, thread: Some(std::thread::Builder::new().name(name.into()).spawn(move || work(&theirs))?) })
+        Ok(Self { stop, thread: Some(Builder::new().name(name.into()).spawn(move || work(&theirs))?) })
     }
 
     pub fn is_finished(&self) -> bool {
@@ -93,7 +76,7 @@ impl<T: Send + 'static> Background<T> {
 
     /// Asks the work to end, and returns what it gives.
     pub fn stop(self) -> Result<T> {
-        self.stop.set();
+        self.tell_to_stop();
         self.finish()
     }
 
@@ -103,9 +86,16 @@ impl<T: Send + 'static> Background<T> {
     }
 }
 
+impl<T> Background<T> {
+    fn tell_to_stop(&self) {
+        self.stop.cancel();
+        self.thread.iter().for_each(|thread| thread.thread().unpark());
+    }
+}
+
 impl<T> Drop for Background<T> {
     fn drop(&mut self) {
-        self.stop.set();
+        self.tell_to_stop();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }

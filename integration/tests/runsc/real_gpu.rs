@@ -99,7 +99,7 @@ fn a_damaged_gpu_buffer_never_gives_a_result() {
     assert_eq!(clone.launcher.wait().unwrap().code(), Some(120));
 }
 
-/// The snapshot and nvidia-smi are made to lie, so that the card is never asked for too much.
+/// The snapshot and NVML are made to lie, so that the card is never asked for too much.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn another_driver_or_model_or_a_full_gpu_is_refused() {
@@ -111,11 +111,11 @@ fn another_driver_or_model_or_a_full_gpu_is_refused() {
         command.arg("--image-path").arg(&snapshot).arg("--bundle").arg(&sandbox.bundle).arg("clone");
         command
     };
-    let (uuid, query) =
-        (testbed.report("inspect", &snapshot).unwrap()["facts"]["gpus"][0]["uuid"].clone(), testbed.path("nvidia-smi"));
-    std::fs::write(&query, format!("#!/bin/sh\necho {uuid}, 100\n")).unwrap();
-    std::fs::set_permissions(&query, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
-    fails(restore().env("PATH", testbed.path("")), 121, &["100 MiB is free"]);
+    let nvml = "int nvmlInit_v2() { return 0; } int nvmlShutdown() { return 0; }
+        int nvmlDeviceGetHandleByUUID() { return 0; }
+        int nvmlDeviceGetMemoryInfo_v2(void *gpu, long *memory) { memory[3] = 100 << 20; return 0; }";
+    compile(&testbed, "libnvidia-ml.so.1", nvml, &["-shared", "-fPIC"]);
+    fails(restore().env("LD_LIBRARY_PATH", testbed.path("")), 121, &["100 MiB is free"]);
     edit_manifest(&snapshot, |manifest| manifest["facts"]["gpus"][0]["model"] = "Other".into());
     fails(&mut restore(), 121, &["GPU model \"Other\""]);
     edit_manifest(&snapshot, |manifest| manifest["facts"]["driver_version"] = "570.1".into());

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Counter, Readings};
-use crate::sys::threads::Background;
+use crate::sys::threads::{self, Background};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(25);
 /// Hours of samples, and a bound on what an attached restore can gather.
@@ -84,7 +84,7 @@ impl Recording {
         let start = now();
         let sampler = Background::spawn("timeline", move |stop| {
             let mut samples = vec![(start, super::readings())];
-            while !stop.wait(SAMPLE_INTERVAL) && samples.len() < MAX_ITEMS {
+            while !threads::sleep(stop, SAMPLE_INTERVAL) && samples.len() < MAX_ITEMS {
                 samples.push((now(), super::readings()));
             }
             samples.push((now(), super::readings()));

@@ -25,7 +25,7 @@ use crate::remote::{self, Access, CacheSettings};
 use crate::store::{Loader, Snapshot};
 use crate::sys::confine::{Needs, confine, seal};
 use crate::sys::process;
-use crate::sys::threads::Background;
+use crate::sys::threads::{self, Background};
 
 const READINGS_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -145,7 +145,7 @@ fn serve(
 fn reserve(mut reservation: Reservation, bytes: u64) -> Result<Background<()>> {
     Background::spawn("reserve", move |stop| {
         reservation.set(bytes);
-        while !stop.wait(READINGS_INTERVAL) {
+        while !threads::sleep(stop, READINGS_INTERVAL) {
             reservation.set(bytes.saturating_sub(meter::done_bytes()));
         }
     })
@@ -154,7 +154,7 @@ fn reserve(mut reservation: Reservation, bytes: u64) -> Result<Background<()>> {
 fn observe(alarm: Arc<Alarm>) -> Result<Background<()>> {
     timeline::enable();
     Background::spawn("observe", move |stop| {
-        while !stop.wait(READINGS_INTERVAL) && alarm.tell(&Message::Readings(meter::readings())) {}
+        while !threads::sleep(stop, READINGS_INTERVAL) && alarm.tell(&Message::Readings(meter::readings())) {}
         alarm.tell(&Message::Readings(meter::readings()));
         alarm.tell(&Message::Timeline(timeline::take()));
     })

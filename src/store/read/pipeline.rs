@@ -4,7 +4,6 @@
 use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
-use std::thread::Builder;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -19,6 +18,7 @@ use crate::disk::{Buffer, Pool, TransferError};
 use crate::error::Damage;
 use crate::host::{Lease, Role};
 use crate::store::format::stream::ChunkId;
+use crate::sys::threads::spawn_pool;
 
 /// What a restore keeps, however many others there are.
 const MIN_BUFFERS: usize = 8;
@@ -74,10 +74,8 @@ impl Pipeline {
     }
 
     fn spawn(self: &Arc<Self>, name: &str, count: usize, work: impl Fn(&Self) + Clone + Send + 'static) -> Result<()> {
-        for (pipeline, work) in std::iter::repeat_n((self.clone(), work), count) {
-            Builder::new().name(name.into()).spawn(move || work(&pipeline))?;
-        }
-        Ok(())
+        let pipeline = self.clone();
+        Ok(spawn_pool(name, count, move || work(&pipeline))?)
     }
 
     fn take_buffer(&self) -> Buffer {

@@ -13,6 +13,7 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
 use proptest::test_runner::{Config, RngSeed};
+use tokio_util::sync::CancellationToken;
 
 use super::write::parent::Parent;
 use super::*;
@@ -69,7 +70,7 @@ pub fn file_with(bytes: &[u8]) -> File {
 
 pub fn write(directory: &Path, options: Options, streams: &[(&str, &[u8])]) -> Result<Totals> {
     let writer = Writer::create(directory, options)?;
-    streams.iter().try_for_each(|(name, bytes)| writer.add_file(name, &file_with(bytes), &AtomicBool::new(false)))?;
+    streams.iter().try_for_each(|(name, bytes)| writer.add_file(name, &file_with(bytes), &CancellationToken::new()))?;
     writer.publish(RawFacts::new())
 }
 

@@ -92,9 +92,9 @@ fn a_power_cut_leaves_no_snapshot_or_a_whole_one_and_spares_the_parent() {
             let writer = Writer::create(&child, Options { restrictions, parent, ..Options::default() }).unwrap();
             // A pre-copy that ends up unused, so that a pack is cut.
             writer
-                .scan(&file_with(&noise(3, MIB)), std::slice::from_ref(&(0..MIB as u64)), 1, &AtomicBool::new(false))
+                .scan(&file_with(&noise(3, MIB)), std::slice::from_ref(&(0..MIB as u64)), 1, &CancellationToken::new())
                 .unwrap();
-            writer.add_file("pages", &file_with(&new), &AtomicBool::new(false)).unwrap();
+            writer.add_file("pages", &file_with(&new), &CancellationToken::new()).unwrap();
             writer.publish(RawFacts::new()).unwrap();
         });
         let is_linked =

@@ -67,7 +67,7 @@ proptest! {
         let directory = if on_tmpfs { tempfile::tempdir_in("/dev/shm").unwrap() } else { scratch() };
         let compression = if zstd { Compression::Zstd } else { Compression::None };
         let options = Options { restrictions: Restrictions { threads, buffered, direct: false }, compression, ..Options::default() };
-        let (writer, go_on) = (Writer::create(directory.path(), options).unwrap(), AtomicBool::new(false));
+        let (writer, go_on) = (Writer::create(directory.path(), options).unwrap(), CancellationToken::new());
         if threads != zstd {
             writer.expect_repeats();
         }
@@ -93,7 +93,7 @@ proptest! {
 #[test]
 fn chunks_depend_on_content_alone_not_on_threads_position_or_zeros() {
     let (directory, memory) = (scratch(), noise(1, 40 * MIB));
-    let (writer, go_on) = (Writer::create(directory.path(), Options::default()).unwrap(), AtomicBool::new(false));
+    let (writer, go_on) = (Writer::create(directory.path(), Options::default()).unwrap(), CancellationToken::new());
     writer.scan(&file_with(&memory), &whole(&memory), 1, &go_on).unwrap();
     let spread: Vec<u8> = memory.chunks(7 * PAGE).flat_map(|run| [run, &[0; PAGE]].concat()).collect();
     writer.scan(&file_with(&spread), &whole(&spread), 5, &go_on).unwrap();
@@ -126,7 +126,7 @@ fn an_unpublished_snapshot_leaves_only_what_was_there() {
     [&theirs, &leftover].iter().for_each(|path| std::fs::write(path, "x").unwrap());
     for path in [directory.path().into(), directory.path().join("new/nested")] {
         let writer = Writer::create(&path, Options::default()).unwrap();
-        writer.add_file("a", &file_with(&noise(1, MIB)), &AtomicBool::new(false)).unwrap();
+        writer.add_file("a", &file_with(&noise(1, MIB)), &CancellationToken::new()).unwrap();
         writer.fail("no luck".into());
         assert_eq!(writer.publish(RawFacts::new()).unwrap_err().to_string(), "no luck");
     }

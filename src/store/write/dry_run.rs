@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use anyhow::Result;
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::compression::Compression;
 use super::writer::Writer;
@@ -18,7 +19,7 @@ use crate::sys;
 impl Writer {
     /// Whether storing the file would take more than `room`.
     pub fn needs_more_than(&self, room: u64, file: &File) -> Result<bool> {
-        let (seen, needed, exceeded) = (Mutex::new(HashSet::new()), AtomicU64::new(0), AtomicBool::new(false));
+        let (seen, needed, exceeded) = (Mutex::new(HashSet::new()), AtomicU64::new(0), CancellationToken::new());
         let may_compress = self.compression == Compression::Zstd
             || (self.compression == Compression::Auto && !self.engine.is_inline());
         let count = |mut buffer: Buffer, spans: &[Range<usize>], _| {
@@ -32,10 +33,12 @@ impl Writer {
                     needed.fetch_add(chunk.size() as u64, SeqCst);
                 }
             }
-            exceeded.fetch_or(needed.load(SeqCst) > room, SeqCst);
+            if needed.load(SeqCst) > room {
+                exceeded.cancel();
+            }
             Ok(Vec::new())
         };
         self.scan_into(count, file, &sys::files::data_ranges(file)?, Self::threads(), &exceeded)?;
-        Ok(exceeded.into_inner())
+        Ok(exceeded.is_cancelled())
     }
 }

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use parking_lot::{Condvar, Mutex};
+use tokio_util::sync::CancellationToken;
 
 use crate::context::meter::Counter;
 use crate::disk::{DiskFile, Done, Transfer, TransferError};
 use crate::sys::MIB;
-use crate::sys::threads::Stop;
+use crate::sys::threads;
 
 const SYNC_STEP: u64 = 64 * MIB as u64;
 /// In requests, each of which holds a buffer however well it has compressed. The queue may hold 20.
@@ -65,8 +66,8 @@ impl PendingWrites {
 
     /// Syncs as the writes go, so that a write cache, the page cache or a device's, empties
     /// while the hashing goes on and not after it.
-    pub fn keep_syncing(&self, stop: &Stop) {
-        while !stop.wait(Duration::from_millis(5)) {
+    pub fn keep_syncing(&self, stop: &CancellationToken) {
+        while !threads::sleep(stop, Duration::from_millis(5)) {
             let mut state = self.state.lock();
             let ended = state.started_bytes - state.in_flight_bytes;
             if state.hurrying || ended - state.synced_bytes < SYNC_STEP {

@@ -5,12 +5,12 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, bounded};
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::writer::Writer;
 use crate::context::meter::Counter;
@@ -106,7 +106,7 @@ impl Writer {
     /// early, with a layout that is incomplete.
     ///
     /// The file may be changing: it is copied first, so the bytes hashed are the bytes written.
-    pub fn scan(&self, file: &File, ranges: &[Range<u64>], threads: usize, stop: &AtomicBool) -> Result<Layout> {
+    pub fn scan(&self, file: &File, ranges: &[Range<u64>], threads: usize, stop: &CancellationToken) -> Result<Layout> {
         self.scan_into(|buffer, spans, worker| self.store(buffer, spans, worker), file, ranges, threads, stop)
     }
 
@@ -117,7 +117,7 @@ impl Writer {
         file: &File,
         ranges: &[Range<u64>],
         threads: usize,
-        stop: &AtomicBool,
+        stop: &CancellationToken,
     ) -> Result<Layout> {
         let remaining = ranges.iter().rev().filter(|range| !range.is_empty()).cloned().collect();
         let batches = Mutex::new(Batches { remaining, from_previous: None });
@@ -125,7 +125,7 @@ impl Writer {
         let _span = Span::begin("hashing", "read and hash");
         let work = |worker| {
             let mut runs = Vec::new();
-            while !stop.load(Relaxed) {
+            while !stop.is_cancelled() {
                 self.check()?;
                 self.throttle.await_turn(&self.pool, stop);
                 // Buffer first: a worker that holds a batch must never wait for one.

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use crate::context::meter::timeline::Span;
 use crate::disk::Pool;
@@ -32,10 +33,10 @@ impl Throttle {
     }
 
     /// Before each batch. While one worker sleeps, the others wait for its lock.
-    pub fn await_turn(&self, pool: &Pool, stop: &AtomicBool) {
+    pub fn await_turn(&self, pool: &Pool, stop: &CancellationToken) {
         pool.share_with(self.lease.others(Role::Checkpoint), MIN_BUFFERS);
         let mut span = None;
-        while !stop.load(Relaxed) && self.lease.sees_active_restore() {
+        while !stop.is_cancelled() && self.lease.sees_active_restore() {
             let mut yielded = self.yielded.lock();
             if *yielded >= MAX_YIELD || self.is_awaited.load(Relaxed) {
                 break;

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::compression::Compression;
 use super::packs::Packs;
@@ -191,10 +192,10 @@ impl Writer {
     }
 
     /// Stores a whole file, which must not be changing.
-    pub fn add_file(&self, name: &str, file: &File, stop: &AtomicBool) -> Result<()> {
+    pub fn add_file(&self, name: &str, file: &File, stop: &CancellationToken) -> Result<()> {
         let (len, mut stream) = (file.metadata()?.len(), Stream::default());
         self.scan(file, &sys::files::data_ranges(file)?, Self::threads(), stop)?.append(0..len, &mut stream);
-        ensure!(!stop.load(SeqCst), "the pass over {name} was stopped");
+        ensure!(!stop.is_cancelled(), "the pass over {name} was stopped");
         self.add_stream(name, stream)
     }
 }

@@ -75,6 +75,5 @@ impl ImageFile for CheckedFile {
 
 /// The sentry's last argument.
 fn container_id(sentry: i32) -> Option<String> {
-    let arguments = std::fs::read_to_string(format!("/proc/{sentry}/cmdline")).ok()?;
-    arguments.split_terminator('\0').next_back().map(String::from)
+    procfs::process::Process::new(sentry).ok()?.cmdline().ok()?.pop()
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::gofer::save::SaveObserver;
 use crate::runsc::completeness::Sample;
-use crate::sys::threads::Background;
+use crate::sys::threads::{Background, spawn_pool};
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -27,7 +27,7 @@ impl Progress {
     /// thread keeps its rights until the pause.
     pub fn start() -> Result<Self> {
         let (tasks, inbox) = bounded::<Task>(0);
-        std::thread::Builder::new().spawn(move || inbox.into_iter().for_each(|task| task()))?;
+        spawn_pool("privileged", 1, move || inbox.into_iter().for_each(|task| task()))?;
         Ok(Self { tasks: Mutex::new(Some(tasks)), ..Self::default() })
     }
 
