@@ -11,7 +11,7 @@ use nix::errno::Errno;
 
 use super::ClientFile;
 use crate::context::meter::Counter;
-use crate::store::Target;
+use crate::store::Sink;
 use crate::sys::files::{committed_bytes, is_on_tmpfs};
 use crate::sys::ranges;
 use crate::sys::shared_memory::{Advice, SharedMemory};
@@ -146,7 +146,7 @@ fn make_huge(memory: &SharedMemory, own_offset: usize) -> bool {
     is_huge
 }
 
-impl Target for Scatter {
+impl Sink for Scatter {
     fn check_wanted(&self) -> Result<()> {
         if self.destination.is_abandoned.load(Relaxed) { Err(Abandoned.into()) } else { Ok(()) }
     }

@@ -48,7 +48,7 @@ impl Image for Load<'_> {
         if name == PAGES_METADATA_FILE && !streams.contains_key(name) && !streams.contains_key(PAGES_FILE) {
             return Err(SingleFile.into());
         }
-        Ok(Arc::new(Source::open(self.loader.clone(), name)?))
+        Ok(Arc::new(LoadedFile::open(self.loader.clone(), name)?))
     }
 
     fn client_connected(&self, pid: i32) {
@@ -62,14 +62,14 @@ impl Image for Load<'_> {
     }
 }
 
-pub(super) struct Source {
+pub(super) struct LoadedFile {
     loader: Arc<Loader>,
     name: String,
     destinations: Mutex<Vec<Arc<Destination>>>,
     prioritizer: Mutex<Prioritizer>,
 }
 
-impl Source {
+impl LoadedFile {
     pub fn open(loader: Arc<Loader>, name: &str) -> Result<Self> {
         loader.snapshot().stream(name)?;
         Ok(Self { loader, name: name.into(), destinations: Mutex::default(), prioritizer: Mutex::default() })
@@ -98,7 +98,7 @@ impl Source {
     }
 }
 
-impl ImageFile for Source {
+impl ImageFile for LoadedFile {
     fn limits(&self) -> Limits {
         match (self.holds_memory(), self.loader.snapshot().is_remote()) {
             (false, _) => STATE_LIMITS,

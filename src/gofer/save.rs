@@ -113,7 +113,7 @@ impl ImageFile for Pages {
         if state.files.is_empty() && self.kind == Kind::Sandbox {
             let (writer, file) = (self.writer.clone(), file.clone());
             state.main_pass = Some(Background::spawn("scan", move |stop| {
-                writer.scan(&file, &data_ranges(&file)?, Writer::threads(), stop)
+                writer.scan(&*file, &data_ranges(&file)?, Writer::threads(), stop)
             })?);
         }
         state.files.push((file, size));
@@ -133,7 +133,7 @@ impl ImageFile for Pages {
         for (number, (file, _)) in files.iter().enumerate().skip(layouts.len()) {
             let wanted = submitted.iter().filter(|(file, _)| *file == number).map(|(_, range)| range.clone());
             let wanted = ranges::cover(wanted, PAGE as u64);
-            layouts.push(self.writer.scan(file, &wanted, Writer::threads(), &CancellationToken::new())?);
+            layouts.push(self.writer.scan(&**file, &wanted, Writer::threads(), &CancellationToken::new())?);
         }
         // What was cut off would pass for holes, and so for zeros.
         let is_whole = |(file, size): &(Arc<File>, u64)| file.metadata().is_ok_and(|metadata| metadata.len() >= *size);

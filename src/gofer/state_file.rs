@@ -6,13 +6,12 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::save::SaveObserver;
 use super::{ClientFile, Completer, ImageFile, Limits, Submission};
-use crate::store::{Stream, Writer};
+use crate::store::{Source, Stream, Writer};
 use crate::sys::ranges;
 use crate::sys::{KIB, MIB};
 
@@ -45,9 +44,9 @@ impl StateFile {
         writer.check().map(|()| Self { name, writer, listener, contents: Mutex::default() })
     }
 
-    fn store(&self, file: &File, ranges: &[Range<u64>], stream: &mut Stream) -> Result<()> {
+    fn store(&self, source: &dyn Source, ranges: &[Range<u64>], stream: &mut Stream) -> Result<()> {
         ensure!(stream.len() < MAX_LEN, "{} has grown beyond the limit of 1 TiB", self.name);
-        let layout = self.writer.scan(file, ranges, 1, &CancellationToken::new())?;
+        let layout = self.writer.scan(source, ranges, 1, &CancellationToken::new())?;
         for range in ranges {
             layout.append(range.clone(), stream);
         }
@@ -58,10 +57,7 @@ impl StateFile {
         if gathered.is_empty() {
             return Ok(());
         }
-        let (file, whole) = (File::from(memfd_create("state", MFdFlags::MFD_CLOEXEC)?), 0..gathered.len() as u64);
-        file.write_all_at(gathered, 0)?;
-        gathered.clear();
-        self.store(&file, &[whole], stream)
+        self.store(gathered, &gathered.data_ranges()?, stream).map(|()| gathered.clear())
     }
 
     fn take(&self, Submission { client_file, ranges, .. }: &Submission) -> Result<()> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use crossbeam_channel::{Receiver, bounded};
 
-use super::load::Source;
+use super::load::LoadedFile;
 use super::{ClientFile, ImageFile, Submission};
 use crate::store::Loader;
 use crate::sys::ranges;
@@ -21,9 +21,9 @@ pub fn load_into(
     huge: bool,
     mut on_progress: impl FnMut(u64) -> Result<()>,
 ) -> Result<()> {
-    let source = Source::open(loader.clone(), name)?;
-    let (size, limits) = (loader.snapshot().stream(name)?.len(), source.limits());
-    source.register(ClientFile {
+    let file = LoadedFile::open(loader.clone(), name)?;
+    let (size, limits) = (loader.snapshot().stream(name)?.len(), file.limits());
+    file.register(ClientFile {
         file: memory,
         size,
         page_advice: huge.then_some((0..size, true)).into_iter().collect(),
@@ -36,9 +36,9 @@ pub fn load_into(
             let (sender, outcome) = bounded(1);
             in_flight.push_back((range.end, outcome));
             let read = Submission { id: 0, client_file: 0, offset: range.start, ranges: vec![range] };
-            source.read(&read, move |outcome| drop(sender.send(outcome)));
+            file.read(&read, move |outcome| drop(sender.send(outcome)));
         }
         let Some((end, outcome)) = in_flight.pop_front() else { return Ok(()) };
-        outcome.recv()?.and_then(|_| on_progress(end)).inspect_err(|_| source.abandon())?;
+        outcome.recv()?.and_then(|_| on_progress(end)).inspect_err(|_| file.abandon())?;
     }
 }

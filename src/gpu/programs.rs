@@ -64,7 +64,7 @@ pub fn install_by_digest(directory: &Path, wanted: &str, exported: Option<&Path>
 /// Stores a directory's programs in a snapshot.
 pub fn store(directory: &Path, writer: &Writer) -> anyhow::Result<()> {
     NAMES.into_iter().try_for_each(|name| {
-        writer.add_file(&stream_name(name), &File::open(directory.join(name))?, &Default::default())
+        writer.add_source(&stream_name(name), &File::open(directory.join(name))?, &Default::default())
     })
 }
 

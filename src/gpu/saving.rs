@@ -129,7 +129,7 @@ impl Shared {
                     let clip = |range: std::ops::Range<u64>| range.start.max(start)..range.end.min(end);
                     let ranges: Vec<_> =
                         data_ranges(&file)?.into_iter().map(clip).filter(|range| !range.is_empty()).collect();
-                    self.writer.scan(&file, &ranges, threads, stop)?;
+                    self.writer.scan(&*file, &ranges, threads, stop)?;
                     stored[slot] = end;
                 }
             }
@@ -149,7 +149,7 @@ impl Shared {
                 words[Slot::Ready.word(slot)] == encode_ready(ALL_READY),
                 "the GPU is still being restored; try again when it is back"
             );
-            self.writer.add_file(&stream_name(slot), &file, stop)?;
+            self.writer.add_source(&stream_name(slot), &file, stop)?;
         }
         Ok(slots)
     }

@@ -3,6 +3,8 @@
 
 pub mod format;
 mod read;
+mod sink;
+mod source;
 #[cfg(test)]
 pub mod tests;
 mod write;
@@ -16,12 +18,13 @@ pub use read::loader::Loader;
 pub use read::pack_check::PackCheck;
 pub use read::remote_packs::{Part, RemotePacks};
 pub use read::snapshot::Snapshot;
-pub use read::target::Target;
 pub use read::verify::verify;
+pub use sink::Sink;
+pub use source::Source;
 pub use write::compression::Compression;
 pub use write::download::Download;
+pub use write::layout::Layout;
 pub use write::parent::is_private;
 pub use write::publish::Totals;
-pub use write::scan::Layout;
 pub use write::staging::remove_unfinished;
 pub use write::writer::{Options, Writer};

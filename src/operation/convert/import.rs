@@ -39,7 +39,7 @@ pub fn import(source: &Path, target: &Path, options: Options) -> Result<Totals> 
     crate::context::meter::begin_phase("import", samples.values().map(|sample| sample.len).sum());
     for name in samples.keys() {
         let path = source.join(name);
-        let stored = writer.add_file(name, &File::open(&path)?, &Default::default());
+        let stored = writer.add_source(name, &File::open(&path)?, &Default::default());
         stored.inspect_err(|_| writer.discard()).with_context(|| format!("cannot import {}", path.display()))?;
     }
     let digest = header.as_ref().and_then(|header| header.programs(None));

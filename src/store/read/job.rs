@@ -7,7 +7,7 @@ use anyhow::{Error, Result, anyhow};
 use parking_lot::Mutex;
 
 use super::plan::Plan;
-use super::target::Target;
+use crate::store::sink::Sink;
 
 /// Loads of one priority are served in order.
 #[derive(Clone, Copy, PartialEq, Debug)]
@@ -26,8 +26,8 @@ pub struct Job {
 
 /// One call of `Loader::load`. It reports when its last job lets go of it.
 pub struct Load {
-    // Dropped first, so that the target is not touched after the report.
-    pub target: Box<dyn Target>,
+    // Dropped first, so that the sink is not touched after the report.
+    pub sink: Box<dyn Sink>,
     report: Report,
 }
 
@@ -41,15 +41,15 @@ struct Report {
 type Done = Box<dyn FnOnce(Result<()>) + Send>;
 
 impl Load {
-    pub fn new(jobs: usize, target: impl Target + 'static, done: impl FnOnce(Result<()>) + Send + 'static) -> Self {
+    pub fn new(jobs: usize, sink: impl Sink + 'static, done: impl FnOnce(Result<()>) + Send + 'static) -> Self {
         let done: Done = Box::new(done);
         let report = Report { failure: Mutex::default(), unfinished_jobs: jobs.into(), done: Some(done).into() };
-        Self { target: Box::new(target), report }
+        Self { sink: Box::new(sink), report }
     }
 
     /// After a failure, the rest of a load is of no use.
     pub fn is_wanted(&self) -> bool {
-        self.note(self.target.check_wanted());
+        self.note(self.sink.check_wanted());
         self.report.failure.lock().is_none()
     }
 
@@ -84,14 +84,14 @@ impl Drop for Report {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::read::target::NewFile;
+    use crate::store::sink::NewFile;
 
     #[test]
     fn a_load_succeeds_only_if_every_job_has_finished() {
         for finished in [1, 2] {
             let (sender, outcome) = crossbeam_channel::bounded(1);
-            let target = NewFile(tempfile::tempfile().unwrap());
-            let load = Arc::new(Load::new(2, target, move |outcome| sender.send(outcome).unwrap()));
+            let sink = NewFile(tempfile::tempfile().unwrap());
+            let load = Arc::new(Load::new(2, sink, move |outcome| sender.send(outcome).unwrap()));
             let jobs = [load.clone(), load].map(|load| Job { plan: Plan::default(), priority: Priority::Last, load });
             jobs.into_iter().take(finished).for_each(|job| job.finish(Ok(())));
             assert_eq!(outcome.try_recv().unwrap().is_ok(), finished == 2);

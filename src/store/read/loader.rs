@@ -11,14 +11,14 @@ use super::edges;
 use super::fetcher::Fetcher;
 use super::job::{Job, Load, Priority};
 use super::pack_files::Files;
-use super::pipeline::{Pipeline, Source};
+use super::pipeline::{Pipeline, Storage};
 use super::plan::{self, Shape};
 use super::snapshot::{PackLocation, Snapshot};
-use super::target::{NewFile, Target};
 use crate::disk::{IoMethod, Pool, Restrictions};
 use crate::error::Fallback;
 use crate::host::{Lease, own_headroom};
 use crate::store::format::stream::Stream;
+use crate::store::sink::{NewFile, Sink};
 use crate::sys::{self, MIB};
 
 const BUFFER: usize = 2 * MIB;
@@ -41,23 +41,23 @@ pub struct Loader {
 impl Loader {
     pub fn start(snapshot: Arc<Snapshot>, restrictions: Restrictions) -> Result<Self> {
         let room = || own_headroom().unwrap_or(u64::MAX).saturating_sub(snapshot.sizes().nonzero_bytes());
-        let (source, shape, buffers, workers) = match &snapshot.location {
+        let (storage, shape, buffers, workers) = match &snapshot.location {
             PackLocation::Directory { index_file, .. } => {
                 let files = Files::open(&snapshot, index_file, restrictions)?;
                 let shape = Shape { buffer: BUFFER, one_pack: files.engine.is_ordered() };
-                let source = if files.in_memory { Source::Memory(files.into()) } else { Source::Disk(files.into()) };
+                let storage = if files.in_memory { Storage::Memory(files.into()) } else { Storage::Disk(files.into()) };
                 let buffers = budget(Self::threads() * BUDGET_PER_CORE, room) / BUFFER;
                 // More workers than cores, since making a huge page sleeps in the kernel.
-                (source, shape, buffers, (2 * Self::threads()).clamp(6, MAX_THREADS))
+                (storage, shape, buffers, (2 * Self::threads()).clamp(6, MAX_THREADS))
             }
             PackLocation::Remote(source) => {
                 let buffers = (budget(REMOTE_BUDGET, room) - edges::MAX_BYTES) / REMOTE_BUFFER;
                 let shape = Shape { buffer: REMOTE_BUFFER, one_pack: false };
-                (Source::Remote(Fetcher::new(source.clone()).into()), shape, buffers, buffers)
+                (Storage::Remote(Fetcher::new(source.clone()).into()), shape, buffers, buffers)
             }
         };
         let pool = Pool::new(buffers, shape.buffer)?;
-        let pipeline = Arc::new(Pipeline { snapshot, source, pool, lease: OnceLock::new() });
+        let pipeline = Arc::new(Pipeline { snapshot, storage, pool, lease: OnceLock::new() });
         Ok(Self { queues: pipeline.start(workers)?, pipeline, shape })
     }
 
@@ -75,37 +75,37 @@ impl Loader {
     }
 
     pub fn io_method(&self) -> IoMethod {
-        match &self.pipeline.source {
-            Source::Memory(_) => IoMethod { engine: "memory".into(), direct: false },
-            Source::Disk(files) => files.engine.method(),
-            Source::Remote(..) => IoMethod { engine: "network".into(), direct: false },
+        match &self.pipeline.storage {
+            Storage::Memory(_) => IoMethod { engine: "memory".into(), direct: false },
+            Storage::Disk(files) => files.engine.method(),
+            Storage::Remote(..) => IoMethod { engine: "network".into(), direct: false },
         }
     }
 
     pub fn fallbacks(&self) -> Vec<Fallback> {
-        if let Source::Disk(files) = &self.pipeline.source { files.fallbacks() } else { Vec::new() }
+        if let Storage::Disk(files) = &self.pipeline.storage { files.fallbacks() } else { Vec::new() }
     }
 
-    /// Starts loading a range inside `stream`. `done` runs once, when the target will not be touched again.
+    /// Starts loading a range inside `stream`. `done` runs once, when the sink will not be touched again.
     pub fn load(
         &self,
         stream: &Stream,
         range: Range<u64>,
         priority: Priority,
-        target: impl Target + 'static,
+        sink: impl Sink + 'static,
         done: impl FnOnce(Result<()>) + Send + 'static,
     ) {
         let plans = plan::cut(stream.extents_in(range), &self.snapshot().index.chunks, self.shape);
-        let load = Arc::new(Load::new(plans.len(), target, done));
+        let load = Arc::new(Load::new(plans.len(), sink, done));
         for plan in plans {
             // If the threads are gone, the dropped job fails the load.
             let _ = self.queues[priority as usize].send(Job { plan, priority, load: load.clone() });
         }
     }
 
-    pub fn load_and_wait(&self, stream: &Stream, range: Range<u64>, target: impl Target + 'static) -> Result<()> {
+    pub fn load_and_wait(&self, stream: &Stream, range: Range<u64>, sink: impl Sink + 'static) -> Result<()> {
         let (sender, outcome) = bounded(1);
-        self.load(stream, range, Priority::Background, target, move |outcome| drop(sender.send(outcome)));
+        self.load(stream, range, Priority::Background, sink, move |outcome| drop(sender.send(outcome)));
         outcome.recv()?
     }
 

@@ -1,5 +1,5 @@
 //! From a snapshot to verified bytes: `snapshot` opens, `loader` takes a range and `plan` cuts it into jobs.
-//! The `pipeline` has `pack_files` or the `fetcher` read them, and checks and delivers to a `target`.
+//! The `pipeline` has `pack_files` or the `fetcher` read them, and checks and delivers to a `Sink`.
 
 mod edges;
 pub mod fetcher;
@@ -11,5 +11,4 @@ pub mod pipeline;
 pub mod plan;
 pub mod remote_packs;
 pub mod snapshot;
-pub mod target;
 pub mod verify;

@@ -1,5 +1,5 @@
 //! The loader's threads. Workers verify and deliver, and a dispatcher keeps any disk or network busy.
-//! A chunk goes into a private buffer, is checked against its hash, and only then is copied to its target.
+//! A chunk goes into a private buffer, is checked against its hash, and only then is copied to its sink.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -24,7 +24,7 @@ use crate::sys::threads::spawn_pool;
 const MIN_BUFFERS: usize = 8;
 const HOLD_BACK: Duration = Duration::from_millis(2);
 
-pub enum Source {
+pub enum Storage {
     /// A tmpfs or the page cache, where a read is only a copy.
     Memory(Arc<Files>),
     Disk(Arc<Files>),
@@ -33,7 +33,7 @@ pub enum Source {
 
 pub struct Pipeline {
     pub snapshot: Arc<Snapshot>,
-    pub source: Source,
+    pub storage: Storage,
     pub pool: Pool,
     pub lease: OnceLock<Lease>,
 }
@@ -51,16 +51,16 @@ impl Pipeline {
     pub fn start(self: &Arc<Self>, workers: usize) -> Result<[Sender<Job>; 3]> {
         let channels = [(); 3].map(|()| unbounded());
         let queues = channels.clone().map(|(_, queue)| queue);
-        match &self.source {
-            Source::Memory(files) => {
+        match &self.storage {
+            Storage::Memory(files) => {
                 let files = files.clone();
                 self.spawn("verify", workers, move |pipeline| pipeline.work_from_memory(&files, &queues))?;
             }
-            Source::Disk(files) => {
+            Storage::Disk(files) => {
                 let (files, steps) = (files.clone(), self.start_workers(workers)?);
                 self.spawn("dispatch", 1, move |pipeline| pipeline.dispatch_reads(&files, &queues, &steps))?;
             }
-            Source::Remote(fetcher) => {
+            Storage::Remote(fetcher) => {
                 let (fetcher, steps) = (fetcher.clone(), self.start_workers(workers)?);
                 self.spawn("dispatch", 1, move |pipeline| pipeline.dispatch_fetches(&fetcher, &queues, &steps))?;
             }
@@ -165,7 +165,7 @@ impl Pipeline {
         let chunk = &self.snapshot.index.chunks[id as usize];
         let mut copies = plan.copies.iter().filter(|(of, ..)| *of == id);
         let place = |content: &[u8]| {
-            copies.try_for_each(|(_, span, position)| load.target.write(*position, &content[span.clone()]))
+            copies.try_for_each(|(_, span, position)| load.sink.write(*position, &content[span.clone()]))
         };
         let named = |damage| Damage { file: self.snapshot.pack_path(chunk.pack), ..damage };
         chunk.open(&stored[..chunk.size()], Path::new(""), place).map_err(named)?
@@ -175,7 +175,7 @@ impl Pipeline {
 /// What remains once a job's chunks are in place.
 fn complete_delivery(Job { plan, load, .. }: &Job) -> Result<()> {
     Counter::Loaded.add(plan.copied as u64);
-    plan.zeros.iter().try_for_each(|range| load.target.write_zeros(range.clone()))
+    plan.zeros.iter().try_for_each(|range| load.sink.write_zeros(range.clone()))
 }
 
 /// The most urgent job. None once the queues are closed and empty.

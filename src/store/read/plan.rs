@@ -10,7 +10,7 @@ pub struct Plan {
     /// Each chunk with its offset in the buffer.
     pub chunks: Vec<(ChunkId, usize)>,
     pub buffer_used: usize,
-    /// Spans of chunks, each with its position in the target.
+    /// Spans of chunks, each with its position in the sink.
     pub copies: Vec<(ChunkId, Range<usize>, u64)>,
     pub copied: usize,
     pub zeros: Vec<Range<u64>>,

@@ -7,9 +7,9 @@ use crossbeam_channel::unbounded;
 
 use super::job::Priority;
 use super::loader::Loader;
-use super::target::Target;
 use crate::error::Damage;
 use crate::store::format::stream::{ChunkId, Content, Extent, Stream};
+use crate::store::sink::Sink;
 
 /// Chunks in one load, and loads in flight: enough to keep the disk busy, whatever the size.
 const GROUP: usize = 64;
@@ -19,7 +19,7 @@ const MAX_FINDINGS: usize = 100;
 
 struct Nowhere;
 
-impl Target for Nowhere {
+impl Sink for Nowhere {
     fn write(&self, _: u64, _: &[u8]) -> Result<()> {
         Ok(())
     }

@@ -70,7 +70,9 @@ pub fn file_with(bytes: &[u8]) -> File {
 
 pub fn write(directory: &Path, options: Options, streams: &[(&str, &[u8])]) -> Result<Totals> {
     let writer = Writer::create(directory, options)?;
-    streams.iter().try_for_each(|(name, bytes)| writer.add_file(name, &file_with(bytes), &CancellationToken::new()))?;
+    streams
+        .iter()
+        .try_for_each(|(name, bytes)| writer.add_source(name, &file_with(bytes), &CancellationToken::new()))?;
     writer.publish(RawFacts::new())
 }
 

@@ -94,7 +94,7 @@ fn a_power_cut_leaves_no_snapshot_or_a_whole_one_and_spares_the_parent() {
             writer
                 .scan(&file_with(&noise(3, MIB)), std::slice::from_ref(&(0..MIB as u64)), 1, &CancellationToken::new())
                 .unwrap();
-            writer.add_file("pages", &file_with(&new), &CancellationToken::new()).unwrap();
+            writer.add_source("pages", &file_with(&new), &CancellationToken::new()).unwrap();
             writer.publish(RawFacts::new()).unwrap();
         });
         let is_linked =

@@ -38,7 +38,7 @@ impl Collector {
     }
 }
 
-impl Target for Arc<Collector> {
+impl Sink for Arc<Collector> {
     fn write(&self, position: u64, bytes: &[u8]) -> Result<()> {
         self.0.lock()[position as usize..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
@@ -73,7 +73,7 @@ proptest! {
         }
         let earlier = [&stale[..stale.len() / PAGE * PAGE], &memory[..memory.len() / 2]].concat();
         writer.scan(&file_with(&earlier), &whole(&earlier), 3, &go_on).unwrap();
-        writer.add_file("memory", &file_with(&memory), &go_on).unwrap();
+        writer.add_source("memory", &file_with(&memory), &go_on).unwrap();
         let totals = writer.publish(RawFacts::new()).unwrap();
 
         let nonzero = memory.chunks(PAGE).filter(|page| page.iter().any(|byte| *byte != 0)).count() * PAGE;
@@ -126,9 +126,34 @@ fn an_unpublished_snapshot_leaves_only_what_was_there() {
     [&theirs, &leftover].iter().for_each(|path| std::fs::write(path, "x").unwrap());
     for path in [directory.path().into(), directory.path().join("new/nested")] {
         let writer = Writer::create(&path, Options::default()).unwrap();
-        writer.add_file("a", &file_with(&noise(1, MIB)), &CancellationToken::new()).unwrap();
+        writer.add_source("a", &file_with(&noise(1, MIB)), &CancellationToken::new()).unwrap();
         writer.fail("no luck".into());
         assert_eq!(writer.publish(RawFacts::new()).unwrap_err().to_string(), "no luck");
     }
     assert_eq!(files(directory.path()), [theirs]);
+}
+
+/// Like memory on a device that is freed as it is drained.
+struct ReadOnce(parking_lot::Mutex<Vec<Option<u8>>>);
+
+impl Source for ReadOnce {
+    fn size(&self) -> std::io::Result<u64> {
+        Ok(self.0.lock().len() as u64)
+    }
+
+    fn fill(&self, bytes: &mut [u8], position: u64) -> std::io::Result<()> {
+        let left = &mut self.0.lock()[position as usize..];
+        bytes.iter_mut().zip(left).for_each(|(byte, left)| *byte = left.take().expect("read twice"));
+        Ok(())
+    }
+}
+
+#[test]
+fn a_source_need_not_be_a_file_or_be_there_twice() {
+    let (directory, memory) = (scratch(), [weights(1, 5 * MIB), vec![0; MIB], noise(2, 3 * MIB + 5)].concat());
+    let writer = Writer::create(directory.path(), Options::default()).unwrap();
+    let source = ReadOnce(memory.iter().copied().map(Some).collect::<Vec<_>>().into());
+    writer.add_source("a", &source, &CancellationToken::new()).unwrap();
+    assert_eq!(writer.publish(RawFacts::new()).unwrap().sizes.zero_bytes, MIB as u64);
+    assert!(read(directory.path(), "a").unwrap() == memory);
 }

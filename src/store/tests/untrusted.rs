@@ -60,7 +60,8 @@ fn the_writer_publishes_nothing_that_the_reader_would_refuse() {
         let (directory, file) = (scratch(), file_with(&[]));
         let writer = Writer::create(directory.path(), Options::default()).unwrap();
         file.set_len(len).unwrap();
-        (0..streams).for_each(|number| writer.add_file(&number.to_string(), &file, &CancellationToken::new()).unwrap());
+        (0..streams)
+            .for_each(|number| writer.add_source(&number.to_string(), &file, &CancellationToken::new()).unwrap());
         let error = writer.publish(facts).unwrap_err();
         assert!(error.to_string().contains(words) && !error.is::<Damage>(), "{error}");
         assert!(!directory.path().join(MANIFEST_FILE).exists());

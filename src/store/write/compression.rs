@@ -4,11 +4,15 @@
 //! wait, so it cannot slow a checkpoint. So as not to slow the restore either, it first checks
 //! once that the cores can decompress faster than this storage reads.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::pack_writer::PackWriter;
 use crate::disk::{Direction, DiskFile, Engine, Probe};
 use crate::store::Loader;
+use crate::store::format::chunk::Chunk;
+use crate::store::format::codec::Codec;
 use crate::sys::MIB;
 
 /// Bytes a second that one core decompresses, verifies and places in new memory.
@@ -17,7 +21,9 @@ const PROBE_BLOCK: usize = 2 * MIB;
 const PROBE_BLOCKS: usize = 8;
 /// A throttled disk serves a short burst at full speed, so a probe that looks fast is repeated.
 const PROBE_ROUNDS: u32 = 8;
-pub const PROBE_BYTES: u64 = (PROBE_BLOCK * PROBE_BLOCKS) as u64;
+const PROBE_BYTES: u64 = (PROBE_BLOCK * PROBE_BLOCKS) as u64;
+/// The probe stops the writes, and every sandbox has a little memory that compresses.
+const WORTH_A_PROBE: usize = 32 * MIB;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -42,8 +48,64 @@ impl Compression {
     }
 }
 
+pub struct Compressor {
+    choice: Compression,
+    compressible_bytes: AtomicUsize,
+    restore_keeps_up: OnceLock<bool>,
+}
+
+impl Compressor {
+    pub fn new(choice: Compression) -> Self {
+        Self { choice, compressible_bytes: AtomicUsize::new(0), restore_keeps_up: OnceLock::new() }
+    }
+
+    pub fn may_compress(&self, output: &PackWriter) -> bool {
+        self.choice == Compression::Zstd || (self.choice == Compression::Auto && !output.engine.is_inline())
+    }
+
+    /// Compresses the new chunks if that pays now, and closes the gaps so that they go out in one write.
+    pub fn compress(&self, output: &PackWriter, buffer: &mut [u8], chunks: &mut [(Chunk, usize)]) {
+        let is_forced = self.choice == Compression::Zstd;
+        let has_time = || self.restore_keeps_up.get() != Some(&false) && output.pending_writes.is_backed_up();
+        if !(is_forced || (self.may_compress(output) && has_time())) {
+            return;
+        }
+        let mut end = None;
+        for (chunk, start) in chunks.iter_mut().filter(|(chunk, _)| !output.has(chunk)) {
+            let content = &mut buffer[*start..*start + chunk.len as usize];
+            let codec = Codec::suited_to(content);
+            if codec != Codec::None && (is_forced || self.pays(output, content.len())) {
+                chunk.compress(codec, content);
+            }
+            let target = end.unwrap_or(*start);
+            if target != *start {
+                buffer.copy_within(*start..*start + chunk.size(), target);
+            }
+            (*start, end) = (target, Some(target + chunk.size()));
+        }
+    }
+
+    /// Asked for each compressible chunk.
+    fn pays(&self, output: &PackWriter, len: usize) -> bool {
+        output.engine.is_ordered()
+            || (self.compressible_bytes.fetch_add(len, SeqCst) >= WORTH_A_PROBE
+                && *self.restore_keeps_up.get_or_init(|| probe_storage(output)))
+    }
+}
+
+fn probe_storage(PackWriter { engine, packs, pending_writes, .. }: &PackWriter) -> bool {
+    // Holding the lock keeps new writes back, so that the reads have the disk alone.
+    let packs = packs.lock();
+    pending_writes.drain();
+    let verdict = packs.own_pack_with(PROBE_BYTES).map_or(Ok(false), |pack| restore_keeps_up(engine, &pack));
+    // A failed sync is reported only once, so it must not be lost here.
+    verdict
+        .inspect_err(|error| pending_writes.fail(format!("cannot sync a pack: {error}; check the storage")))
+        .unwrap_or(false)
+}
+
 /// Times reading the start of a pack back, which needs an idle disk.
-pub fn restore_keeps_up(engine: &Engine, pack: &Arc<DiskFile>) -> std::io::Result<bool> {
+fn restore_keeps_up(engine: &Engine, pack: &Arc<DiskFile>) -> std::io::Result<bool> {
     let probe = Probe::new(PROBE_BLOCKS, PROBE_BLOCK)?;
     if !engine.is_direct() {
         pack.sync()?;

@@ -1,10 +1,11 @@
-//! From a file to a published snapshot: `scan` cuts, `ingest` hashes and compresses, `packs` places,
-//! `pending_writes` follows the writes, and `publish` ends in `staging`.
+//! From a `Source` to a published snapshot: `scan` cuts, `writer` hashes, `compression` compresses, `pack_writer`
+//! places and writes, `pending_writes` follows the writes, and `publish` ends in `staging`.
 
 pub mod compression;
 pub mod download;
 mod dry_run;
-mod ingest;
+pub mod layout;
+mod pack_writer;
 pub mod packs;
 pub mod parent;
 pub mod pending_writes;

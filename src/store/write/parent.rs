@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::packs::Packs;
-use super::staging::Staging;
-use crate::disk::{Engine, Restrictions};
+use super::pack_writer::PackWriter;
+use crate::disk::Restrictions;
 use crate::error::Fallback;
 use crate::store::read::loader::Loader;
 use crate::store::read::snapshot::Snapshot;
@@ -40,11 +39,9 @@ impl Parent {
     /// Links the packs now, so that the parent may be deleted during the checkpoint. The chunks of
     /// a pack that is damaged or cannot be linked stay unknown, and are written from memory.
     /// Returns why, if that is so for an intact pack.
-    pub(in crate::store) fn link_packs(
+    pub(super) fn link_packs(
         &self,
-        packs: &mut Packs,
-        staging: &Staging,
-        engine: &Engine,
+        PackWriter { packs, staging, engine, .. }: &PackWriter,
     ) -> Result<Option<Fallback>> {
         let (index, mut obstacle) = (&self.snapshot.index, None);
         let packs_with_files = index.packs.iter().zip(self.snapshot.pack_files());
@@ -59,7 +56,7 @@ impl Parent {
                 let remedy = "put both snapshots on one file system that has hard links";
                 obstacle = Some((format!("cannot be linked: {error}"), remedy));
             } else {
-                packs.inherit(*pack, engine.adopt(file.clone(), directory.path.join(name)), chunks);
+                packs.lock().inherit(*pack, engine.adopt(file.clone(), directory.path.join(name)), chunks);
             }
         }
         let parent = self.snapshot.path.display();

@@ -37,7 +37,7 @@ impl Writer {
         let mut batches = Vec::<Vec<ChunkId>>::new();
         let mut room = 0;
         for &id in ids {
-            let size = self.packs.lock().get(id).0.size();
+            let size = self.output.packs.lock().get(id).0.size();
             match batches.last_mut() {
                 Some(batch) if size <= room => batch.push(id),
                 _ => {
@@ -50,8 +50,8 @@ impl Writer {
         let moved = Mutex::new(HashMap::new());
         // The reads block, so the threads are also the disk's queue.
         try_each_in_parallel(batches.iter(), Self::threads().max(8), |batch| {
-            let (mut buffer, mut chunks, mut reads, mut end) = (self.pool.take(), Vec::new(), Vec::new(), 0);
-            let sources: Vec<_> = batch.iter().map(|&id| self.packs.lock().get(id)).collect();
+            let (mut buffer, mut chunks, mut reads, mut end) = (self.scanner.pool.take(), Vec::new(), Vec::new(), 0);
+            let sources: Vec<_> = batch.iter().map(|&id| self.output.packs.lock().get(id)).collect();
             for (chunk, file) in &sources {
                 Transfer { file: file.clone(), position: chunk.offset.into(), span: end..end + chunk.size() }
                     .append_to(&mut reads);
@@ -62,7 +62,7 @@ impl Writer {
             for ((chunk, start), (_, file)) in chunks.iter().zip(&sources) {
                 chunk.open(&buffer[*start..*start + chunk.size()], &file.path, |_| ())?;
             }
-            let new_ids = self.write(buffer, &chunks, 0, |_, _| None)?;
+            let new_ids = self.output.write(buffer, &chunks, 0, |_, _| None)?;
             moved.lock().extend(batch.iter().copied().zip(new_ids));
             Ok(())
         })?;
@@ -72,19 +72,19 @@ impl Writer {
     /// Makes the streams a durable snapshot. No pass may be running.
     pub fn publish(&self, facts: RawFacts) -> Result<Totals> {
         let mut streams = std::mem::take(&mut *self.streams.lock());
-        let worth_moving = self.packs.lock().worth_moving(&mut streams);
+        let worth_moving = self.output.packs.lock().worth_moving(&mut streams);
         let moved = self
             .move_chunks(&worth_moving)
             .context("cannot take over the parent's data; try again with --verify-parent")?;
         for id in streams.values_mut().flat_map(Stream::chunks_mut) {
             *id = moved.get(id).copied().unwrap_or(*id);
         }
-        self.settle();
+        self.output.settle();
         self.check()?;
 
-        let (mark, packs) = (*self.mark.lock(), std::mem::take(&mut *self.packs.lock()));
+        let (mark, packs) = (*self.mark.lock(), std::mem::take(&mut *self.output.packs.lock()));
         let Sealed { index, shared_bytes, inherited_bytes, early_bytes } =
-            packs.seal(&self.staging, streams, mark.chunks)?;
+            packs.seal(&self.output.staging, streams, mark.chunks)?;
         let lineage = Lineage {
             shared_bytes,
             unread_bytes: if self.parent_verified == Some(true) { 0 } else { inherited_bytes },
@@ -93,23 +93,18 @@ impl Writer {
         let manifest = Manifest::new(&encoded, lineage, facts).encode()?;
         check_readable(&manifest, &encoded)?;
         self.check()?;
-        self.staging.publish(&encoded, &manifest, &index.packs)?;
+        self.output.staging.publish(&encoded, &manifest, &index.packs)?;
         Ok(Totals {
             sizes: Sizes::of(&index, lineage),
             written_bytes: self.written_bytes(),
             early_bytes: early_bytes.saturating_sub(mark.in_flight_bytes),
-            io: self.engine.method(),
+            io: self.output.engine.method(),
         })
-    }
-
-    fn settle(&self) {
-        self.pending_writes.drain();
-        self.syncer.lock().take();
     }
 
     /// Removes everything written, unless it has been published. No pass may be running.
     pub fn discard(&self) {
-        self.settle();
-        self.staging.discard();
+        self.output.settle();
+        self.output.staging.discard();
     }
 }

@@ -1,9 +1,8 @@
-//! One pass over a file: read, drop zero pages, cut, hash and store, on many cores.
+//! One pass over a source: read, drop zero pages, and cut into chunks, on many cores.
 //!
 //! Workers take batches in order. Each hands the pages after its last cut to the next, so the
 //! chunks are those that a single thread would cut. Only that hand-over is serial.
 
-use std::fs::File;
 use std::ops::Range;
 use std::time::Instant;
 
@@ -12,13 +11,15 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::writer::Writer;
+use super::layout::{Layout, Run};
+use super::throttle::Throttle;
 use crate::context::meter::Counter;
 use crate::context::meter::timeline::Span;
-use crate::disk::Buffer;
+use crate::disk::{Buffer, Pool};
+use crate::host::Lease;
+use crate::store::Source;
 use crate::store::format::chunker::{MAX_CHUNK, ends_chunk, fingerprint};
-use crate::store::format::stream::{ChunkId, Content, Extent, Stream};
-use crate::sys::files::read_up_to;
+use crate::store::format::stream::ChunkId;
 use crate::sys::ranges;
 use crate::sys::threads::in_parallel;
 use crate::sys::{KIB, MIB, PAGE};
@@ -30,37 +31,6 @@ const BATCH: u64 = (BUFFER - HEADROOM) as u64;
 
 /// Small enough to be still in the core's own cache when its pages are looked at.
 const READ_STEP: u64 = 256 * KIB as u64;
-
-/// Consecutive pages of the file that are consecutive in one chunk.
-#[derive(Clone, Copy)]
-struct Run {
-    position: u64,
-    len: u32,
-    chunk: ChunkId,
-    offset: u32,
-}
-
-/// Where a pass put the file's bytes. What it does not list was zero, or was not scanned.
-#[derive(Default)]
-pub struct Layout(Vec<Run>);
-
-impl Layout {
-    /// Appends a scanned range of the file to a stream. Returns how much of it is not zeros.
-    pub fn append(&self, range: Range<u64>, stream: &mut Stream) -> u64 {
-        let first = self.0.partition_point(|run| run.position + u64::from(run.len) <= range.start);
-        let (mut position, mut stored) = (range.start, 0);
-        for run in self.0[first..].iter().take_while(|run| run.position < range.end) {
-            let start = run.position.max(position);
-            stream.push(Extent { content: Content::Zeros, len: start - position });
-            position = range.end.min(run.position + u64::from(run.len));
-            let content = Content::Slice { chunk: run.chunk, offset: run.offset + (start - run.position) as u32 };
-            stream.push(Extent { content, len: position - start });
-            stored += position - start;
-        }
-        stream.push(Extent { content: Content::Zeros, len: range.end - position });
-        stored
-    }
-}
 
 /// The start of a chunk whose end lies in a later batch.
 #[derive(Default)]
@@ -100,21 +70,24 @@ impl Batches {
     }
 }
 
-impl Writer {
-    /// Stores the given ascending ranges of `file`; only the last may end inside a page. Returns
-    /// when all are read, while writes may still be in flight. Once `stop` is set it returns
-    /// early, with a layout that is incomplete.
-    ///
-    /// The file may be changing: it is copied first, so the bytes hashed are the bytes written.
-    pub fn scan(&self, file: &File, ranges: &[Range<u64>], threads: usize, stop: &CancellationToken) -> Result<Layout> {
-        self.scan_into(|buffer, spans, worker| self.store(buffer, spans, worker), file, ranges, threads, stop)
+pub struct Scanner {
+    pub pool: Pool,
+    pub throttle: Throttle,
+}
+
+impl Scanner {
+    /// `memory_limit` is what the buffers must fit in. They take at least 64 MiB.
+    pub fn new(threads: usize, memory_limit: Option<u64>, lease: Lease) -> Result<Self> {
+        // One buffer for each worker, and 80 MiB for the disk's queue.
+        let buffers = (threads + 20).min(memory_limit.map_or(usize::MAX, |limit| 16.max(limit as usize / BUFFER)));
+        Ok(Self { pool: Pool::new(buffers, BUFFER)?, throttle: Throttle::new(lease) })
     }
 
     /// `store` takes a buffer, the chunks in it and the worker's number.
-    pub(in crate::store) fn scan_into(
+    pub fn scan(
         &self,
         store: impl Fn(Buffer, &[Range<usize>], usize) -> Result<Vec<ChunkId>> + Sync,
-        file: &File,
+        source: &dyn Source,
         ranges: &[Range<u64>],
         threads: usize,
         stop: &CancellationToken,
@@ -126,13 +99,12 @@ impl Writer {
         let work = |worker| {
             let mut runs = Vec::new();
             while !stop.is_cancelled() {
-                self.check()?;
                 self.throttle.await_turn(&self.pool, stop);
                 // Buffer first: a worker that holds a batch must never wait for one.
                 let mut buffer = Counter::WaitingMicroseconds.time(|| self.pool.take());
                 let Some(batch) = batches.lock().next() else { break };
                 let (began, scanned) = (Instant::now(), ranges::total(&batch.ranges));
-                let Some(cut) = read_and_cut(file, batch, &mut buffer).context("cannot read what is to be stored")?
+                let Some(cut) = read_and_cut(source, batch, &mut buffer).context("cannot read what is to be stored")?
                 else {
                     break;
                 };
@@ -143,16 +115,14 @@ impl Writer {
             }
             Ok(runs)
         };
-        let mut runs = in_parallel(threads, work).into_iter().collect::<Result<Vec<_>>>()?.concat();
-        runs.sort_unstable_by_key(|run| run.position);
-        Ok(Layout(runs))
+        Ok(Layout::new(in_parallel(threads, work).into_iter().collect::<Result<Vec<_>>>()?.concat()))
     }
 }
 
 /// The whole chunks in a buffer.
 struct Cut {
     spans: Vec<Range<usize>>,
-    /// The file position of each of their pages.
+    /// The position in the source of each of their pages.
     positions: Vec<u64>,
 }
 
@@ -173,8 +143,8 @@ impl Cut {
 }
 
 /// None means that the worker with the previous batch has failed, and reports why.
-fn read_and_cut(file: &File, batch: Batch, buffer: &mut [u8]) -> std::io::Result<Option<Cut>> {
-    let pages = read_nonzero_pages(file, &batch.ranges, &mut buffer[HEADROOM..])?;
+fn read_and_cut(source: &dyn Source, batch: Batch, buffer: &mut [u8]) -> std::io::Result<Option<Cut>> {
+    let pages = read_nonzero_pages(source, &batch.ranges, &mut buffer[HEADROOM..])?;
     let Ok(Carry { bytes: carried, mut positions }) = batch.from_previous.map_or(Ok(Carry::default()), |c| c.recv())
     else {
         return Ok(None);
@@ -205,14 +175,15 @@ fn read_and_cut(file: &File, batch: Batch, buffer: &mut [u8]) -> std::io::Result
 }
 
 /// Packs the non-zero pages at the start of `buffer`, and lists their positions and fingerprints.
-/// It uses `pread`, because reading a hole through a mapping would allocate it.
-fn read_nonzero_pages(file: &File, ranges: &[Range<u64>], buffer: &mut [u8]) -> std::io::Result<Vec<(u64, u64)>> {
+fn read_nonzero_pages(
+    source: &dyn Source,
+    ranges: &[Range<u64>],
+    buffer: &mut [u8],
+) -> std::io::Result<Vec<(u64, u64)>> {
     let (mut pages, mut zeros) = (Vec::with_capacity(buffer.len() / PAGE), 0);
     for range in ranges.iter().flat_map(|range| ranges::split(range, READ_STEP)) {
         let (start, len) = (pages.len() * PAGE, ranges::len(&range) as usize);
-        if read_up_to(file, &mut buffer[start..start + len], range.start)? < len {
-            return Err(std::io::Error::other("the file has shrunk"));
-        }
+        source.fill(&mut buffer[start..start + len], range.start)?;
         buffer[start + len..start + len.next_multiple_of(PAGE)].fill(0);
         for offset in (0..len).step_by(PAGE) {
             let page = start + offset..start + offset + PAGE;

@@ -1,30 +1,29 @@
 //! Writes one snapshot. Any number of passes feed it chunks; only the streams decide what stays.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::ops::Range;
 use std::path::Path;
-use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::compression::Compression;
+use super::compression::{Compression, Compressor};
+use super::layout::Layout;
+use super::pack_writer::PackWriter;
 use super::packs::Packs;
 use super::parent::Parent;
-use super::pending_writes::PendingWrites;
-use super::scan::BUFFER;
-use super::staging::Staging;
+use super::scan::Scanner;
 use super::tag_cache::TagCache;
-use super::throttle::Throttle;
-use crate::disk::{Directory, Engine, Pool, Restrictions};
+use crate::disk::{Buffer, Directory, Restrictions};
 use crate::error::Fallback;
 use crate::host::{Lease, Role};
+use crate::store::Source;
+use crate::store::format::chunk::Chunk;
 use crate::store::format::index::is_stream_name;
-use crate::store::format::stream::Stream;
+use crate::store::format::stream::{ChunkId, Stream};
 use crate::sys;
-use crate::sys::threads::Background;
 
 #[derive(Default)]
 pub struct Options {
@@ -46,20 +45,13 @@ impl Options {
     }
 }
 
+/// A page goes through its first four parts in turn.
 pub struct Writer {
-    pub(super) pool: Pool,
-    pub(super) throttle: Throttle,
-    pub(super) batches: AtomicUsize,
-    pub(super) tag_cache: OnceLock<Option<TagCache>>,
-    pub(super) engine: Engine,
-    pub(super) staging: Staging,
-    pub(super) packs: Mutex<Packs>,
+    pub(super) scanner: Scanner,
+    tag_cache: OnceLock<Option<TagCache>>,
+    pub(super) compressor: Compressor,
+    pub(super) output: PackWriter,
     pub(super) streams: Mutex<BTreeMap<String, Stream>>,
-    pub(super) pending_writes: Arc<PendingWrites>,
-    pub(super) syncer: Mutex<Option<Background<()>>>,
-    pub(super) compression: Compression,
-    pub(super) compressible_bytes: AtomicUsize,
-    pub(super) restore_keeps_up: OnceLock<bool>,
     /// Whether there is a parent, and it was read.
     pub(super) parent_verified: Option<bool>,
     unlinked_parent: Option<Fallback>,
@@ -80,37 +72,14 @@ impl Writer {
         Options { restrictions, compression, parent, memory_limit, lease }: Options,
     ) -> Result<Self> {
         sys::files::raise_open_file_limit();
-        let staging = Staging::claim(directory)?;
-        let engine = Engine::for_directory(&staging.directory.handle, restrictions)?;
-        let mut packs = Packs::default();
-        let link_packs = |parent: &Parent| parent.link_packs(&mut packs, &staging, &engine);
-        let unlinked_parent = parent.as_ref().map(link_packs).transpose()?.flatten();
-        let pending_writes = Arc::<PendingWrites>::default();
-        // On mounted object storage a sync can upload the whole file again, or end it.
-        let syncer = if engine.is_inline() || engine.is_ordered() {
-            pending_writes.defer_sync();
-            None
-        } else {
-            let pending_writes = pending_writes.clone();
-            Some(Background::spawn("sync", move |stop| pending_writes.keep_syncing(stop))?)
-        };
-        // One buffer for each worker, and 80 MiB for the disk's queue.
-        let buffers =
-            (Self::threads() + 20).min(memory_limit.map_or(usize::MAX, |limit| 16.max(limit as usize / BUFFER)));
+        let output = PackWriter::create(directory, restrictions)?;
+        let unlinked_parent = parent.as_ref().map(|parent| parent.link_packs(&output)).transpose()?.flatten();
         Ok(Self {
-            pool: Pool::new(buffers, BUFFER)?,
-            throttle: Throttle::new(lease),
-            batches: AtomicUsize::new(0),
+            scanner: Scanner::new(Self::threads(), memory_limit, lease)?,
             tag_cache: OnceLock::new(),
-            engine,
-            staging,
-            packs: Mutex::new(packs),
+            compressor: Compressor::new(compression),
+            output,
             streams: Mutex::default(),
-            pending_writes,
-            syncer: Mutex::new(syncer),
-            compression,
-            compressible_bytes: AtomicUsize::new(0),
-            restore_keeps_up: OnceLock::new(),
             parent_verified: parent.as_ref().map(Parent::is_verified),
             unlinked_parent,
             mark: Mutex::default(),
@@ -123,7 +92,7 @@ impl Writer {
     }
 
     pub fn directory(&self) -> &Directory {
-        &self.staging.directory
+        &self.output.staging.directory
     }
 
     pub fn has_parent(&self) -> bool {
@@ -132,53 +101,53 @@ impl Writer {
 
     /// Makes every later step fail with this reason, unless there is an earlier one.
     pub fn fail(&self, reason: String) {
-        self.pending_writes.fail(reason);
+        self.output.pending_writes.fail(reason);
     }
 
     pub fn check(&self) -> Result<()> {
-        self.pending_writes.check()
+        self.output.pending_writes.check()
     }
 
     pub fn fallbacks(&self) -> Vec<Fallback> {
-        [self.engine.missing_uring(), self.engine.missing_direct_io(), self.unlinked_parent.clone()]
+        [self.output.engine.missing_uring(), self.output.engine.missing_direct_io(), self.unlinked_parent.clone()]
             .into_iter()
             .flatten()
             .collect()
     }
 
     pub fn written_bytes(&self) -> u64 {
-        self.pending_writes.started_bytes()
+        self.output.pending_writes.started_bytes()
     }
 
     /// Leaves all syncing to `publish`, so that a write cache can take the bytes.
     pub fn defer_sync(&self) {
-        self.pending_writes.defer_sync();
+        self.output.pending_writes.defer_sync();
     }
 
     /// For when a paused workload waits for us.
     pub fn stop_yielding(&self) {
-        self.throttle.stop_yielding();
+        self.scanner.throttle.stop_yielding();
     }
 
     /// Whether chunks that end up unused can be taken out again.
     pub fn can_remove_chunks(&self) -> bool {
-        !self.staging.is_append_only
+        !self.output.staging.is_append_only
     }
 
     /// A child process closes its copies of our descriptors, which ends an append-only file. So this
     /// comes between a pass and the start of any program.
     pub fn end_open_packs(&self) {
-        if self.staging.is_append_only {
-            self.pending_writes.drain();
-            self.packs.lock().end_lanes();
+        if self.output.staging.is_append_only {
+            self.output.pending_writes.drain();
+            self.output.packs.lock().end_lanes();
         }
     }
 
     /// Notes what is on disk by now, for `Totals::early_bytes`.
     pub fn mark(&self) {
-        let packs = self.packs.lock();
+        let packs = self.output.packs.lock();
         *self.mark.lock() =
-            Mark { chunks: packs.chunk_count(), in_flight_bytes: self.pending_writes.in_flight_bytes() };
+            Mark { chunks: packs.chunk_count(), in_flight_bytes: self.output.pending_writes.in_flight_bytes() };
     }
 
     pub fn add_stream(&self, name: &str, stream: Stream) -> Result<()> {
@@ -191,11 +160,41 @@ impl Writer {
         self.streams.lock().contains_key(name)
     }
 
-    /// Stores a whole file, which must not be changing.
-    pub fn add_file(&self, name: &str, file: &File, stop: &CancellationToken) -> Result<()> {
-        let (len, mut stream) = (file.metadata()?.len(), Stream::default());
-        self.scan(file, &sys::files::data_ranges(file)?, Self::threads(), stop)?.append(0..len, &mut stream);
+    /// Stores a whole source as a stream.
+    pub fn add_source(&self, name: &str, source: &dyn Source, stop: &CancellationToken) -> Result<()> {
+        let (len, mut stream) = (source.size()?, Stream::default());
+        self.scan(source, &source.data_ranges()?, Self::threads(), stop)?.append(0..len, &mut stream);
         ensure!(!stop.is_cancelled(), "the pass over {name} was stopped");
         self.add_stream(name, stream)
+    }
+
+    /// From now on a pass costs more the first time, and less when it meets the same bytes again.
+    pub fn expect_repeats(&self) {
+        self.tag_cache.get_or_init(TagCache::new);
+    }
+
+    /// Stores the given ascending ranges of a source; only the last may end inside a page. Returns
+    /// when all are read, while writes may still be in flight. After `stop` it returns early, with
+    /// a layout that is incomplete.
+    pub fn scan(
+        &self,
+        source: &dyn Source,
+        ranges: &[Range<u64>],
+        threads: usize,
+        stop: &CancellationToken,
+    ) -> Result<Layout> {
+        let store = |buffer, spans: &[Range<usize>], worker| match self.tag_cache.get() {
+            Some(Some(tags)) => tags.find_or_store(buffer, spans, |buffer, spans| self.store(buffer, spans, worker)),
+            _ => self.store(buffer, spans, worker),
+        };
+        self.scanner.scan(store, source, ranges, threads, stop)
+    }
+
+    /// Hashes the chunks of a buffer, and starts writing those that are new.
+    fn store(&self, mut buffer: Buffer, spans: &[Range<usize>], worker: usize) -> Result<Vec<ChunkId>> {
+        self.check()?;
+        let mut chunks: Vec<_> = spans.iter().map(|span| (Chunk::of(&buffer[span.clone()]), span.start)).collect();
+        self.compressor.compress(&self.output, &mut buffer, &mut chunks);
+        self.output.write(buffer, &chunks, worker, Packs::find)
     }
 }

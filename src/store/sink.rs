@@ -1,4 +1,4 @@
-//! Where loaded bytes go.
+//! Where a stream's bytes go when it is loaded. Only verified bytes reach a sink.
 
 use std::fs::File;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use anyhow::Result;
 
 /// Positions count from the start of the loaded range. Calls come from
 /// several threads, in any order, and overlap only to repeat the same bytes.
-pub trait Target: Send + Sync {
+pub trait Sink: Send + Sync {
     fn write(&self, position: u64, bytes: &[u8]) -> Result<()>;
 
     fn write_zeros(&self, range: Range<u64>) -> Result<()>;
@@ -22,7 +22,7 @@ pub trait Target: Send + Sync {
 /// An empty file that takes a whole stream.
 pub struct NewFile(pub File);
 
-impl Target for NewFile {
+impl Sink for NewFile {
     fn write(&self, position: u64, bytes: &[u8]) -> Result<()> {
         Ok(self.0.write_all_at(bytes, position)?)
     }
