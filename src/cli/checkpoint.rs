@@ -2,22 +2,26 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
+use nix::sys::signal::Signal;
 
-use super::observe::{Timeline, is_watched, with_progress};
-use super::output::{self, Format};
-use super::{Invocation, boolean, summary};
-use crate::error::Fallback;
+use super::output::{self, Format, TimelineFlag, is_watched};
+use super::{Invocation, Show, boolean, summary};
 use crate::error::WorkloadStuck;
 use crate::gofer::Kind;
-use crate::operation::checkpoint::{self, Request, stock};
+use crate::operation::checkpoint::{Request, stock};
+use crate::runsc::Runsc;
 use crate::runsc::flags::Flags;
-use crate::runsc::{Runsc, wrapper};
-use crate::store::Compression;
+use crate::runsc::wrapper::{self, Streams};
+use crate::sys::signals;
 use crate::sys::threads::block_on;
+use crate::{CheckpointOptions, Compression, Fallback, GpuBuffer};
+
+/// Dying of these would leave the container paused, so they cancel the checkpoint instead.
+const INTERRUPTIONS: [Signal; 5] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGXFSZ];
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum GpuBuffer {
+enum GpuBufferChoice {
     /// A file on the host, which is much faster
     Host,
     /// The sandbox's own memory
@@ -57,20 +61,18 @@ pub struct Arguments {
     compression: Option<CompressionChoice>,
     /// Where the driver copies the GPU's state to [default: host]
     #[arg(long, value_enum, value_name = "PLACE")]
-    gpu_buffer: Option<GpuBuffer>,
+    gpu_buffer: Option<GpuBufferChoice>,
     /// Keep that buffer's memory after the GPU is back, for the next checkpoint
     #[arg(long)]
     keep_gpu_buffer: bool,
     #[command(flatten)]
-    timeline: Timeline,
+    timeline: TimelineFlag,
     #[command(flatten)]
     format: Format,
 }
 
 pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Flags) -> Result<u8> {
-    let runsc = invocation.runsc()?;
-    let Arguments { id, image_path: directory, leave_running, parent, verify_parent, keep_gpu_buffer, format, .. } =
-        arguments;
+    let (runsc, format) = (invocation.runsc()?, &arguments.format);
     // containerd asks for what gVisor always does, with a flag that runsc rejects.
     let flags = flags.without(&["file-locks"]);
     let (compression, flags) = match arguments.compression {
@@ -80,34 +82,34 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
         Some(CompressionChoice::Zstd) => (Some(Compression::Zstd), flags),
         Some(CompressionChoice::FlateBestSpeed) => (None, flags.with("compression", "flate-best-speed")),
     };
-    let asks_for_ours = parent.is_some() || compression == Some(Compression::Zstd);
-    let compression = Compression::or_setting(compression)?;
-    let parse = |text: &str| clap::ValueEnum::from_str(text, false).map_err(|_| "use host or sandbox");
-    let gpu_buffer = arguments
-        .gpu_buffer
-        .map_or_else(|| crate::context::settings::value("gpu_buffer", parse), |flag| Ok(Some(flag)))?;
-    let gpu_buffer_on_host = gpu_buffer != Some(GpuBuffer::Sandbox);
-    let request = Request {
+    let options = CheckpointOptions {
         kind,
-        id,
-        directory,
-        leave_running,
-        parent,
-        verify_parent,
+        leave_running: arguments.leave_running,
+        parent: arguments.parent,
+        verify_parent: arguments.verify_parent,
         compression,
-        gpu_buffer_on_host,
-        keep_gpu_buffer,
-        flags,
+        gpu_buffer: arguments.gpu_buffer.map(|choice| match choice {
+            GpuBufferChoice::Host => GpuBuffer::Host,
+            GpuBufferChoice::Sandbox => GpuBuffer::Sandbox,
+        }),
+        keep_gpu_buffer: arguments.keep_gpu_buffer,
+        runsc_flags: flags.words().collect(),
+        ..CheckpointOptions::new(arguments.id, arguments.image_path)
     };
+    let request = options.to_request(&invocation.context)?;
     if let Some(reason) = stock::reason(&request) {
         ensure!(
-            !asks_for_ours,
+            request.parent.is_none() && compression != Some(Compression::Zstd),
             "{reason} gives a stock image, which has neither a parent nor zstd; drop one of the two"
         );
-        return block_on(write_stock_image(&runsc, &request, reason, &format));
+        return block_on(write_stock_image(&runsc, &request, reason, format));
     }
-    let _watchdog = invocation.watch()?;
-    let report = arguments.timeline.record(|| with_progress(|| block_on(checkpoint::run(&runsc, &request))))?;
+    let show = Show { container: &request.id, progress_bar: true, timeline: Some(&arguments.timeline) };
+    let report = invocation.observe(show, |context| {
+        let cancelled = context.clone();
+        signals::on_first(&INTERRUPTIONS, move || cancelled.cancel())?;
+        Ok(crate::checkpoint(context, options)?)
+    })?;
     mark_for_podman(&request)?;
     report.fallbacks.iter().for_each(output::warn_of);
     if format.json {
@@ -141,7 +143,7 @@ async fn write_stock_image(runsc: &Runsc, request: &Request, reason: &str, forma
     let cause = format!("with {reason}, runsc writes a stock image, which is neither hashed nor synced");
     let fallback = Fallback::new("stock_image", cause, "do without that, if you can").slow();
     output::warn_of(&fallback);
-    let status = wrapper::run(runsc.command(request.kind.verb(), &flags, &request.id)).await?;
+    let status = wrapper::run(runsc.command(request.kind.verb(), &flags, &request.id), &Streams::Ours).await?;
     if format.json && status.success() {
         output::print_outcome(
             &serde_json::json!({"stock_image": std::path::absolute(&request.directory)?.to_string_lossy(), "container": container, "fallbacks": [fallback]}),

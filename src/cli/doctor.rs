@@ -3,8 +3,8 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::Invocation;
 use super::output::Format;
+use super::{Invocation, Show};
 use crate::operation::doctor::{self, Finding, Level};
 use crate::sys::threads::block_on;
 
@@ -17,8 +17,12 @@ pub struct Arguments {
     format: Format,
 }
 
-pub fn run(invocation: &Invocation, Arguments { directory, format }: &Arguments) -> Result<u8> {
-    let findings = block_on(async { Ok(doctor::examine(invocation.runsc(), directory.as_deref()).await) })?;
+pub fn run(invocation: &Invocation, Arguments { directory, format }: Arguments) -> Result<u8> {
+    let findings = invocation.observe(Show::default(), |context| {
+        context.run("doctor", "this host", move |context| {
+            block_on(async { Ok(doctor::examine(context, directory.as_deref()).await) })
+        })
+    })?;
     let line = |Finding { check, level, finding, remedy }: &Finding| {
         let level = match level {
             Level::Ok => "ok",

@@ -12,7 +12,8 @@ use crate::runsc::Status;
 use crate::runsc::flags::Flags;
 use crate::sys::threads::block_on;
 
-pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8> {
+pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
+    let verb = invocation.verb;
     let (_, arguments) = Flags::parse_verb(words, |name| name == "all");
     let Some(id) = arguments.first().map(|id| id.to_string_lossy()) else { return invocation.pass_on() };
     let runsc = invocation.runsc()?;
@@ -22,7 +23,7 @@ pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8
     if has_waited && verb == "kill" && block_on(runsc.state(&id)).is_ok_and(|state| state.status == Status::Stopped) {
         return Ok(0);
     }
-    finish_killed_checkpoint(invocation, verb, &id)?;
+    finish_killed_checkpoint(invocation, &id)?;
     // That one may run for days.
     if verb != "port-forward" {
         gate.hold_through_exec();
@@ -31,9 +32,9 @@ pub fn run(invocation: &Invocation, verb: &str, words: &[OsString]) -> Result<u8
 }
 
 /// Gives back a container that a killed checkpoint has left paused.
-pub fn finish_killed_checkpoint(invocation: &Invocation, verb: &str, id: &str) -> Result<()> {
+pub fn finish_killed_checkpoint(invocation: &Invocation, id: &str) -> Result<()> {
     let runsc = invocation.runsc()?;
     let Some(journal) = Journal::left_behind(&runsc, id) else { return Ok(()) };
-    let _watchdog = invocation.watch()?;
-    block_on(recovery::before_command(&runsc, &journal, verb))
+    let verb = invocation.verb.to_owned();
+    invocation.run_on_container("recovery", id, async move |_| recovery::before_command(&runsc, &journal, &verb).await)
 }

@@ -9,15 +9,19 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 
+use crate::context::Context;
+use crate::context::settings::Settings;
 use crate::disk::Direction;
 use crate::gofer::{self, Kind, refusal::Unavailable};
 use crate::gpu::bundle::{Bundle, CLEANUP_NAME};
-use crate::operation::alarm::Alarm;
+use crate::log::alarm::Alarm;
+use crate::log::{self, Outputs, Timeline};
 use crate::operation::checkpoint::standalone;
-use crate::operation::restore::server::{self, LoadRequest};
+use crate::operation::restore::server::{self, Gofer, LoadRequest};
 use crate::operation::restore::{connections, watcher};
+use crate::runsc::flags::Flags;
 use crate::runsc::gofer_options::Options;
 use crate::runsc::installation::STOCK_GOFER;
 use crate::runsc::job::{SIDECARS_VARIABLE, connect_to_command};
@@ -61,30 +65,44 @@ fn act_as_gofer(words: &[OsString]) -> Result<()> {
             file.rewind()?;
             return Err(become_stock_gofer(words));
         };
-        crate::context::settings::load()?;
-        match (options, direction) {
-            (Options::Ask, Direction::Write) => gofer::standby::hand_over(&socket, &connect_to_command(&directory)?),
-            (Options::Ask, Direction::Read) => {
-                let command = connect_to_command(&directory)?;
-                let (load_request, stderr) = read_load_request(&command)?;
-                server::run(&socket, kind, &load_request, &Alarm::new(Some(command), stderr, log()));
-                Ok(())
+        let (settings, globals) = (Settings::of_this_program()?, Flags::parse_global(words).0);
+        let context = Context::new(settings);
+        let install_log = |stderr, timeline| {
+            let outputs = Outputs {
+                stderr,
+                debug_log: descriptor("debug-log-fd").ok().map(File::from),
+                timeline,
+                ..Outputs::default()
+            };
+            log::install(context.settings(), &globals, outputs)
+        };
+        let (request, command, stderr) = match (options, direction) {
+            (Options::Ask, Direction::Write) => {
+                return gofer::standby::hand_over(&socket, &connect_to_command(&directory)?);
             }
             (Options::Store(preparation), Direction::Write) => {
-                standalone::run(&socket, kind, directory, preparation, Alarm::new(None, None, log()))
+                install_log(None, None)?;
+                return standalone::run(&context, &socket, kind, directory, preparation, Alarm::new(None, None, log()));
+            }
+            (Options::Ask, Direction::Read) => {
+                let command = connect_to_command(&directory)?;
+                let (request, stderr) = read_load_request(&command)?;
+                (request, Some(command), stderr)
             }
             (Options::Store(_), Direction::Read) => {
-                server::run(
-                    &socket,
-                    kind,
-                    &LoadRequest { snapshot: directory, ..LoadRequest::default() },
-                    &Alarm::new(None, None, log()),
-                );
-                Ok(())
+                (LoadRequest { snapshot: directory, ..LoadRequest::default() }, None, None)
             }
-        }
+        };
+        let timeline = request.wants_timeline.then(Timeline::start);
+        install_log(stderr.as_ref().map(File::try_clone).transpose()?, timeline.clone())?;
+        let alarm = Alarm::new(command, stderr, log());
+        server::run(Gofer { context, socket: socket.try_clone()?, kind, request, alarm, timeline });
+        Ok(())
     };
-    work().inspect_err(|error| gofer::serve(&socket, &Unavailable(kind, direction, format!("{error:#}"))))
+    work().inspect_err(|error| {
+        let (context, reason) = (Context::new(Settings::empty()), format!("{error:#}"));
+        gofer::serve(&socket, &Unavailable { context, kind, direction, reason })
+    })
 }
 
 /// A line of JSON, perhaps with the container's standard error attached.

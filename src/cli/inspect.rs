@@ -1,41 +1,16 @@
-use std::collections::BTreeMap;
-use std::path::Path;
-
 use anyhow::Result;
-use serde::Serialize;
 
 use super::output::{SnapshotArguments, size};
+use super::{Invocation, Show};
 use crate::gofer::Kind;
-use crate::operation::facts::Facts;
-use crate::store::Sizes;
+use crate::{Inspection, Snapshot};
 
-#[derive(Serialize)]
-struct Report<'a> {
-    snapshot: &'a Path,
-    format_version: u32,
-    #[serde(flatten)]
-    sizes: Sizes,
-    packs: usize,
-    chunks: usize,
-    /// The length of each.
-    streams: BTreeMap<&'a str, u64>,
-    facts: Facts,
-}
-
-pub fn run(arguments: &SnapshotArguments) -> Result<u8> {
-    let snapshot = arguments.open()?;
-    let report = Report {
-        snapshot: &snapshot.path,
-        format_version: snapshot.version(),
-        sizes: snapshot.sizes(),
-        packs: snapshot.pack_count(),
-        chunks: snapshot.chunk_count(),
-        streams: snapshot.streams().iter().map(|(name, stream)| (name.as_str(), stream.len())).collect(),
-        facts: Facts::of(&snapshot)?,
-    };
-    let Report { facts, sizes, packs, chunks, .. } = &report;
+pub fn run(invocation: &Invocation, arguments: &SnapshotArguments) -> Result<u8> {
+    let report =
+        invocation.observe(Show::default(), |context| Ok(Snapshot::open(context, &arguments.directory)?.inspect()?))?;
+    let Inspection { snapshot, facts, sizes, packs, chunks, .. } = &report;
     let mut rows = vec![
-        ("Snapshot", format!("{} (format {})", snapshot.path.display(), report.format_version)),
+        ("Snapshot", format!("{} (format {})", snapshot.display(), report.format_version)),
         ("Container", facts.container_id.clone()),
         ("Created", format!("{} by runsnap {} on Linux {}", facts.created, facts.runsnap_version, facts.kernel)),
         ("runsc", facts.runsc_version.clone()),

@@ -9,8 +9,8 @@ mod gated;
 mod helpers;
 mod hooks;
 mod inspect;
+mod invocation;
 mod manual;
-mod observe;
 mod output;
 mod prepare;
 mod replay;
@@ -28,56 +28,35 @@ use std::ffi::OsString;
 use anyhow::Result;
 use clap::{CommandFactory, Subcommand};
 
-use crate::context::settings;
-use crate::context::watchdog;
-use crate::error::{self, EXIT_USAGE};
+use crate::context::Context;
+use crate::context::settings::Settings;
+use crate::error::ErrorKind;
 use crate::gofer::Kind;
+use crate::runsc::error_log;
 use crate::runsc::flags::Flags;
-use crate::runsc::{self, Runsc, wrapper};
-use crate::sys::threads::Background;
+use invocation::{Invocation, Show};
 use verbs::{Cli, Verb, boolean};
 
-/// A whole command line.
-struct Invocation<'a> {
-    words: &'a [OsString],
-    globals: &'a Flags,
-}
-
-impl Invocation<'_> {
-    fn runsc(&self) -> Result<Runsc> {
-        Runsc::find(self.globals.clone())
-    }
-
-    fn pass_on(&self) -> Result<u8> {
-        self.pass_on_with(None)
-    }
-
-    /// With one more global switch.
-    fn pass_on_with(&self, switch: Option<&str>) -> Result<u8> {
-        let added = switch.map(|name| OsString::from(format!("--{name}")));
-        Err(wrapper::hand_over(&self.runsc()?, &[added.as_slice(), self.words].concat()))
-    }
-
-    /// Until the result is dropped, a stall ends the command. This starts its first thread.
-    fn watch(&self) -> Result<Background<()>> {
-        crate::sys::files::grow_descriptor_table();
-        let globals = self.globals.clone();
-        watchdog::start(move |error| std::process::exit(fail(&error, &globals).into()))
-    }
-}
+const EXIT_USAGE: u8 = 2;
+const EXIT_DAMAGED: u8 = 120;
+const EXIT_INCOMPATIBLE: u8 = 121;
+const EXIT_WORKLOAD_STUCK: u8 = 122;
+/// What runsc exits with on any failure.
+const EXIT_FAILED: u8 = 128;
 
 /// Returns the exit status.
 pub fn main() -> u8 {
     let mut words = std::env::args_os();
     let (program, words) = (words.next().unwrap_or_default(), words.collect::<Vec<_>>());
     let outcome = helpers::run(&program, &words).unwrap_or_else(|| {
-        settings::load()?;
+        let settings = Settings::of_this_program()?;
         // First, so that the caller's own win.
-        let words: Vec<_> =
-            settings::words("runsc_flags").into_iter().map(OsString::from).chain(words.clone()).collect();
+        let words = [settings.runsc_flags(), words.clone()].concat();
         let (globals, rest) = Flags::parse_global(&words);
-        Ok(dispatch(&Invocation { words: &words, globals: &globals }, rest)
-            .unwrap_or_else(|error| fail(&error, &globals)))
+        let (context, verb) =
+            (Context::new(settings.with_runsc_flags(globals.words())), rest.first().map(|verb| verb.to_string_lossy()));
+        let invocation = Invocation { context, words: &words, globals: &globals, verb: &verb.unwrap_or_default() };
+        Ok(dispatch(&invocation, rest).unwrap_or_else(|error| fail(&error, &globals)))
     });
     outcome.unwrap_or_else(|error| fail(&error, &Flags::parse_global(&words).0))
 }
@@ -92,14 +71,19 @@ fn fail(error: &anyhow::Error, globals: &Flags) -> u8 {
     let usage =
         error.is::<clap::Error>().then(|| error.to_string().lines().take_while(|line| !line.is_empty()).collect());
     let message = format!("runsnap: {}", usage.unwrap_or_else(|| format!("{error:#}")));
-    if let Some(log) = globals.value("log").and_then(runsc::open_log) {
-        runsc::log_error(log, &message);
+    if let Some(log) = globals.value("log").and_then(error_log::open) {
+        error_log::append(log, &message);
     }
     if error.is::<clap::Error>() {
         return EXIT_USAGE;
     }
     output::print_error(&message);
-    error::exit_status(error)
+    match ErrorKind::of(error) {
+        ErrorKind::Damaged => EXIT_DAMAGED,
+        ErrorKind::Incompatible => EXIT_INCOMPATIBLE,
+        ErrorKind::WorkloadStuck => EXIT_WORKLOAD_STUCK,
+        ErrorKind::Cancelled | ErrorKind::Stalled | ErrorKind::Other => EXIT_FAILED,
+    }
 }
 
 fn dispatch(invocation: &Invocation, rest: &[OsString]) -> Result<u8> {
@@ -108,46 +92,40 @@ fn dispatch(invocation: &Invocation, rest: &[OsString]) -> Result<u8> {
         let _ = invocation.runsc().map(|runsc| std::process::Command::new(runsc.path()).arg("--version").status());
         return output::print(&format!("runsnap version {}", env!("CARGO_PKG_VERSION")));
     }
-    let [verb, words @ ..] = rest else { return output::print(&Cli::command().render_help().to_string()) };
-    let verb = verb.to_string_lossy();
-    if ["create", "run", "restore", "checkpoint", "resume", "delete"].contains(&&*verb) {
-        runsc::job::sweep_jobs();
-        crate::gpu::sweep_bundles();
+    let [_, words @ ..] = rest else { return output::print(&Cli::command().render_help().to_string()) };
+    if ["create", "run", "resume", "delete"].contains(&invocation.verb) {
+        crate::api::sweep(&invocation.context);
     }
-    match &*verb {
-        verb @ ("create" | "run") => create::run(invocation, verb, words),
+    match invocation.verb {
+        "create" | "run" => create::run(invocation, words),
         "exec" => exec::run(invocation, words),
-        verb @ ("kill" | "pause" | "update" | "port-forward") => gated::run(invocation, verb, words),
+        "kill" | "pause" | "update" | "port-forward" => gated::run(invocation, words),
         "start" => start::run(invocation, words),
         "resume" => resume::run(invocation, words),
-        verb if Verb::has_subcommand(verb) => match verbs::parse(verb, words)? {
-            (Verb::Checkpoint(arguments), flags) => checkpoint::run(invocation, Kind::Sandbox, arguments, flags),
-            (Verb::Fscheckpoint(arguments), flags) => checkpoint::run(invocation, Kind::Filesystem, arguments, flags),
-            (Verb::Restore(arguments), flags) => restore::run(invocation, arguments, flags),
-            (verb, _) => invocation.watch().and_then(|_watchdog| run_own(invocation, verb)),
-        },
+        verb if Verb::has_subcommand(verb) => run_parsed(invocation, verbs::parse(verb, words)?),
         _ => invocation.pass_on(),
     }
 }
 
-/// The verbs that runsc does not have.
-fn run_own(invocation: &Invocation, verb: Verb) -> Result<u8> {
+/// `flags` are those that go to runsc.
+fn run_parsed(invocation: &Invocation, (verb, flags): (Verb, Flags)) -> Result<u8> {
     match verb {
-        Verb::Inspect(arguments) => inspect::run(&arguments),
-        Verb::Verify(arguments) => verify::run(&arguments),
-        Verb::Replay(arguments) => replay::run(&arguments),
-        Verb::Import(arguments) => convert::import(&arguments),
-        Verb::Export(arguments) => convert::export(&arguments),
-        Verb::Push(arguments) => transfer::push(&arguments),
-        Verb::Pull(arguments) => transfer::pull(&arguments),
-        Verb::Setup(arguments) => setup::run(invocation, &arguments),
+        Verb::Checkpoint(arguments) => checkpoint::run(invocation, Kind::Sandbox, arguments, flags),
+        Verb::Fscheckpoint(arguments) => checkpoint::run(invocation, Kind::Filesystem, arguments, flags),
+        Verb::Restore(arguments) => restore::run(invocation, arguments, flags),
+        Verb::Inspect(arguments) => inspect::run(invocation, &arguments),
+        Verb::Verify(arguments) => verify::run(invocation, &arguments),
+        Verb::Replay(arguments) => replay::run(invocation, arguments),
+        Verb::Import(arguments) => convert::import(invocation, arguments),
+        Verb::Export(arguments) => convert::export(invocation, &arguments),
+        Verb::Push(arguments) => transfer::push(invocation, &arguments),
+        Verb::Pull(arguments) => transfer::pull(invocation, &arguments),
+        Verb::Setup(arguments) => setup::run(invocation, arguments),
         Verb::Prepare(arguments) => prepare::run(invocation, arguments),
-        Verb::Doctor(arguments) => doctor::run(invocation, &arguments),
+        Verb::Doctor(arguments) => doctor::run(invocation, arguments),
         Verb::Hooks(arguments) => hooks::run(&arguments),
         Verb::Completions(arguments) => manual::completions(&arguments),
         Verb::Man(arguments) => manual::man(&arguments),
-        Verb::Checkpoint(_) | Verb::Fscheckpoint(_) | Verb::Restore(_) | Verb::Create | Verb::Run | Verb::Resume => {
-            invocation.pass_on()
-        }
+        Verb::Create | Verb::Run | Verb::Resume => invocation.pass_on(),
     }
 }

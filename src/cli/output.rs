@@ -1,17 +1,14 @@
 //! What the verbs print.
 
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use crate::disk::Restrictions;
 use crate::error::Fallback;
 use crate::error::{printable, printable_json};
-use crate::remote::{self, Access};
-use crate::store::{Loader, Snapshot};
+pub use crate::sys::units::size;
 
 #[derive(clap::Args)]
 pub struct Format {
@@ -29,14 +26,16 @@ pub struct SnapshotArguments {
     pub format: Format,
 }
 
-impl SnapshotArguments {
-    pub fn loader(&self) -> Result<Loader> {
-        Loader::start(Arc::new(self.open()?), Restrictions::from_settings()?)
-    }
+#[derive(clap::Args)]
+pub struct TimelineFlag {
+    /// Write a trace of the run, which opens in Perfetto
+    #[arg(long = "timeline", value_name = "FILE")]
+    pub path: Option<PathBuf>,
+}
 
-    pub fn open(&self) -> Result<Snapshot> {
-        remote::open(&self.directory, &Access::from_environment()?, None)
-    }
+/// As a runtime, or on a pipe, we print no more than runsc would.
+pub fn is_watched() -> bool {
+    std::io::stderr().is_terminal()
 }
 
 impl Format {
@@ -74,14 +73,6 @@ pub fn print_error(text: &str) {
 pub fn warn_of(fallback: &Fallback) {
     if fallback.warning {
         print_error(&format!("runsnap: warning: {fallback}"));
-    }
-}
-
-pub fn size(bytes: u64) -> String {
-    match bytes {
-        1_000_000_000.. => format!("{:.2} GB", bytes as f64 / 1e9),
-        1_000_000.. => format!("{:.1} MB", bytes as f64 / 1e6),
-        _ => format!("{bytes} bytes"),
     }
 }
 

@@ -2,15 +2,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::observe::{Timeline, is_watched, with_progress};
-use super::output::{self, Format, size};
-use super::{Invocation, boolean};
-use crate::context::meter::Counter;
-use crate::operation::restore::{self, Request, VALIDATION_FLAG};
-use crate::remote::{CacheSettings, parse_size};
+use super::output::{self, Format, TimelineFlag, is_watched, size};
+use super::{Invocation, Show, boolean};
+use crate::RestoreOptions;
+use crate::operation::restore::loads_first;
+use crate::remote::parse_size;
 use crate::runsc::flags::Flags;
 use crate::runsc::wrapper;
-use crate::sys::threads::block_on;
 
 #[derive(clap::Args)]
 #[command(mut_args(boolean))]
@@ -27,7 +25,7 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     cache_size: Option<u64>,
     #[command(flatten)]
-    timeline: Timeline,
+    timeline: TimelineFlag,
     #[command(flatten)]
     format: Format,
 }
@@ -37,27 +35,25 @@ pub fn run(
     Arguments { id, image_path: directory, cache_dir, cache_size, timeline, format }: Arguments,
     flags: Flags,
 ) -> Result<u8> {
-    let (runsc, attached, _watchdog) = (invocation.runsc()?, !flags.is_set("detach"), invocation.watch()?);
-    // runsc takes it only before the verb.
-    let runsc =
-        flags.value(VALIDATION_FLAG).into_iter().fold(runsc, |runsc, mode| runsc.with_global(VALIDATION_FLAG, mode));
-    let flags = flags.without(&[VALIDATION_FLAG]);
-    let request = Request {
-        id,
-        directory,
-        cache: CacheSettings::choose(cache_dir, cache_size)?,
-        wait: format.json || timeline.path.is_some(),
-        flags,
+    let (attached, wait) = (!flags.is_set("detach"), format.json || timeline.path.is_some());
+    let options = RestoreOptions {
+        wait,
+        cache_directory: cache_dir,
+        cache_bytes: cache_size,
+        runsc_flags: flags.words().collect(),
+        as_command: Some(output::warn_of),
+        ..RestoreOptions::new(&id, directory, "")
     };
-    let restore = || block_on(restore::run(&runsc, &request, &output::warn_of));
     // The terminal of an attached restore is the container's.
-    let (status, report) = timeline.record(|| if attached { restore() } else { with_progress(restore) })?;
+    let show = Show { container: &id, progress_bar: !attached, timeline: Some(&timeline) };
+    let report = invocation.observe(show, |context| Ok(crate::restore(context, options)?))?;
+    let status = report.status;
     if format.json && (attached || status.success()) {
         output::print_outcome(&report);
     } else if is_watched() && !attached && status.success() {
-        let rest = match Counter::Loaded.get() {
+        let rest = match report.loaded_bytes {
             0 => String::new(),
-            bytes if request.wait || request.loads_first() => format!("; loaded and verified {}", size(bytes)),
+            bytes if wait || loads_first(&flags) => format!("; loaded and verified {}", size(bytes)),
             _ => "; its pages load in the background".into(),
         };
         output::print_error(&format!(

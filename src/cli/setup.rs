@@ -1,8 +1,8 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::Invocation;
 use super::output::Format;
+use super::{Invocation, Show};
 use crate::runsc::installation::{GOFER, Installation};
 use crate::sys::threads::block_on;
 
@@ -16,12 +16,15 @@ pub struct Arguments {
     format: Format,
 }
 
-pub fn run(invocation: &Invocation, Arguments { undo, format }: &Arguments) -> Result<u8> {
+pub fn run(invocation: &Invocation, Arguments { undo, format }: Arguments) -> Result<u8> {
     let runsc = invocation.runsc()?;
-    block_on(runsc.version())?;
+    let asked = runsc.clone();
+    invocation.observe(Show::default(), |context| {
+        context.run("setup", runsc.path().display(), move |_| block_on(asked.version()))
+    })?;
     let installation = Installation::of(&runsc)?;
     let (before, gofer) = (installation.hook(), installation.directory.join(GOFER));
-    if *undo { installation.undo() } else { installation.install() }?;
+    if undo { installation.undo() } else { installation.install() }?;
     let (after, gofer) = (installation.hook(), gofer.display().to_string());
     let text = match undo {
         true => format!("{gofer} is as gVisor installed it."),

@@ -1,10 +1,11 @@
 //! What a checkpoint says on a terminal when it is done.
 
 use super::output::size;
-use crate::operation::checkpoint::Report;
+use crate::CheckpointReport;
 
-pub fn of(report: &Report) -> String {
-    let Report { container, snapshot, seconds, pause_seconds, status, sizes, io, gpu, bottleneck, .. } = report;
+pub fn of(report: &CheckpointReport) -> String {
+    let CheckpointReport { container, snapshot, seconds, pause_seconds, status, sizes, io, gpu, bottleneck, .. } =
+        report;
     let [scanned, zero, reused, written, early] = [
         report.scanned_bytes,
         report.scanned_zero_bytes,

@@ -3,15 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::json;
 
-use super::observe::with_progress;
 use super::output::{Format, size, speed};
-use crate::remote::{self, Access, Address, Moved};
-use crate::runsc::stock_image;
-use crate::store::Snapshot;
+use super::{Invocation, Show};
+use crate::remote::Address;
 use crate::sys::paths::absolute_text_path;
+use crate::{Context, Error, Snapshot, TransferReport};
 
 #[derive(clap::Args)]
 #[command(mut_args(super::boolean))]
@@ -41,33 +40,29 @@ pub struct Pull {
     format: Format,
 }
 
-pub fn push(Push { directory, url, parent, format }: &Push) -> Result<u8> {
-    let (address, parent) = (Address::require(url)?, parent.as_deref().map(Address::require).transpose()?);
-    let snapshot = Snapshot::open(directory)?;
-    run(format, &snapshot.path, &address, "Pushed", |access| remote::push(&snapshot, address.clone(), parent, access))
+pub fn push(invocation: &Invocation, Push { directory, url, parent, format }: &Push) -> Result<u8> {
+    let parent = parent.as_ref().map(|url| url.to_string_lossy());
+    run(invocation, format, (directory, url), "Pushed", |context, url| {
+        Snapshot::open(context, directory)?.push(url, parent.as_deref())
+    })
 }
 
-pub fn pull(Pull { url, directory, parent, format }: &Pull) -> Result<u8> {
-    let (address, directory) = (Address::require(url)?, absolute_text_path(directory)?);
-    ensure!(
-        !stock_image::exists(&directory),
-        "{} already holds an image; choose another directory",
-        directory.display()
-    );
-    run(format, &directory, &address, "Pulled", |access| {
-        remote::pull(address.clone(), &directory, parent.as_deref(), access)
+pub fn pull(invocation: &Invocation, Pull { url, directory, parent, format }: &Pull) -> Result<u8> {
+    run(invocation, format, (directory, url), "Pulled", |context, url| {
+        crate::pull(context, url, directory, parent.as_deref())
     })
 }
 
 fn run(
+    invocation: &Invocation,
     format: &Format,
-    directory: &Path,
-    address: &Address,
+    (directory, url): (&Path, &Path),
     verb: &str,
-    transfer: impl FnOnce(&Access) -> Result<Moved>,
+    transfer: impl FnOnce(&Context, &str) -> Result<TransferReport, Error>,
 ) -> Result<u8> {
-    let (began, access) = (Instant::now(), Access::from_environment()?);
-    let (moved, seconds) = (with_progress(|| transfer(&access))?, began.elapsed().as_secs_f64());
+    let (address, directory, began) = (Address::require(url)?, absolute_text_path(directory)?, Instant::now());
+    let moved = invocation.observe(Show::progress_bar(), |context| Ok(transfer(context, &url.to_string_lossy())?))?;
+    let seconds = began.elapsed().as_secs_f64();
     let [reused, resumed] = [moved.reused_bytes, moved.resumed_bytes].map(size);
     let text = format!(
         "{verb} {}; {reused} came from a parent, and {resumed} was there already.",

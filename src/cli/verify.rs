@@ -3,23 +3,22 @@ use std::time::Instant;
 use anyhow::Result;
 use serde_json::json;
 
-use super::observe::with_progress;
 use super::output::{self, SnapshotArguments, speed};
-use crate::error::Damage;
-use crate::store;
+use super::{Invocation, Show};
+use crate::Snapshot;
 use crate::sys::paths::is_url;
 
-pub fn run(arguments: &SnapshotArguments) -> Result<u8> {
+pub fn run(invocation: &Invocation, arguments: &SnapshotArguments) -> Result<u8> {
     let (began, location) = (Instant::now(), &arguments.directory);
     let snapshot = if is_url(location) { location.clone() } else { std::path::absolute(location)? };
-    let (mut damage, stored_bytes, io) = match arguments.loader() {
-        Ok(loader) => (
-            with_progress(|| store::verify(&loader))?,
-            Some(loader.snapshot().sizes().stored_bytes),
-            Some(loader.io_method()),
-        ),
-        Err(error) => (vec![error.downcast::<Damage>()?], None, None),
-    };
+    let (mut damage, stored_bytes, io) =
+        invocation.observe(Show::progress_bar(), |context| match Snapshot::open(context, location) {
+            Ok(opened) => {
+                let found = opened.verify()?;
+                Ok((found.damage, Some(opened.sizes().stored_bytes), Some(found.io)))
+            }
+            Err(error) => Ok((vec![error.damage().cloned().ok_or(error)?], None, None)),
+        })?;
     let seconds = began.elapsed().as_secs_f64();
     if arguments.format.json {
         let ok = damage.is_empty();

@@ -42,7 +42,7 @@ pub fn perform(Request { direction, mut buffer, transfers, done }: Request) {
 /// On the calling thread.
 pub fn transfer_now(direction: Direction, buffer: &mut Buffer, transfers: &[Transfer]) -> Result<(), TransferError> {
     transfers.iter().try_for_each(|transfer| {
-        let _wait = Wait::for_storage(&transfer.file.path);
+        let _wait = Wait::for_storage(&transfer.file.context, &transfer.file.path);
         let mut attempt = || move_bytes(direction, transfer, buffer);
         attempt()
             .or_else(|error| if transfer.file.retry_buffered(&error) { attempt() } else { Err(error) })

@@ -11,26 +11,28 @@ use nix::sys::stat::{Mode, fstatat};
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 
 use super::history::{Event, note};
+use crate::context::Context;
 use crate::context::watchdog::Wait;
 
 pub struct Directory {
     pub path: PathBuf,
     pub handle: File,
+    pub context: Context,
     /// The directories that we made, deepest first.
     created: Vec<PathBuf>,
 }
 
 impl Directory {
     /// Creates it, private, if need be.
-    pub fn ensure(path: &Path) -> io::Result<Self> {
-        let _wait = Wait::for_storage(path);
+    pub fn ensure(context: &Context, path: &Path) -> io::Result<Self> {
+        let _wait = Wait::for_storage(context, path);
         let created = path.ancestors().take_while(|ancestor| !ancestor.exists()).map(PathBuf::from).collect();
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-        Ok(Self { path: path.into(), handle: File::open(path)?, created })
+        Ok(Self { path: path.into(), handle: File::open(path)?, context: context.clone(), created })
     }
 
     fn wait(&self) -> Wait {
-        Wait::for_storage(&self.path)
+        Wait::for_storage(&self.context, &self.path)
     }
 
     /// False if somebody else has the lock. Some network file systems cannot lock a directory.

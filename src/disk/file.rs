@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
 
 use super::history::{Event, note};
-use crate::context::meter::timeline::Span;
+use crate::context::Context;
 use crate::context::watchdog::Wait;
 use crate::sys::MIB;
 use crate::sys::files::{is_on_tmpfs, is_served};
@@ -20,34 +20,40 @@ use crate::sys::files::{is_on_tmpfs, is_served};
 pub struct DiskFile {
     pub file: Arc<File>,
     pub path: PathBuf,
-    /// Counts the files that this process has adopted.
+    pub context: Context,
+    /// Counts the files that its engine has adopted.
     pub(super) number: usize,
     /// Shared by an engine's files, and cleared at the first refusal.
     direct: Arc<AtomicBool>,
 }
 
 impl DiskFile {
-    pub(super) fn new(file: Arc<File>, path: PathBuf, direct: Arc<AtomicBool>) -> Self {
+    pub(super) fn new(
+        context: &Context,
+        file: Arc<File>,
+        path: PathBuf,
+        number: usize,
+        direct: Arc<AtomicBool>,
+    ) -> Self {
         if direct.load(Relaxed) && fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT)).is_err() {
             direct.store(false, Relaxed);
         }
-        static ADOPTED: AtomicUsize = AtomicUsize::new(0);
-        Self { file, path, number: ADOPTED.fetch_add(1, Relaxed), direct }
+        Self { file, path, context: context.clone(), number, direct }
     }
 
     /// A small file, written whole through the page cache and not yet synced.
-    pub fn with_contents(file: File, path: PathBuf, bytes: &[u8]) -> io::Result<Self> {
-        let _wait = Wait::for_sync(&path, bytes.len() as u64);
+    pub fn with_contents(context: &Context, file: File, path: PathBuf, bytes: &[u8]) -> io::Result<Self> {
+        let _wait = Wait::for_sync(context, &path, bytes.len() as u64);
         file.write_all_at(bytes, 0)?;
         note(&path, || Event::Written { position: 0, bytes: bytes.into() });
-        Ok(Self::new(file.into(), path, Arc::default()))
+        Ok(Self::new(context, file.into(), path, 0, Arc::default()))
     }
 
     /// Its contents and its length. A failure is final: the kernel reports a lost write only once.
     pub fn sync(&self) -> io::Result<()> {
         let len = self.watched(|| self.file.metadata())?.len();
-        let _wait = Wait::for_sync(&self.path, len);
-        let _span = Span::begin("sync", "sync");
+        let _wait = Wait::for_sync(&self.context, &self.path, len);
+        let _span = self.context.timeline_span("sync", "sync");
         note(&self.path, || Event::SyncBegan);
         self.file.sync_data()?;
         if is_served(&self.file) {
@@ -59,7 +65,7 @@ impl DiskFile {
     }
 
     fn watched<T>(&self, call: impl FnOnce() -> T) -> T {
-        let _wait = Wait::for_storage(&self.path);
+        let _wait = Wait::for_storage(&self.context, &self.path);
         call()
     }
 
@@ -106,7 +112,7 @@ impl DiskFile {
         let mut kept = kept.to_vec();
         // From the end, so that the earlier offsets stay true. ext4 and XFS only edit extents.
         while let Some(tail) = kept.pop() {
-            crate::context::watchdog::note_progress();
+            self.context.note_progress();
             let gap_start = kept.last().map_or(0, |before| before.end);
             let gap = tail.start - gap_start;
             let collapse = FallocateFlags::FALLOC_FL_COLLAPSE_RANGE;
@@ -137,7 +143,7 @@ impl DiskFile {
                     self.file.write_all_at(block, end)?;
                 }
                 end += block.len() as u64;
-                crate::context::watchdog::note_progress();
+                self.context.note_progress();
             }
         }
         self.file.set_len(end)

@@ -16,7 +16,7 @@ use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,7 @@ pub use file::DiskFile;
 pub use probe::Probe;
 pub use request::{Direction, Done, Request, Transfer, TransferError};
 
+use crate::context::Context;
 use crate::context::meter::Counter;
 use crate::context::watchdog::Wait;
 use crate::error::Fallback;
@@ -42,8 +43,8 @@ pub struct Restrictions {
 }
 
 impl Restrictions {
-    pub fn from_settings() -> Result<Self> {
-        Ok(crate::context::settings::value("io", Self::parse)?.unwrap_or_default())
+    pub fn from_settings(context: &Context) -> Result<Self> {
+        Ok(context.settings().value("io", Self::parse)?.unwrap_or_default())
     }
 
     fn parse(text: &str) -> Result<Self, &'static str> {
@@ -88,7 +89,9 @@ enum Backend {
 }
 
 pub struct Engine {
+    context: Context,
     backend: Backend,
+    adopted: AtomicUsize,
     direct: Arc<AtomicBool>,
     /// Whether O_DIRECT is the fastest way for this storage.
     wants_direct: bool,
@@ -97,7 +100,7 @@ pub struct Engine {
 
 impl Engine {
     /// The fastest engine that works for the files of `directory`.
-    pub fn for_directory(directory: &File, restrictions: Restrictions) -> io::Result<Self> {
+    pub fn for_directory(context: &Context, directory: &File, restrictions: Restrictions) -> io::Result<Self> {
         let in_memory = crate::sys::files::is_on_tmpfs(directory);
         let is_served = !restrictions.direct && crate::sys::files::is_served(directory);
         let backend = if in_memory {
@@ -111,11 +114,17 @@ impl Engine {
         };
         let wants_direct = !in_memory && !is_served;
         let direct = Arc::new(AtomicBool::new(wants_direct && !restrictions.buffered));
-        Ok(Self { backend, direct, wants_direct, restrictions })
+        Ok(Self { context: context.clone(), backend, adopted: AtomicUsize::new(0), direct, wants_direct, restrictions })
     }
 
     pub fn adopt(&self, file: impl Into<Arc<File>>, path: PathBuf) -> Arc<DiskFile> {
-        Arc::new(DiskFile::new(file.into(), path, self.direct.clone()))
+        Arc::new(DiskFile::new(
+            &self.context,
+            file.into(),
+            path,
+            self.adopted.fetch_add(1, Relaxed),
+            self.direct.clone(),
+        ))
     }
 
     /// Whether `submit` does the work on the calling thread.
@@ -129,14 +138,14 @@ impl Engine {
     }
 
     pub fn submit(&self, mut request: Request) {
-        let done = request.done;
-        let wait = request.transfers.first().map(|first| Wait::for_storage(&first.file.path));
+        let (done, context) = (request.done, self.context.clone());
+        let wait = request.transfers.first().map(|first| Wait::for_storage(&self.context, &first.file.path));
         let writes = request.transfers.iter().filter(|_| cfg!(test) && request.direction == Direction::Write);
         let writes: Vec<_> = writes.cloned().collect();
-        Counter::QueuedRequests.add(1);
+        self.context.meter().add(Counter::QueuedRequests, 1);
         request.done = Box::new(move |buffer, outcome| {
             drop(wait);
-            Counter::QueuedRequests.subtract(1);
+            context.meter().subtract(Counter::QueuedRequests, 1);
             for Transfer { file, position, span } in writes {
                 history::note(&file.path, || history::Event::Written { position, bytes: buffer[span].into() });
             }

@@ -3,13 +3,18 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::*;
+use crate::context::Context;
 use crate::sys::PAGE;
 
 fn engines(directory: &Path) -> [Engine; 4] {
     let choices = [(false, false), (false, true), (true, false), (true, true)];
     choices.map(|(threads, buffered)| {
-        Engine::for_directory(&File::open(directory).unwrap(), Restrictions { threads, buffered, direct: false })
-            .unwrap()
+        Engine::for_directory(
+            &Context::default(),
+            &File::open(directory).unwrap(),
+            Restrictions { threads, buffered, direct: false },
+        )
+        .unwrap()
     })
 }
 

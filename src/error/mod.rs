@@ -3,28 +3,95 @@
 mod fallback;
 mod printable;
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use fallback::Fallback;
 pub use printable::{printable, printable_json};
 
-pub const EXIT_USAGE: u8 = 2;
-const EXIT_DAMAGED: u8 = 120;
-const EXIT_INCOMPATIBLE: u8 = 121;
-const EXIT_WORKLOAD_STUCK: u8 = 122;
-/// What runsc exits with on any failure.
-const EXIT_FAILED: u8 = 128;
+/// Why an operation has failed. It prints as one sentence with the cause and the remedy.
+pub struct Error(anyhow::Error);
 
+/// What a program may want to tell apart. A later release may give some of `Other` a kind of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The snapshot is damaged, and [`Error::damage`] says where.
+    Damaged,
+    /// The snapshot is sound, but does not fit this host, spec, runsc or runsnap.
+    Incompatible,
+    /// After a checkpoint, the container could not be resumed or ended. The message says whether the snapshot is whole.
+    WorkloadStuck,
+    /// By [`Context::cancel`](crate::Context::cancel).
+    Cancelled,
+    /// Nothing has moved for `stall_seconds`. A thread may still be waiting for the storage, and ends when that answers.
+    Stalled,
+    /// Anything else.
+    Other,
+}
+
+impl Error {
+    /// After a checkpoint, the container is as it was for every kind but `WorkloadStuck`.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::of(&self.0)
+    }
+
+    /// Where the snapshot is damaged, if that is the cause.
+    pub fn damage(&self) -> Option<&Damage> {
+        self.0.downcast_ref()
+    }
+}
+
+impl ErrorKind {
+    pub(crate) fn of(error: &anyhow::Error) -> Self {
+        match error.downcast_ref::<Error>() {
+            Some(public) => public.kind(),
+            None if error.is::<WorkloadStuck>() => Self::WorkloadStuck,
+            None if error.is::<Damage>() => Self::Damaged,
+            None if error.is::<Incompatible>() => Self::Incompatible,
+            None if error.is::<Stalled>() => Self::Stalled,
+            None if error.is::<Cancelled>() => Self::Cancelled,
+            None => Self::Other,
+        }
+    }
+}
+
+#[doc(hidden)]
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        Self(error)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&printable(&format!("{:#}", self.0)))
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// A place in a snapshot that does not hold what was written there.
+#[non_exhaustive]
 #[derive(Clone, Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{} is damaged at offset {offset}: {problem}; use another copy of this snapshot", file.display())]
 pub struct Damage {
+    /// Or its URL.
     pub file: PathBuf,
+    /// In bytes from the start of that file.
     pub offset: u64,
+    /// What is wrong there.
     pub problem: String,
 }
 
 impl Damage {
-    pub fn new(file: &Path, offset: u64, problem: impl Into<String>) -> Self {
+    pub(crate) fn new(file: &Path, offset: u64, problem: impl Into<String>) -> Self {
         Self { file: file.into(), offset, problem: problem.into() }
     }
 }
@@ -39,14 +106,11 @@ pub struct Incompatible(pub String);
 #[error("{0}")]
 pub struct WorkloadStuck(pub String);
 
-pub fn exit_status(error: &anyhow::Error) -> u8 {
-    if error.is::<WorkloadStuck>() {
-        EXIT_WORKLOAD_STUCK
-    } else if error.is::<Damage>() {
-        EXIT_DAMAGED
-    } else if error.is::<Incompatible>() {
-        EXIT_INCOMPATIBLE
-    } else {
-        EXIT_FAILED
-    }
-}
+/// With the operation's name.
+#[derive(Debug, thiserror::Error)]
+#[error("the {0} was interrupted")]
+pub struct Cancelled(pub &'static str);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Stalled(pub String);

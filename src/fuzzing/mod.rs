@@ -73,7 +73,7 @@ pub fn command_line(bytes: &[u8]) {
 }
 
 pub fn config(bytes: &[u8]) {
-    let _ = crate::context::settings::ConfigFile::parse(bytes, Default::default());
+    let _ = crate::context::config_file::ConfigFile::parse(bytes, Default::default());
 }
 
 /// Two specs, separated by a zero byte.

@@ -6,10 +6,11 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use nix::errno::Errno;
 
 use super::ClientFile;
+use crate::context::Context;
 use crate::context::meter::Counter;
 use crate::store::Sink;
 use crate::sys::files::{committed_bytes, is_on_tmpfs};
@@ -21,6 +22,7 @@ const BLOCK: u64 = HUGE_PAGE as u64;
 
 /// A client file that reads go into.
 pub struct Destination {
+    context: Context,
     file: File,
     /// For memory files. `pwrite` would take turns on the file's lock and ignore page advice.
     memory: Option<SharedMemory>,
@@ -38,7 +40,11 @@ pub struct Abandoned;
 
 impl Destination {
     /// `write_once` promises that no byte of the file is read into twice.
-    pub fn new(ClientFile { file, size, page_advice }: ClientFile, write_once: bool) -> Result<Self> {
+    pub fn new(
+        context: &Context,
+        ClientFile { file, size, page_advice }: ClientFile,
+        write_once: bool,
+    ) -> Result<Self> {
         let (mut memory, advised) = (None, ranges::cover(page_advice.iter().map(|(range, _)| range.clone()), BLOCK));
         if write_once && size > 0 && is_on_tmpfs(&file) {
             let mapped = SharedMemory::map(&file, size as usize).context("cannot map the sandbox's memory")?;
@@ -50,6 +56,7 @@ impl Destination {
             memory = Some(mapped);
         }
         Ok(Self {
+            context: context.clone(),
             untouched: write_once && committed_bytes(&file)? == 0,
             file,
             memory,
@@ -120,7 +127,9 @@ impl Scatter {
         };
         let start = offset as usize;
         let huge = self.huge_blocks.binary_search_by_key(&(offset / BLOCK), |(block, _)| *block);
-        if !huge.is_ok_and(|found| *self.huge_blocks[found].1.get_or_init(|| make_huge(memory, start))) {
+        if !huge.is_ok_and(|found| {
+            *self.huge_blocks[found].1.get_or_init(|| make_huge(&self.destination.context, memory, start))
+        }) {
             populate(memory, start..start + bytes.len())
                 .context("the sandbox's memory has shrunk, or cannot be allocated")?;
         }
@@ -138,11 +147,11 @@ fn populate(memory: &SharedMemory, range: Range<usize>) -> Result<(), Errno> {
 }
 
 /// Collapsing keeps the block's contents, and needs one page of it to exist.
-fn make_huge(memory: &SharedMemory, own_offset: usize) -> bool {
+fn make_huge(context: &Context, memory: &SharedMemory, own_offset: usize) -> bool {
     let block = own_offset - own_offset % HUGE_PAGE;
     let is_huge = populate(memory, own_offset..own_offset + 1).is_ok()
         && memory.advise(block..block + HUGE_PAGE, Advice::Collapse).is_ok();
-    if is_huge { Counter::HugeBlocks } else { Counter::SmallBlocks }.add(1);
+    context.meter().add(if is_huge { Counter::HugeBlocks } else { Counter::SmallBlocks }, 1);
     is_huge
 }
 

@@ -10,6 +10,7 @@ use super::destination::{Abandoned, Destination, Scatter};
 use super::priority::Prioritizer;
 use super::session::Completer;
 use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, PAGES_METADATA_FILE, Submission};
+use crate::context::Context;
 use crate::disk::Direction;
 use crate::store::{Loader, Priority};
 use crate::sys::MIB;
@@ -35,6 +36,10 @@ pub struct Load<'a> {
 }
 
 impl Image for Load<'_> {
+    fn context(&self) -> &Context {
+        &self.loader.snapshot().context
+    }
+
     fn direction(&self) -> Direction {
         Direction::Read
     }
@@ -108,7 +113,11 @@ impl ImageFile for LoadedFile {
     }
 
     fn register(&self, file: ClientFile) -> Result<()> {
-        self.destinations.lock().push(Arc::new(Destination::new(file, self.holds_memory())?));
+        self.destinations.lock().push(Arc::new(Destination::new(
+            &self.loader.snapshot().context,
+            file,
+            self.holds_memory(),
+        )?));
         Ok(())
     }
 

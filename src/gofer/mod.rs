@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use crate::context::Context;
 use crate::disk::Direction;
 pub use datagram::Limits;
 pub use server::{serve, serve_and_tell};
@@ -74,6 +75,8 @@ impl Kind {
 
 /// What a connection serves: one image, in one direction.
 pub trait Image: Sync {
+    fn context(&self) -> &Context;
+
     fn direction(&self) -> Direction;
 
     fn kind(&self) -> Kind;

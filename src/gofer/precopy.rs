@@ -65,7 +65,7 @@ fn run(
     // The hook or the GPU driver is what the pause waits for, so it keeps half of a large host.
     let threads = Writer::threads().min(2).max(Writer::threads() / 2);
     let as_stored = |(number, signature)| (number, Block { stored: signature, seen: signature, repeats: 0 });
-    let _span = crate::context::meter::timeline::Span::begin("pre-copy", "pre-copy");
+    let _span = writer.context().timeline_span("pre-copy", "pre-copy");
     let mut blocks: Blocks = sample(memory, stop)?.into_iter().map(as_stored).collect();
     let everything = data_ranges(memory)?;
     if !(writer.has_parent() && is_mostly_known(writer, memory, &everything, threads, stop)?) {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use anyhow::{Result, bail};
 
 use super::{ClientFile, Completer, Image, ImageFile, Kind, Limits, PAGES_FILE, Submission};
+use crate::context::Context;
 use crate::disk::Direction;
 use crate::sys::PAGE;
 
@@ -13,13 +14,14 @@ use crate::sys::PAGE;
 /// save hook, to end a paused container as a checkpoint would, or to wait for an earlier save.
 #[derive(Clone)]
 pub struct Refusal {
+    context: Context,
     kind: Kind,
     reached_pause: Arc<AtomicBool>,
 }
 
 impl Refusal {
-    pub fn new(kind: Kind) -> Self {
-        Self { kind, reached_pause: Arc::default() }
+    pub fn new(context: &Context, kind: Kind) -> Self {
+        Self { context: context.clone(), kind, reached_pause: Arc::default() }
     }
 
     /// Whether all that comes before the pause succeeded.
@@ -29,6 +31,10 @@ impl Refusal {
 }
 
 impl Image for Refusal {
+    fn context(&self) -> &Context {
+        &self.context
+    }
+
     fn direction(&self) -> Direction {
         Direction::Write
     }
@@ -72,19 +78,28 @@ impl ImageFile for RefusedFile {
 }
 
 /// An image that cannot be served. The reason reaches runsc's caller as the answer to `Open`.
-pub struct Unavailable(pub Kind, pub Direction, pub String);
+pub struct Unavailable {
+    pub context: Context,
+    pub kind: Kind,
+    pub direction: Direction,
+    pub reason: String,
+}
 
 impl Image for Unavailable {
+    fn context(&self) -> &Context {
+        &self.context
+    }
+
     fn direction(&self) -> Direction {
-        self.1
+        self.direction
     }
 
     fn kind(&self) -> Kind {
-        self.0
+        self.kind
     }
 
     fn open(&self, _: &'static str) -> Result<Arc<dyn ImageFile>> {
-        bail!("runsnap: {}", self.2)
+        bail!("runsnap: {}", self.reason)
     }
 
     fn report(&self, _: anyhow::Error) {}

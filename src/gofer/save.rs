@@ -12,6 +12,7 @@ use super::datagram::Limits;
 use super::session::Completer;
 use super::state_file::StateFile;
 use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, STATE_FILE, Submission};
+use crate::context::Context;
 use crate::disk::Direction;
 use crate::store::{Layout, Stream, Writer};
 use crate::sys::files::data_ranges;
@@ -55,6 +56,10 @@ pub struct Save {
 }
 
 impl Image for Save {
+    fn context(&self) -> &Context {
+        self.writer.context()
+    }
+
     fn direction(&self) -> Direction {
         Direction::Write
     }

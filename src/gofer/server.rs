@@ -116,6 +116,7 @@ impl Server<'_, '_> {
                 Ok((result, window)) => connection.succeed(result, window.as_ref().map(AsFd::as_fd).as_slice()),
                 Err(error) => {
                     let text = format!("{error:#}");
+                    self.image.context().log_for_sandbox(format_args!("refused a call: {text}"));
                     self.image.report(error);
                     refusals += 1;
                     connection.fail(&text)

@@ -99,6 +99,7 @@ pub fn run(image: &dyn Image, file: &dyn ImageFile, window: &Window, file_sizes:
     let outcome = session.serve_requests(file_sizes);
     session.collect(session.in_flight.len());
     if let Err(error) = outcome {
+        image.context().log_for_sandbox(format_args!("a file of the image has failed: {error:#}"));
         image.report(error);
         window.send(&datagram::encode_reply(EIO, &[]), 0);
     }
@@ -125,7 +126,7 @@ impl Session<'_> {
             for submission in request.submissions {
                 let (id, wanted) = (submission.id, ranges::total(&submission.ranges) as u32);
                 self.in_flight.add(&submission)?;
-                crate::context::watchdog::note_progress();
+                self.image.context().note_progress();
                 self.file.submit(submission, Completer { id, wanted, outcomes: Some(self.sender.clone()) });
             }
             let minimum = request.min_completions as usize;
@@ -141,6 +142,7 @@ impl Session<'_> {
         let settle = |(completion, error): (Completion, Option<_>)| {
             self.in_flight.remove(completion.id);
             if let Some(error) = error {
+                self.image.context().log_for_sandbox(format_args!("a transfer has failed: {error:#}"));
                 self.image.report(error);
             }
             completion

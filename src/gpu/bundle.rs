@@ -7,14 +7,14 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use runsc_hooks::control::{GROUP_TOGGLE, PROGRAMS_DIRECTORY, RELEASE_FLAG, SEQUENTIAL_FILE};
 use serde_json::json;
 
 use super::exchange::Exchange;
 use super::pending::Pending;
 use super::programs;
-use crate::context::settings::state_directory;
+use crate::context::Context;
 use crate::runsc::flags::Flags;
 use crate::runsc::spec::{ADDED_ANNOTATION, Spec};
 use crate::runsc::{Runsc, State, Status};
@@ -31,9 +31,9 @@ pub struct Bundle {
 }
 
 /// Where each set of programs is kept. An image that plain runsc saved does not hold its own.
-pub fn archived_programs(digest: &str) -> Result<PathBuf> {
+pub fn archived_programs(context: &Context, digest: &str) -> Result<PathBuf> {
     ensure!(digest.bytes().all(|c| c.is_ascii_hexdigit()), "the annotation {ADDED_ANNOTATION} is malformed");
-    Ok(state_directory()?.join("programs").join(digest))
+    Ok(context.settings().state_directory()?.join("programs").join(digest))
 }
 
 fn make_directory(path: &Path, mode: u32) -> io::Result<()> {
@@ -56,7 +56,7 @@ impl Bundle {
         user_bundle: &Path,
         install: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<Self> {
-        let bundles = state_directory()?.join("bundles");
+        let bundles = runsc.context.settings().state_directory()?.join("bundles");
         let hint =
             || format!("cannot set up the GPU hooks in {}; run as root or set RUNSNAP_STATE_DIR", bundles.display());
         make_directory(&bundles, 0o711).with_context(hint)?;
@@ -69,14 +69,14 @@ impl Bundle {
             make_directory(&bundle.path, if spec.mapped_root().is_some() { 0o711 } else { 0o700 })?;
             make_directory(&bundle.programs(), 0o755)?;
             install(&bundle.programs())?;
-            let digest = bundle.archive_programs()?;
+            let digest = bundle.archive_programs(&runsc.context)?;
             make_directory(&bundle.exchange().path, 0o711)?;
             std::os::unix::fs::chown(bundle.exchange().path, spec.mapped_root(), None)?;
             if spec.obstacle_to_exchange(&runsc.globals).is_none() {
                 // Without the mount, buffers stay in the sandbox's memory, and the report says so.
                 let _ = bundle.exchange().mount(super::topology::common_node(&super::topology::of(&spec)));
             }
-            let cleanup = json!({"path": absolute_text_path(&std::env::current_exe()?)?, "args": [CLEANUP_NAME, absolute_text_path(&bundle.path)?]});
+            let cleanup = json!({"path": absolute_text_path(runsc.context.settings().program())?, "args": [CLEANUP_NAME, absolute_text_path(&bundle.path)?]});
             spec.detach_from(user_bundle);
             spec.add(&bundle.programs(), &bundle.exchange().path, &digest)?;
             if saved.map_or_else(|| spec.needs_sharing_hints(&runsc.globals), Spec::has_sharing_hints) {
@@ -121,8 +121,10 @@ impl Bundle {
     }
 
     /// Whether any container on this host has one.
-    pub fn any_exists() -> bool {
-        state_directory()
+    pub fn any_exists(context: &Context) -> bool {
+        context
+            .settings()
+            .state_directory()
             .is_ok_and(|state| fs::read_dir(state.join("bundles")).is_ok_and(|mut all| all.next().is_some()))
     }
 
@@ -172,9 +174,9 @@ impl Bundle {
         Exchange::in_bundle(&self.path)
     }
 
-    fn archive_programs(&self) -> Result<String> {
+    fn archive_programs(&self, context: &Context) -> Result<String> {
         let digest = programs::digest(&self.programs())?;
-        let archive = archived_programs(&digest)?;
+        let archive = archived_programs(context, &digest)?;
         if programs::digest(&archive).ok().as_ref() != Some(&digest) {
             make_directory(&archive, 0o700)?;
             programs::copy(&self.programs(), &archive)?;

@@ -158,13 +158,12 @@ impl Exchange {
 
 /// Keeps the pages. The driver may count on the zeros of a new mapping.
 fn fill_with_zeros(file: &File) -> Result<()> {
-    let (zeros, ranges) = (vec![0; HUGE_PAGE], data_ranges(file)?);
+    let (zeros, ranges) = (File::open("/dev/zero")?, data_ranges(file)?);
     let blocks: Vec<_> = ranges.iter().flat_map(|range| ranges::split(range, HUGE_PAGE as u64)).collect();
     let Some(end) = blocks.last().map(|block| block.end.min(MAX_BUFFER)) else { return Ok(()) };
     // Through a mapping, since writes to one file take turns.
     let memory = SharedMemory::map(file, end as usize)?;
     try_each_in_parallel(blocks.iter(), cores(), |block| {
-        let len = block.end.min(end).saturating_sub(block.start) as usize;
-        Ok(memory.try_write(block.start.min(end) as usize, &zeros[..len])?)
+        Ok(memory.read_from(&zeros, block.start.min(end) as usize..block.end.min(end) as usize)?)
     })
 }

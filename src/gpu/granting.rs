@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::MAX_BUFFER;
 use super::control::Control;
 use super::exchange::Exchange;
+use crate::context::Context;
 use crate::host::Reservation;
 use crate::sys::HUGE_PAGE;
 use crate::sys::files::committed_bytes;
@@ -21,6 +22,7 @@ use crate::sys::threads;
 const POLL: Duration = Duration::from_millis(1);
 
 pub(super) struct Granter<'a> {
+    pub context: &'a Context,
     pub exchange: &'a Exchange,
     pub control: &'a Control,
     pub token: u64,
@@ -32,7 +34,7 @@ pub(super) struct Granter<'a> {
 
 impl Granter<'_> {
     pub fn answer_requests(&self, stop: &CancellationToken) -> Result<()> {
-        let (mut answered, mut reservation) = ([false; MAX_PROCESSES], Reservation::new(self.sentry_pid));
+        let (mut answered, mut reservation) = ([false; MAX_PROCESSES], Reservation::new(self.context, self.sentry_pid));
         let own_memory = crate::gofer::memory::open_main_memory(self.sentry_pid);
         let own_bytes = || own_memory.iter().flat_map(committed_bytes).sum::<u64>();
         // What the sandbox's own memory may grow to, once a buffer is to be there.
@@ -57,6 +59,7 @@ impl Granter<'_> {
                     *own_limit.get_or_insert_with(own_bytes) += len;
                     Answer::UseOwnMemory
                 };
+                tracing::debug!(parent: &self.context.span(), slot, bytes = len, granted = !matches!(answer, Answer::NoRoom), "a GPU buffer was asked for");
                 self.control.set(Slot::Ready.word(slot), encode_ready(ALL_READY))?;
                 self.control.set(Slot::Answer.word(slot), answer as u64)?;
             }

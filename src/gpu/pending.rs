@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::bundle::Bundle;
-use crate::context::settings::state_directory;
+use crate::context::Context;
 use crate::runsc::Runsc;
 use crate::runsc::flags::Flags;
 use crate::runsc::record::Record;
@@ -30,7 +30,7 @@ pub struct Pending {
 
 impl Pending {
     pub fn new(runsc: &Runsc, id: &str) -> Result<Self> {
-        let notes = state_directory()?.join("pending");
+        let notes = runsc.context.settings().state_directory()?.join("pending");
         DirBuilder::new().recursive(true).mode(0o711).create(&notes)?;
         let note = until_locked(
             || tempfile::Builder::new().prefix("").rand_bytes(16).tempfile_in(&notes),
@@ -41,12 +41,12 @@ impl Pending {
     }
 }
 
-pub fn sweep_bundles() {
-    let Ok(state) = state_directory() else { return };
+pub fn sweep_bundles(context: &Context) {
+    let Ok(state) = context.settings().state_directory() else { return };
     for (note, lock) in abandoned(&state.join("pending"), "") {
         let path = state.join("bundles").join(note.file_name().unwrap_or_default());
         let is_used = serde_json::from_reader(io::BufReader::new(&lock)).is_ok_and(|Purpose { root, id }| {
-            let runsc = Runsc::at(PathBuf::new(), Flags::default().with("root", root));
+            let runsc = Runsc::at(context, PathBuf::new(), Flags::default().with("root", root));
             Record::exact(&runsc, &id)
                 .is_some_and(|record| record.read().is_none_or(|contents| contents.bundle_dir == path))
         });

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use runsc_hooks::control::{DROP_IN, GROUP_TOGGLE, LIBRARY};
 
+use crate::context::Context;
 use crate::error::{Damage, Incompatible};
 use crate::store::{Snapshot, Writer};
 use crate::sys::files::install_program;
@@ -41,8 +42,13 @@ pub fn extract(snapshot: &Snapshot, directory: &Path) -> anyhow::Result<()> {
 }
 
 /// Writes out the programs that have this digest, from wherever they are still to be had.
-pub fn install_by_digest(directory: &Path, wanted: &str, exported: Option<&Path>) -> anyhow::Result<()> {
-    let archive = super::bundle::archived_programs(wanted)?;
+pub fn install_by_digest(
+    context: &Context,
+    directory: &Path,
+    wanted: &str,
+    exported: Option<&Path>,
+) -> anyhow::Result<()> {
+    let archive = super::bundle::archived_programs(context, wanted)?;
     match exported
         .into_iter()
         .chain([archive.as_path()])

@@ -4,7 +4,8 @@ use runsc_hooks::control::{Fallback, MAX_PROCESSES, Placement, Slot, Step};
 use serde::Serialize;
 
 use super::exchange::Exchange;
-use crate::context::meter::timeline::{self, Interval};
+use crate::context::Context;
+use crate::context::events::Interval;
 
 const STEPS: [(Step, &str); 7] = [
     (Step::Lock, "lock"),
@@ -71,11 +72,16 @@ pub fn read(exchange: &Exchange) -> Vec<Process> {
     (0..MAX_PROCESSES).map(process).filter(|process| process.pid != 0).collect()
 }
 
-pub fn add_to_timeline(processes: &[Process]) {
+pub fn add_to_timeline(context: &Context, processes: &[Process]) {
     for Process { pid, steps, .. } in processes {
         for Timing { name, start_unix_seconds, seconds } in steps {
             let [start, duration] = [start_unix_seconds, seconds].map(|seconds| (seconds * 1e6) as u64);
-            timeline::add(Interval { track: format!("CUDA process {pid}"), name: (*name).into(), start, duration });
+            context.add_to_timeline(Interval {
+                track: format!("CUDA process {pid}"),
+                name: (*name).into(),
+                start,
+                duration,
+            });
         }
     }
 }

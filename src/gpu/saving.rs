@@ -111,14 +111,15 @@ impl Announcement {
 impl Shared {
     fn answer_requests(&self, Settings { on_host, sentry_pid, .. }: Settings, stop: &CancellationToken) -> Result<()> {
         let Self { exchange, control, token, files, .. } = self;
-        Granter { exchange, control, token: *token, on_host, sentry_pid, files }.answer_requests(stop)
+        Granter { context: self.writer.context(), exchange, control, token: *token, on_host, sentry_pid, files }
+            .answer_requests(stop)
     }
 
     /// Follows the driver through each buffer, once.
     fn stream(&self, stop: &CancellationToken) -> Result<()> {
         // The library's workers spin on three quarters of the cores.
         let threads = Writer::threads().div_ceil(4);
-        let _span = crate::context::meter::timeline::Span::begin("pre-copy", "follow the GPU buffer");
+        let _span = self.writer.context().timeline_span("pre-copy", "follow the GPU buffer");
         let mut stored = [0; MAX_PROCESSES];
         while !threads::sleep(stop, POLL) {
             let (words, files) = (self.control.read()?, self.files.lock().clone());

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::context::Context;
 use crate::sys::locks;
 
 /// Shared with the processes of earlier releases, so it keeps this name.
@@ -45,8 +46,8 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn take(role: Role) -> Self {
-        crate::context::settings::state_directory().map(|directory| Self::take_in(&directory, role)).unwrap_or_default()
+    pub fn take(context: &Context, role: Role) -> Self {
+        context.settings().state_directory().map(|directory| Self::take_in(&directory, role)).unwrap_or_default()
     }
 
     fn take_in(directory: &Path, role: Role) -> Self {

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::memory::{Limit, limits_of};
+use crate::context::Context;
 
 const TURN_POLL: Duration = Duration::from_millis(1);
 /// Then we go on without our turn: the sandbox waits only two seconds for an answer.
@@ -24,9 +25,8 @@ pub struct Reservation {
 
 impl Reservation {
     /// An empty one, under the limits of that process.
-    pub fn new(pid: i32) -> Self {
-        let entry =
-            crate::context::settings::state_directory().ok().and_then(|state| claim(&state, &limits_of(pid)).ok());
+    pub fn new(context: &Context, pid: i32) -> Self {
+        let entry = context.settings().state_directory().ok().and_then(|state| claim(&state, &limits_of(pid)).ok());
         Self { entry, pid, bytes: 0 }
     }
 

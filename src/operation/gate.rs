@@ -11,6 +11,7 @@ use anyhow::Result;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 use super::recovery::RESUME_TIMEOUT;
+use crate::context::Context;
 use crate::context::watchdog::Wait;
 use crate::runsc::Runsc;
 use crate::runsc::record::Record;
@@ -35,8 +36,8 @@ impl Gate {
     }
 
     /// Waits for the commands that are passing. `check` ends the wait with its error.
-    pub async fn close(&self, part: &Range<u64>, check: impl Fn() -> Result<()>) -> Result<()> {
-        let _wait = Wait::for_command("another command on this container", Duration::ZERO);
+    pub async fn close(&self, context: &Context, part: &Range<u64>, check: impl Fn() -> Result<()>) -> Result<()> {
+        let _wait = Wait::for_command(context, "another command on this container", Duration::ZERO);
         while self.0.as_ref().is_some_and(|file| !locks::try_lock(file, part)) {
             check()?;
             tokio::time::sleep(POLL).await;

@@ -30,7 +30,7 @@ const DISCONNECTED: &str = "disconnected";
 /// Until we have seen `runsc pause` end, any change is taken for its work.
 const PAUSE_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u8)]
 pub enum PendingUndo {
     Nothing = b'-',
@@ -42,6 +42,14 @@ pub enum PendingUndo {
     Resuming = b'w',
     /// The sandbox has a hook that fails, and that could not be replaced.
     BrokenHook = b'b',
+}
+
+/// All that a journal says is left to undo.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pending {
+    pub undo: PendingUndo,
+    /// Whether the sandbox may be dropping its packets.
+    pub reconnect: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,7 +70,9 @@ pub struct Journal {
     pub path: PathBuf,
     pub call_lock: Arc<CallLock>,
     pub sandbox: i32,
-    _lock: File,
+    lock: File,
+    /// Whether it has come from `take_over`, and so is left for the next runsnap to remove the data.
+    is_successor: bool,
 }
 
 fn all_journals(runsc: &Runsc) -> PathBuf {
@@ -97,7 +107,7 @@ impl Journal {
         })
     }
 
-    fn try_lock(path: &Path, sandbox: i32) -> io::Result<Option<Self>> {
+    pub(super) fn try_lock(path: &Path, sandbox: i32) -> io::Result<Option<Self>> {
         loop {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
             let lock = match File::open(path) {
@@ -111,7 +121,7 @@ impl Journal {
             if lock.metadata()?.nlink() > 0 {
                 File::options().append(true).create(true).open(path.join(CALLS))?;
                 let call_lock = Arc::new(CallLock::new(path.join(CALLS)));
-                return Ok(Some(Self { path: path.into(), call_lock, sandbox, _lock: lock }));
+                return Ok(Some(Self { path: path.into(), call_lock, sandbox, lock, is_successor: false }));
             }
         }
     }
@@ -129,6 +139,7 @@ impl Journal {
 
     /// Runs `runsc pause`, and notes that the pause is ours.
     pub async fn pause(&self, runsc: &Runsc, id: &str) -> Result<()> {
+        self.check_not_taken_over()?;
         let note = |time| File::open(self.path.join(PAUSED)).and_then(|file| file.set_modified(time));
         let _ = note(SystemTime::now() + PAUSE_TIME);
         runsc.call("pause", id).await?;
@@ -146,12 +157,32 @@ impl Journal {
     }
 
     pub fn set_reconnect_pending(&self, is_pending: bool) -> io::Result<()> {
+        self.check_not_taken_over()?;
         let marker = self.path.join(DISCONNECTED);
         if is_pending { fs::write(marker, "") } else { fs::remove_file(marker) }
     }
 
-    pub fn is_reconnect_pending(&self) -> bool {
+    fn is_reconnect_pending(&self) -> bool {
         self.path.join(DISCONNECTED).exists() && self.sandbox_lives()
+    }
+
+    pub fn pending(&self) -> Pending {
+        Pending { undo: self.pending_undo(), reconnect: self.is_reconnect_pending() }
+    }
+
+    /// For the watchdog. From now on this handle notes nothing and starts no command, and the new one has the lock.
+    pub fn take_over(&self) -> io::Result<Self> {
+        self.call_lock.close();
+        let (path, call_lock) = (self.path.clone(), Arc::new(CallLock::new(self.path.join(CALLS))));
+        Ok(Self { path, call_lock, sandbox: self.sandbox, lock: self.lock.try_clone()?, is_successor: true })
+    }
+
+    pub fn is_taken_over(&self) -> bool {
+        self.call_lock.is_closed()
+    }
+
+    fn check_not_taken_over(&self) -> io::Result<()> {
+        if self.is_taken_over() { Err(io::Error::other("the watchdog has taken this checkpoint over")) } else { Ok(()) }
     }
 
     pub fn entry(&self) -> Option<Entry> {
@@ -159,6 +190,7 @@ impl Journal {
     }
 
     pub fn set_pending_undo(&self, pending_undo: PendingUndo) -> io::Result<()> {
+        self.check_not_taken_over()?;
         File::options().write(true).open(self.path.join(RECORD))?.write_all_at(&[pending_undo as u8], 0)
     }
 
@@ -184,8 +216,13 @@ impl Journal {
 
 impl Drop for Journal {
     fn drop(&mut self) {
-        if self.pending_undo() == PendingUndo::Nothing && !self.is_reconnect_pending() {
+        if self.is_taken_over() {
+            return;
+        }
+        if !self.is_successor && self.pending() == (Pending { undo: PendingUndo::Nothing, reconnect: false }) {
             let _ = fs::remove_dir_all(&self.path);
         }
+        // A stalled checkpoint has a copy of the descriptor, as has a child that another thread is starting.
+        let _ = self.lock.unlock();
     }
 }

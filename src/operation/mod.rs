@@ -1,6 +1,5 @@
 //! What runsnap does to containers and snapshots, a folder for each operation.
 
-pub mod alarm;
 pub mod checkpoint;
 pub mod convert;
 pub mod doctor;
@@ -8,4 +7,5 @@ pub mod facts;
 pub mod gate;
 pub mod journal;
 pub mod recovery;
+pub mod replay;
 pub mod restore;

@@ -12,7 +12,8 @@ use object_store::{ClientOptions, ObjectStore, RetryConfig};
 use serde::{Deserialize, Serialize};
 
 use super::address::{Address, Provider};
-use crate::context::settings;
+use crate::context::Context;
+use crate::context::settings::parse_boolean;
 
 const PREFIXES: [&str; 3] = ["AWS_", "GOOGLE_", "AZURE_"];
 const SECRET_WORDS: [&str; 4] = ["KEY", "TOKEN", "SECRET", "SAS"];
@@ -25,13 +26,13 @@ pub struct Access {
 }
 
 impl Access {
-    pub fn from_environment() -> Result<Self> {
+    pub fn from_environment(context: &Context) -> Result<Self> {
         let variables =
             std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
         let is_ours = |(name, value): &(String, String)| {
             !value.is_empty() && PREFIXES.iter().any(|prefix| name.starts_with(prefix))
         };
-        let may_ask_instance = settings::value("instance_metadata", settings::parse_boolean)?.unwrap_or(false);
+        let may_ask_instance = context.settings().value("instance_metadata", parse_boolean)?.unwrap_or(false);
         Ok(Self { variables: variables.filter(is_ours).collect(), may_ask_instance })
     }
 

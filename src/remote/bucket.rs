@@ -17,6 +17,7 @@ use object_store::{
 use tokio::runtime::{Builder, Runtime};
 
 use super::{Access, Address};
+use crate::context::Context;
 use crate::error::Damage;
 use crate::store::MANIFEST_FILE;
 
@@ -37,6 +38,7 @@ pub enum Use {
 }
 
 pub struct Bucket {
+    pub context: Context,
     pub address: Address,
     pub store: Arc<dyn ObjectStore>,
     access: Access,
@@ -47,9 +49,9 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    pub fn connect(address: Address, access: &Access, purpose: Use) -> Result<Self> {
+    pub fn connect(context: &Context, address: Address, access: &Access, purpose: Use) -> Result<Self> {
         let runtime = NETWORK.as_ref().map_err(|error| anyhow!("cannot start threads: {error}"))?;
-        let timeout = crate::context::watchdog::limit()?;
+        let timeout = context.stall_limit()?;
         // A download shows its progress byte by byte. An upload is silent until its part is in.
         let silence = if purpose == Use::Download { timeout / 4 } else { timeout };
         let options = ClientOptions::new().with_timeout_disabled().with_read_timeout(silence);
@@ -59,7 +61,15 @@ impl Bucket {
             options,
             RetryConfig { backoff, max_retries: QUICK_RETRIES, retry_timeout: timeout / 2 },
         )?;
-        Ok(Self { address, store, access: access.clone(), runtime, timeout, has_answered: AtomicBool::new(false) })
+        Ok(Self {
+            context: context.clone(),
+            address,
+            store,
+            access: access.clone(),
+            runtime,
+            timeout,
+            has_answered: AtomicBool::new(false),
+        })
     }
 
     pub fn key(&self, name: &str) -> Key {
@@ -81,9 +91,10 @@ impl Bucket {
         let (mut failing_since, mut backoff) = (None, FIRST_BACKOFF);
         loop {
             let outcome = request().await;
-            crate::context::watchdog::note_progress();
+            self.context.note_progress();
             let may_pass = |error: &Error| matches!(error, Error::Generic { .. }) && !is_refusal(&error.to_string());
-            let is_worth_it = self.has_answered.load(Relaxed)
+            let is_worth_it = self.context.check().is_ok()
+                && self.has_answered.load(Relaxed)
                 && failing_since.get_or_insert_with(Instant::now).elapsed() < self.timeout / 2;
             if !outcome.as_ref().is_err_and(may_pass) {
                 self.has_answered.store(true, Relaxed);
@@ -102,6 +113,9 @@ impl Bucket {
         let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map_or("", |(code, _)| code);
         let shown = self.access.redact(text.split('<').next().unwrap_or("").trim_end());
         let code = self.access.redact(&code.chars().take(60).collect::<String>());
+        if let Err(cancelled) = self.context.check() {
+            return cancelled;
+        }
         match error {
             _ if ["NoSuchBucket", "ContainerNotFound"].contains(&code.as_str()) => {
                 anyhow!("there is no bucket {:?}; create it, or check the URL and the endpoint", address.bucket)
@@ -160,11 +174,11 @@ impl Bucket {
                     match piece {
                         Ok(piece) => {
                             let piece = &piece[..piece.len().min((range.end - range.start) as usize)];
-                            if let Err(error) = take(piece) {
+                            if let Err(error) = self.context.check().and_then(|()| take(piece)) {
                                 return Ok(Err(error));
                             }
                             range.start += piece.len() as u64;
-                            crate::context::watchdog::note_progress();
+                            self.context.note_progress();
                         }
                         Err(error) => failure = Some(error),
                     }

@@ -14,6 +14,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::context::Context;
 use crate::store::Snapshot;
 pub use access::Access;
 pub use address::Address;
@@ -24,9 +25,11 @@ pub use push::push;
 /// Packs that are moved at once.
 const STREAMS: usize = 16;
 
-/// In bytes of packs.
-#[derive(Default, Serialize)]
-pub struct Moved {
+/// What a push or a pull has done, in bytes of packs.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct TransferReport {
+    /// Over the network.
     pub transferred_bytes: u64,
     /// Taken from a parent on the receiving side.
     pub reused_bytes: u64,
@@ -34,12 +37,21 @@ pub struct Moved {
     pub resumed_bytes: u64,
 }
 
+/// For the log. A URL that we do not accept may hold a secret.
+pub fn describe(location: &Path) -> String {
+    match Address::parse(location) {
+        Ok(address) => address.map_or_else(|| location.display().to_string(), |address| address.to_string()),
+        Err(_) => "a malformed URL".into(),
+    }
+}
+
 /// A snapshot in a directory or at a URL.
-pub fn open(location: &Path, access: &Access, cache: Option<&CacheSettings>) -> Result<Snapshot> {
+pub fn open(context: &Context, location: &Path, access: &Access, cache: Option<&CacheSettings>) -> Result<Snapshot> {
     match Address::parse(location)? {
         Some(address) => {
-            Ok(reader::open(bucket::Bucket::connect(address, access, bucket::Use::Download)?.into(), cache)?.snapshot)
+            Ok(reader::open(bucket::Bucket::connect(context, address, access, bucket::Use::Download)?.into(), cache)?
+                .snapshot)
         }
-        None => Snapshot::open(location),
+        None => Snapshot::open(context, location),
     }
 }

@@ -3,25 +3,32 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use parking_lot::Mutex;
 
 use super::bucket::{Bucket, Use};
 use super::reader::{self, Opened};
-use super::{Access, Address, Moved, STREAMS};
-use crate::context::meter::{self, Counter};
+use super::{Access, Address, STREAMS, TransferReport};
+use crate::context::Context;
+use crate::context::meter::Counter;
 use crate::store::{Download, MANIFEST_FILE, Snapshot};
 use crate::sys::ranges;
 use crate::sys::threads::try_each_in_parallel;
 
 const MAX_NEIGHBOURS: usize = 1000;
 
-pub fn pull(source: Address, target: &Path, parent: Option<&Path>, access: &Access) -> Result<Moved> {
+pub fn pull(
+    context: &Context,
+    source: Address,
+    target: &Path,
+    parent: Option<&Path>,
+    access: &Access,
+) -> Result<TransferReport> {
     let relatives = match parent {
-        Some(parent) => vec![Snapshot::open(parent).context("cannot use the parent")?.path],
+        Some(parent) => vec![Snapshot::open(context, parent).context("cannot use the parent")?.path],
         None => neighbours(target),
     };
-    let bucket = Arc::new(Bucket::connect(source, access, Use::Download)?);
+    let bucket = Arc::new(Bucket::connect(context, source, access, Use::Download)?);
     let Opened { snapshot, index, manifest } = reader::open(bucket.clone(), None)?;
     let is_at_hand = |name: &str| {
         relatives.iter().map(PathBuf::as_path).chain([target]).any(|directory| directory.join(name).exists())
@@ -37,18 +44,20 @@ pub fn pull(source: Address, target: &Path, parent: Option<&Path>, access: &Acce
         needed >> 20
     );
 
-    meter::begin_phase("pull", snapshot.sizes().stored_bytes);
-    let moved = Mutex::new(Moved::default());
+    context.begin_phase("pull", snapshot.sizes().stored_bytes);
+    let moved = Mutex::new(TransferReport::default());
     try_each_in_parallel(snapshot.pack_checks().collect::<Vec<_>>().into_iter(), STREAMS, |check| {
         let (name, len) = (check.name(), check.pack.len);
+        context.check()?;
         let mut pack = download.open(check, &relatives)?;
         let missing = pack.missing();
-        Counter::Loaded.add(missing.start);
-        let receive = |bytes: &[u8]| pack.receive(bytes).map(|()| Counter::Loaded.add(bytes.len() as u64));
+        context.meter().add(Counter::Loaded, missing.start);
+        let receive =
+            |bytes: &[u8]| pack.receive(bytes).map(|()| context.meter().add(Counter::Loaded, bytes.len() as u64));
         bucket.wait(bucket.stream(&name, len, missing.clone(), receive))?;
         let is_linked = pack.is_linked;
         pack.finish()?;
-        let Moved { transferred_bytes, reused_bytes, resumed_bytes } = &mut *moved.lock();
+        let TransferReport { transferred_bytes, reused_bytes, resumed_bytes } = &mut *moved.lock();
         *transferred_bytes += ranges::len(&missing);
         *if is_linked { reused_bytes } else { resumed_bytes } += missing.start;
         Ok(())

@@ -11,8 +11,8 @@ use object_store::{Error, ObjectStoreExt};
 use parking_lot::Mutex;
 
 use super::bucket::{Bucket, Use};
-use super::{Access, Address, Moved, STREAMS};
-use crate::context::meter::{self, Counter};
+use super::{Access, Address, STREAMS, TransferReport};
+use crate::context::meter::Counter;
 use crate::context::watchdog::Wait;
 use crate::error::Damage;
 use crate::store::{INDEX_FILE, MANIFEST_FILE, PackCheck, Snapshot};
@@ -24,9 +24,9 @@ const PART: u64 = 8 * MIB as u64;
 /// Ten pages of a listing.
 const MAX_NEIGHBOURS: usize = 10_000;
 
-pub fn push(snapshot: &Snapshot, target: Address, parent: Option<Address>, access: &Access) -> Result<Moved> {
+pub fn push(snapshot: &Snapshot, target: Address, parent: Option<Address>, access: &Access) -> Result<TransferReport> {
     let (bucket, [index, manifest]) =
-        (Bucket::connect(target, access, Use::Upload)?, snapshot.descriptions()?.map(Bytes::from));
+        (Bucket::connect(&snapshot.context, target, access, Use::Upload)?, snapshot.descriptions()?.map(Bytes::from));
     let (target, stored_bytes) = (&bucket.address, snapshot.sizes().stored_bytes);
     let present = bucket.wait(bucket.list()).map_err(|error| bucket.explain("", error))?;
     // A server that ignores the condition on a write is still stopped by the listing.
@@ -40,10 +40,11 @@ pub fn push(snapshot: &Snapshot, target: Address, parent: Option<Address>, acces
     let relatives = find_relatives(&bucket, parent)?;
     ensure!(present.contains_key(INDEX_FILE) || bucket.wait(bucket.create(INDEX_FILE, index))?, taken());
 
-    meter::begin_phase("push", stored_bytes);
+    bucket.context.begin_phase("push", stored_bytes);
     let (moved, packs) =
-        (Mutex::new(Moved::default()), snapshot.pack_checks().zip(snapshot.pack_files()).collect::<Vec<_>>());
+        (Mutex::new(TransferReport::default()), snapshot.pack_checks().zip(snapshot.pack_files()).collect::<Vec<_>>());
     try_each_in_parallel(packs.into_iter(), STREAMS, |(check, file)| {
+        bucket.context.check()?;
         let (name, len) = (check.name(), check.pack.len);
         // A copy can fail inside a reply that says 200, so its result is looked at.
         let copy_and_look = async |source: &Key| {
@@ -62,7 +63,7 @@ pub fn push(snapshot: &Snapshot, target: Address, parent: Option<Address>, acces
             moved.lock().transferred_bytes += len;
             return Ok(());
         }
-        Counter::Loaded.add(len);
+        bucket.context.meter().add(Counter::Loaded, len);
         Ok(())
     })?;
     ensure!(present.contains_key(MANIFEST_FILE) || bucket.wait(bucket.create(MANIFEST_FILE, manifest))?, taken());
@@ -104,11 +105,13 @@ fn upload(bucket: &Bucket, check: &PackCheck, file: &File) -> Result<()> {
     let (name, len) = (check.name(), check.pack.len);
     let (key, mut counted) = (bucket.key(&name), 0);
     let mut read = |check: &mut PackCheck, start: u64| -> Result<Bytes> {
-        let (mut bytes, _wait) = (vec![0; PART.min(len - start) as usize], Wait::for_storage(&check.path));
+        bucket.context.check()?;
+        let (mut bytes, _wait) =
+            (vec![0; PART.min(len - start) as usize], Wait::for_storage(&bucket.context, &check.path));
         file.read_exact_at(&mut bytes, start).with_context(|| format!("cannot read {}", check.path.display()))?;
         check.feed::<Damage>(&bytes, |_, _| Ok(()))?;
         let end = counted.max(start + bytes.len() as u64);
-        Counter::Loaded.add(end - std::mem::replace(&mut counted, end));
+        bucket.context.meter().add(Counter::Loaded, end - std::mem::replace(&mut counted, end));
         Ok(bytes.into())
     };
     let attempt = async || {

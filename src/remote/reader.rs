@@ -45,10 +45,10 @@ pub fn open(bucket: Arc<Bucket>, cache: Option<&CacheSettings>) -> Result<Opened
                 Some(_) => {}
             }
         }
-        let cache = cache.map(|settings| Cache::reserve(settings, packs)).transpose()?;
+        let cache = cache.map(|settings| Cache::reserve(&bucket.context, settings, packs)).transpose()?;
         Ok(Arc::new(Reader { bucket: bucket.clone(), cache }) as _)
     };
-    Ok(Opened { snapshot: Snapshot::remote(url.clone(), parsed, &index, reach)?, index, manifest })
+    Ok(Opened { snapshot: Snapshot::remote(&bucket.context, url.clone(), parsed, &index, reach)?, index, manifest })
 }
 
 struct Reader {
@@ -68,9 +68,9 @@ impl Reader {
         };
         parts.chunks_mut(PARTS_AT_ONCE).try_for_each(|parts| {
             let requests = parts.len() as u64;
-            Counter::QueuedRequests.add(requests);
+            self.bucket.context.meter().add(Counter::QueuedRequests, requests);
             let outcome = self.bucket.wait(try_join_all(parts.iter_mut().map(&download)));
-            Counter::QueuedRequests.subtract(requests);
+            self.bucket.context.meter().subtract(Counter::QueuedRequests, requests);
             outcome.map(drop)
         })
     }

@@ -35,7 +35,7 @@ impl Control {
         let place = File::options().read(true).custom_flags(nix::libc::O_PATH).open(&path);
         let socket = place.and_then(|place| UnixStream::connect(format!("/proc/self/fd/{}", place.as_raw_fd())));
         let socket = socket.with_context(|| format!("cannot reach the sandbox at {}", path.display()))?;
-        socket.set_read_timeout(Some(2 * crate::context::watchdog::limit()?))?;
+        socket.set_read_timeout(Some(2 * runsc.context.stall_limit()?))?;
         Ok(Self(socket))
     }
 

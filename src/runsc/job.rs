@@ -57,7 +57,7 @@ impl Job {
                     symlink(entry.path(), links.join(entry.file_name()))?;
                 }
             }
-            symlink(std::env::current_exe()?, links.join(GOFER))?;
+            symlink(runsc.context.settings().program(), links.join(GOFER))?;
             symlink(installation.stock_gofer(), links.join(STOCK_GOFER))?;
             Ok(job)
         };

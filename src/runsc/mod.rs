@@ -3,6 +3,7 @@
 pub mod call;
 pub mod completeness;
 pub mod control;
+pub mod error_log;
 pub mod fifos;
 pub mod flags;
 pub(crate) mod go_json;
@@ -21,16 +22,15 @@ mod state;
 pub mod stock_image;
 pub mod wrapper;
 
-use std::io::Write;
+use crate::context::Context;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 
-use crate::context::settings;
 use call::{Call, CallLock};
 use flags::Flags;
 use messages::Complaint;
@@ -42,15 +42,25 @@ const INSTALL_HINT: &str = "install a current gVisor release, or name one in RUN
 
 #[derive(Clone)]
 pub struct Runsc {
+    pub context: Context,
     path: PathBuf,
     pub globals: Flags,
     call_lock: Option<Arc<CallLock>>,
+    is_cancellable: bool,
     hidden_variables: Vec<String>,
 }
 
 impl Runsc {
-    pub fn find(globals: Flags) -> Result<Self> {
-        let chosen = settings::path("runsc");
+    /// The one that the settings name, with their flags.
+    pub fn find(context: &Context) -> Result<Self> {
+        let (settings, chosen) = (context.settings(), context.settings().path("runsc"));
+        let words = settings.runsc_flags();
+        let (globals, rest) = Flags::parse_global(&words);
+        ensure!(
+            rest.is_empty(),
+            "{:?} is among runsc's global flags, and is not a flag; write each as --name=value",
+            rest[0]
+        );
         let name = chosen.as_deref().unwrap_or(Path::new("runsc"));
         let candidates = match name.components().count() {
             1 => {
@@ -60,26 +70,33 @@ impl Runsc {
         };
         // runsnap may itself be installed under the name runsc.
         let identity = |metadata: &std::fs::Metadata| (metadata.dev(), metadata.ino());
-        let own = std::fs::metadata("/proc/self/exe").ok().as_ref().map(identity);
+        let own = std::fs::metadata(settings.program()).ok().as_ref().map(identity);
         let is_usable = |path: &PathBuf| {
             path.metadata().is_ok_and(|metadata| {
                 metadata.is_file() && metadata.permissions().mode() & 0o111 != 0 && Some(identity(&metadata)) != own
             })
         };
         match candidates.into_iter().find(is_usable) {
-            Some(path) => Ok(Self::at(path, globals)),
+            Some(path) => Ok(Self::at(context, path, globals)),
             None if chosen.is_some() => {
                 bail!(
                     "{} is {name:?}, which does not name a runsc program; correct or unset it",
-                    settings::origin("runsc")
+                    settings.origin("runsc")
                 )
             }
             None => bail!("there is no runsc on PATH; {INSTALL_HINT}"),
         }
     }
 
-    pub fn at(path: PathBuf, globals: Flags) -> Self {
-        Self { path, globals, call_lock: None, hidden_variables: Vec::new() }
+    pub fn at(context: &Context, path: PathBuf, globals: Flags) -> Self {
+        Self {
+            context: context.clone(),
+            path,
+            globals,
+            call_lock: None,
+            is_cancellable: false,
+            hidden_variables: Vec::new(),
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -93,6 +110,11 @@ impl Runsc {
 
     pub fn with_global(&self, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
         Self { globals: self.globals.with(name, value), ..self.clone() }
+    }
+
+    /// For calls that only ask or wait. The others are seen to their end.
+    pub fn cancellable(&self) -> Self {
+        Self { is_cancellable: true, ..self.clone() }
     }
 
     pub fn with_call_lock(&self, call_lock: Arc<CallLock>) -> Self {
@@ -113,6 +135,7 @@ impl Runsc {
         for name in &self.hidden_variables {
             command.env_remove(name);
         }
+        command.envs(self.context.settings().environment());
         command
     }
 
@@ -135,7 +158,8 @@ impl Runsc {
     }
 
     pub async fn start(&self, command: Command, extra: Duration) -> Result<Call> {
-        Call::start(command, self.call_lock.as_deref(), extra).await
+        let call = Call::start(&self.context, command, self.call_lock.as_deref(), extra).await?;
+        Ok(if self.is_cancellable { call.cancelled_with(&self.context) } else { call })
     }
 
     pub async fn run(&self, command: Command) -> Result<Vec<u8>> {
@@ -209,15 +233,4 @@ impl Runsc {
             )
         })
     }
-}
-
-pub fn open_log(path: &std::ffi::OsStr) -> Option<std::fs::File> {
-    std::fs::File::options().append(true).create(true).open(path).ok()
-}
-
-/// Appends an error to a `--log` file in runsc's format, which is where container engines look.
-pub fn log_error(mut log: impl Write, message: &str) {
-    let time = humantime::format_rfc3339_nanos(std::time::SystemTime::now()).to_string();
-    let line = serde_json::json!({"msg": message, "level": "error", "time": time});
-    let _ = log.write_all(crate::error::printable_json(&format!("{line}\n")).as_bytes());
 }

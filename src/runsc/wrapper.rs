@@ -1,8 +1,11 @@
 //! Running runsc so that the caller cannot tell that we stand in between.
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitStatus};
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
@@ -28,9 +31,33 @@ pub fn hand_over(runsc: &Runsc, words: &[OsString]) -> anyhow::Error {
     anyhow::Error::from(error).context(format!("cannot run {}", runsc.path().display()))
 }
 
-/// For when there is something to clean up afterwards. The child gets our streams and signals.
-pub async fn run(mut command: Command) -> Result<ExitStatus> {
-    let mut signals = Signals::listen(&FORWARDED)?;
+/// The standard streams of a container that is being started.
+#[derive(Clone, Debug)]
+pub enum Streams {
+    /// The command's. Its signals go to runsc too, since we stand in for that.
+    Ours,
+    /// From a program that embeds us. Each that is missing is `/dev/null`.
+    Given([Option<Arc<File>>; 3]),
+}
+
+impl Streams {
+    pub fn stderr(&self) -> Option<File> {
+        match self {
+            Self::Ours => std::io::stderr().as_fd().try_clone_to_owned().ok().map(File::from),
+            Self::Given([.., stderr]) => stderr.as_ref()?.try_clone().ok(),
+        }
+    }
+}
+
+/// For when there is something to clean up afterwards.
+pub async fn run(mut command: Command, streams: &Streams) -> Result<ExitStatus> {
+    let mut signals = Signals::listen(if matches!(streams, Streams::Ours) { &FORWARDED } else { &[] })?;
+    if let Streams::Given([stdin, stdout, stderr]) = streams {
+        let copy = |file: &Option<Arc<File>>| {
+            file.as_ref().map_or(Ok(Stdio::null()), |file| file.try_clone().map(Stdio::from))
+        };
+        command.stdin(copy(stdin)?).stdout(copy(stdout)?).stderr(copy(stderr)?).process_group(0);
+    }
     die_with_parent(&mut command);
     let mut child = tokio::process::Command::from(command).spawn().context("cannot run runsc")?;
     loop {

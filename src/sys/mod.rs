@@ -23,6 +23,7 @@ pub mod shared_memory;
 pub mod signals;
 mod system_calls;
 pub mod threads;
+pub mod units;
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;

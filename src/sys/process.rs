@@ -38,6 +38,11 @@ impl ExitWatch {
         Ok(unsafe { OwnedFd::from_raw_fd(copy as RawFd) })
     }
 
+    pub fn kill(&self) {
+        // SAFETY: with a null `info`, pidfd_send_signal touches no memory.
+        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.0.as_raw_fd(), libc::SIGKILL, 0usize, 0) };
+    }
+
     pub fn exits_within(&self, time: Duration) -> bool {
         loop {
             let timeout = PollTimeout::try_from(time).unwrap_or(PollTimeout::MAX);

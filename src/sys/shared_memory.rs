@@ -95,6 +95,17 @@ impl SharedMemory {
         if self.broken.load(SeqCst) { Err(Errno::EFAULT) } else { Ok(()) }
     }
 
+    /// Has the kernel write what it reads from `file`, so that a mapped file that has shrunk is an error and no signal.
+    pub fn read_from(&self, file: &File, mut range: Range<usize>) -> Result<(), Errno> {
+        while !range.is_empty() {
+            // SAFETY: the span is inside our mapping, of which no slice is ever lent out.
+            let count =
+                unsafe { libc::read(file.as_raw_fd(), self.pointer(range.start, range.len()).cast(), range.len()) };
+            range.start += Some(Errno::result(count)? as usize).filter(|count| *count > 0).ok_or(Errno::EIO)?;
+        }
+        Ok(())
+    }
+
     pub fn word(&self, offset: usize) -> &AtomicU32 {
         assert!(offset.is_multiple_of(4), "unaligned word");
         // SAFETY: the word is aligned, in bounds and mapped for as long as `self` is borrowed.
@@ -141,6 +152,8 @@ mod tests {
         let memory = SharedMemory::map(&file, 8 * PAGE).unwrap();
         memory.try_write(0, &[1; 8 * PAGE]).unwrap();
         file.set_len(PAGE as u64).unwrap();
+        let zeros = File::open("/dev/zero").unwrap();
+        assert_eq!([PAGE, 2 * PAGE].map(|end| memory.read_from(&zeros, 9..end)), [Ok(()), Err(Errno::EFAULT)]);
         assert_eq!(memory.try_write(7, &[2; 5 * PAGE]), Err(Errno::EFAULT));
         file.set_len(8 * PAGE as u64).unwrap();
         assert_eq!(memory.try_write(2 * PAGE, &[3; PAGE]), Err(Errno::EFAULT), "it would not reach the file");

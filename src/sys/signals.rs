@@ -28,3 +28,14 @@ impl Signals {
         .await
     }
 }
+
+/// For the rest of the process these signals do not end it, and the first to come runs `action` on another thread.
+pub fn on_first(kinds: &[Signal], action: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let mut signals = runtime.block_on(async { Signals::listen(kinds) })?;
+    let wait = move || {
+        runtime.block_on(signals.recv());
+        action();
+    };
+    std::thread::Builder::new().name("signals".into()).spawn(wait).map(drop)
+}

@@ -74,12 +74,6 @@ impl<T: Send + 'static> Background<T> {
         self.thread.as_ref().is_none_or(JoinHandle::is_finished)
     }
 
-    /// Asks the work to end, and returns what it gives.
-    pub fn stop(self) -> Result<T> {
-        self.tell_to_stop();
-        self.finish()
-    }
-
     /// Lets the work run to its end.
     pub fn finish(mut self) -> Result<T> {
         self.thread.take().and_then(|thread| thread.join().ok()).context("a worker thread has crashed")

@@ -13,7 +13,7 @@ impl SaveObserver for NoObserver {
 /// Sends each list of ranges as one write, then finalizes. Returns why the save has failed.
 fn failure(name: &str, writes: &[&[(u64, u64)]], truncate: bool) -> Option<String> {
     let (directory, memory) = (scratch(), file_with(&noise(1, 16384)));
-    let writer = Arc::new(Writer::create(directory.path(), Default::default()).unwrap());
+    let writer = Arc::new(Writer::create(&Context::default(), directory.path(), Default::default()).unwrap());
     talk_to(&Save { kind: Kind::Sandbox, writer: writer.clone(), observer: Arc::new(NoObserver) }, |client| {
         let window = client.open(name, Direction::Write, &memory);
         if truncate {

@@ -1,34 +1,34 @@
-//! Taking a snapshot: setting it up, and giving the container back if it fails.
+//! Taking a snapshot: setting it up, and giving the container back if it fails. `steps` has the order.
 
 mod connections;
 mod events;
+mod execution;
 mod fallbacks;
 pub(super) mod hook;
 mod overlap;
-mod pausing;
 mod preflight;
+mod publishing;
 mod report;
 pub(super) mod saver;
+mod saving;
 mod settle;
 pub mod standalone;
-mod steps;
+pub(super) mod steps;
 pub mod stock;
 mod survey;
+mod timing;
 
-use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
-use nix::sys::signal::Signal;
+use anyhow::{Context, Result, ensure};
+use tokio::task::JoinHandle;
 
 use super::gate::{self, Gate};
 use super::journal::{Journal, PendingUndo};
 use super::recovery;
-use crate::context::meter;
-use crate::context::watchdog;
 use crate::error::WorkloadStuck;
 use crate::gofer::{Kind, memory};
 use crate::gpu;
@@ -37,19 +37,20 @@ use crate::host::huge_pages;
 use crate::runsc::call::Killed;
 use crate::runsc::flags::Flags;
 use crate::runsc::{Runsc, Status};
-use crate::store::{Compression, Options, Writer};
-use crate::sys::signals::Signals;
+use crate::store::{Compression, Options, Totals, Writer};
+use crate::sys::process::ExitWatch;
+use crate::sys::threads::block_on;
 use connections::Connections;
 use overlap::Overlap;
 use preflight::Container;
-pub use report::Report;
+pub use report::CheckpointReport;
 use saver::Saver;
+use saving::HeldSave;
+use survey::{Findings, Survey};
+use timing::Times;
 
 const HOOK_FLAGS: [&str; 2] = ["save-restore-exec-argv", "save-restore-exec-timeout"];
 const CUDA_FLAGS: [&str; 2] = ["cuda-checkpoint-path", "cuda-checkpoint-sequential"];
-/// Dying of these would leave the container paused, so they fail the save instead.
-const INTERRUPTIONS: [Signal; 5] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGXFSZ];
-const INTERRUPTED: &str = "the checkpoint was interrupted";
 
 pub struct Request {
     pub kind: Kind,
@@ -72,62 +73,62 @@ struct Checkpoint<'a> {
     container: Container,
     writer: Arc<Writer>,
     overlap: Arc<Overlap>,
-    saver: Saver,
+    saver: Arc<Saver>,
     journal: Arc<Journal>,
     gate: Arc<Gate>,
     connections: Connections,
-    /// Whether its user has paused the container, before the checkpoint or during it.
-    stays_paused: Cell<bool>,
-    memory_bytes: Arc<AtomicU64>,
     missed_huge_bytes: u64,
+
+    // What the steps leave for one another.
+    held_save: Option<HeldSave>,
+    survey: Survey,
+    findings: Findings,
+    pause_span: Option<tracing::Span>,
+    /// Whether its user has paused the container, before the checkpoint or during it.
+    stays_paused: bool,
+    memory_bytes: Arc<AtomicU64>,
+    /// It gives the time at which it has ended.
+    publishing: Option<JoinHandle<Result<(Totals, Instant)>>>,
+    totals: Option<Totals>,
+    exit: Option<ExitWatch>,
+    times: Times,
 }
 
-pub async fn run(runsc: &Runsc, request: &Request) -> Result<Report> {
-    let began = Instant::now();
-    meter::begin_phase("prepare", 0);
-    let mut interruptions = Signals::listen(&INTERRUPTIONS)?;
-    let checkpoint = Checkpoint::prepare(runsc, request, &mut interruptions).await?;
-    let writer = checkpoint.writer.clone();
-    tokio::spawn(async move {
-        interruptions.recv().await;
-        writer.fail(INTERRUPTED.into());
-    });
-    checkpoint.install_stall_handler(runsc);
-    let outcome = checkpoint.take(began).await;
+pub async fn run(runsc: &Runsc, request: &Request) -> Result<CheckpointReport> {
+    let mut checkpoint = Checkpoint::prepare(runsc, request).await?;
+    checkpoint.install_stall_handler();
+    let outcome = checkpoint.take_steps().await.and_then(|()| checkpoint.report());
     checkpoint.overlap.stop();
     let outcome = match outcome {
+        _ if checkpoint.journal.is_taken_over() => return outcome,
         Err(error) => Err(checkpoint.recover(error).await),
         report => report,
     };
     checkpoint.gate.open();
-    gpu::record::add_to_timeline(&checkpoint.overlap.record());
+    gpu::record::add_to_timeline(&runsc.context, &checkpoint.overlap.record());
     match (&checkpoint.container.bundle, &outcome) {
         (None, _) => {}
         (Some(bundle), Ok(report)) if report.status != Status::Running || !bundle.exchange().holds_buffers() => {
             let _ = bundle.exchange().tidy(report.status);
         }
-        (Some(_), _) => Bundle::tidy_exchange(runsc, &checkpoint.container.state.id).await,
+        (Some(_), _) => Bundle::tidy_exchange(&checkpoint.runsc, &checkpoint.container.state.id).await,
     }
-    watchdog::clear_stall_handler();
     outcome
 }
 
 impl<'a> Checkpoint<'a> {
     /// Everything that can be refused before the workload is touched.
-    async fn prepare(runsc: &Runsc, request: &'a Request, interruptions: &mut Signals) -> Result<Self> {
-        let state = async {
-            tokio::select! {
-                state = settle::state_after_restore(runsc, &request.id) => state,
-                _ = interruptions.recv() => bail!(INTERRUPTED),
-            }
-        };
+    async fn prepare(runsc: &Runsc, request: &'a Request) -> Result<Self> {
+        let (context, times) = (&runsc.context, Times::begin());
+        context.begin_phase("prepare", 0);
+        let state = settle::state_after_restore(runsc, &request.id);
         let (runsc_version, state, ()) = tokio::join!(runsc.version(), state, recovery::sweep(runsc));
         let (runsc_version, mut state) = (runsc_version?, state?);
         preflight::check_status(&state)?;
         let journal = Arc::new(Journal::lock(runsc, &state)?);
         let (gate, has_hook) = (Arc::new(Gate::of(runsc, &state.id)), request.flags.has(HOOK_FLAGS[0]));
         if has_hook {
-            gate.close(&gate::HOOK, || Ok(())).await?;
+            gate.close(context, &gate::HOOK, || context.check()).await?;
         }
         // It may be paused by a checkpoint that has died, or that has ended just now.
         if recovery::recover_interrupted(runsc, &journal).await? || state.status == Status::Paused || has_hook {
@@ -139,10 +140,11 @@ impl<'a> Checkpoint<'a> {
         let connections = Connections::plan(runsc, request, &container);
         journal.begin(&container.state.id, &request.directory, container.timeout)?;
         let runsc = runsc.with_call_lock(journal.call_lock.clone());
-        let saver = Saver::new(&runsc, &container.state.id, &journal.path, container.timeout)?;
+        let saver = Arc::new(Saver::new(&runsc, &container.state.id, &journal.path, container.timeout)?);
 
-        let options = Options::on_this_host(request.compression, request.parent.as_deref(), request.verify_parent)?;
-        let writer = Arc::new(Writer::create(&request.directory, options)?);
+        let options =
+            Options::on_this_host(context, request.compression, request.parent.as_deref(), request.verify_parent)?;
+        let writer = Arc::new(Writer::create(context, &request.directory, options)?);
         let memory = if request.kind == Kind::Sandbox { memory::open_main_memory(container.state.pid) } else { None };
         // A hook may be there to free memory.
         if let (Some(memory), false) = (&memory, container.has_hook) {
@@ -150,11 +152,12 @@ impl<'a> Checkpoint<'a> {
         }
         let overlap = Arc::new(Overlap::start(&writer, &container, request, memory)?);
         Ok(Self {
+            survey: survey::start(&runsc, request.kind, &container)?,
             runsc,
             request,
             gate,
             connections,
-            stays_paused: Cell::new(container.is_paused()),
+            stays_paused: container.is_paused(),
             memory_bytes: Arc::default(),
             container,
             writer,
@@ -162,22 +165,30 @@ impl<'a> Checkpoint<'a> {
             saver,
             journal,
             missed_huge_bytes: huge_pages::missed_bytes(),
+            held_save: None,
+            findings: Findings::default(),
+            pause_span: None,
+            publishing: None,
+            totals: None,
+            exit: None,
+            times,
         })
     }
 
     /// After a stall any of our threads may be stuck for good, so the watchdog does what the next
     /// runsnap would do had this one been killed. The journal stays, for that one to remove the data.
-    fn install_stall_handler(&self, runsc: &Runsc) {
-        let (runsc, journal, writer, line) =
-            (runsc.clone(), self.journal.clone(), self.writer.clone(), self.saver.line.clone());
-        let gate = self.gate.clone();
-        watchdog::set_stall_handler(move |cause| {
-            journal.call_lock.close();
-            writer.fail(cause.to_string());
+    fn install_stall_handler(&self) {
+        let (runsc, journal, gate) = (self.runsc.clone(), Arc::downgrade(&self.journal), self.gate.clone());
+        let (writer, line) = (Arc::downgrade(&self.writer), self.saver.line.clone());
+        // Weak, so that the handler does not put off their end.
+        self.runsc.context.set_stall_handler(move |cause| {
+            let Some(journal) = journal.upgrade().map(|journal| journal.take_over()) else { return cause };
+            writer.upgrade().inspect(|writer| writer.fail(cause.to_string()));
             line.hang_up();
-            let take_over =
-                async { recovery::take_over(&runsc, &journal, &journal.entry().context("no journal")?).await };
-            let outcome = crate::sys::threads::block_on(take_over);
+            let outcome = block_on(async {
+                let journal = journal?;
+                recovery::take_over(&runsc, &journal, &journal.entry().context("no journal")?).await
+            });
             gate.open();
             match outcome {
                 Ok(_) => cause,
@@ -194,7 +205,7 @@ impl<'a> Checkpoint<'a> {
         let undone = if is_stuck {
             Ok(false)
         } else {
-            recovery::run_pending_undo(&self.runsc, &self.journal, &self.container.state.id).await
+            recovery::recover(&self.runsc, &self.journal, &self.container.state.id).await
         };
         self.writer.discard();
         match undone {

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::preflight::Container;
 use super::{CUDA_FLAGS, Request};
+use crate::context::Context;
 use crate::error::Fallback;
 use crate::gofer::{Kind, precopy};
 use crate::gpu::bundle::Bundle;
@@ -21,6 +22,7 @@ use crate::sys::files::committed_bytes;
 use crate::sys::threads::Background;
 
 pub struct Overlap {
+    context: Context,
     precopy: Mutex<Option<Background<()>>>,
     catching_up: crossbeam_channel::Receiver<()>,
     gpu: Option<Announcement>,
@@ -72,7 +74,16 @@ impl Overlap {
         }
         let exchange = container.bundle.as_ref().map(Bundle::exchange);
         let (precopy, memory) = (Mutex::new(precopy), Mutex::new(memory));
-        Ok(Self { precopy, catching_up, gpu, exchange, memory, paused_at: OnceLock::new(), missing_precopy })
+        Ok(Self {
+            context: writer.context().clone(),
+            precopy,
+            catching_up,
+            gpu,
+            exchange,
+            memory,
+            paused_at: OnceLock::new(),
+            missing_precopy,
+        })
     }
 
     /// Blocks until more pre-copying would not shorten the pause.
@@ -100,7 +111,7 @@ impl Overlap {
             let now = self.memory_bytes();
             if now > largest {
                 largest = now;
-                crate::context::watchdog::note_progress();
+                self.context.note_progress();
             }
         }
     }
@@ -129,7 +140,7 @@ impl Overlap {
     pub fn paused(&self) -> Result<()> {
         self.paused_at.get_or_init(Instant::now);
         self.precopy.lock().take();
-        crate::context::meter::begin_phase("save", self.memory_bytes());
+        self.context.begin_phase("save", self.memory_bytes());
         self.gpu.as_ref().map_or(Ok(()), Announcement::paused)
     }
 

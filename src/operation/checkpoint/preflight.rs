@@ -111,7 +111,7 @@ pub fn check_space(writer: &Writer, memory: &File) -> Result<()> {
     let room = directory.free_bytes().into_iter().chain(free_memory).min();
     let size = committed_bytes(memory)?;
     if let Some(room) = room.filter(|room| *room < size) {
-        crate::context::meter::begin_phase("measure", size);
+        writer.context().begin_phase("measure", size);
         ensure!(
             !writer.needs_more_than(room, memory)?,
             "No space left in {}: it has room for {} MiB, which is too little for {} MiB of memory; \

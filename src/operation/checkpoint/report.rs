@@ -1,103 +1,81 @@
 //! What a checkpoint says about itself.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
+use anyhow::{Context, Result};
 use serde::Serialize;
 
+use super::Checkpoint;
+use super::timing::Phases;
+use crate::context::meter::Counter;
 use crate::disk::IoMethod;
 use crate::error::Fallback;
 use crate::gpu::record;
 use crate::runsc::Status;
 use crate::store::Sizes;
 
-#[derive(Serialize)]
-pub struct Report {
+/// What a checkpoint has done. It serializes to the report of `runsnap checkpoint --json`, which has more.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct CheckpointReport {
+    /// The snapshot's directory.
     pub snapshot: PathBuf,
+    /// The container's whole id.
     pub container: String,
+    /// The container's, afterwards.
     pub status: Status,
+    /// From the start to the end.
     pub seconds: f64,
     /// Until the container ran again, or else until its snapshot was durable.
     pub pause_seconds: f64,
-    pub phases: Phases,
-    pub bottleneck: &'static str,
+    pub(crate) phases: Phases,
+    pub(crate) bottleneck: &'static str,
+    /// The snapshot's.
     #[serde(flatten)]
     pub sizes: Sizes,
     /// By all passes together, as are the next two.
-    pub scanned_bytes: u64,
-    pub scanned_zero_bytes: u64,
-    pub reused_bytes: u64,
-    pub written_bytes: u64,
-    pub precopied_bytes: u64,
-    pub io: IoMethod,
-    pub gpu: Vec<record::Process>,
+    pub(crate) scanned_bytes: u64,
+    pub(crate) scanned_zero_bytes: u64,
+    pub(crate) reused_bytes: u64,
+    pub(crate) written_bytes: u64,
+    pub(crate) precopied_bytes: u64,
+    pub(crate) io: IoMethod,
+    pub(crate) gpu: Vec<record::Process>,
+    /// What it had to do without.
     pub fallbacks: Vec<Fallback>,
 }
 
-/// In seconds. With `--leave-running`, `publish` and `release` run at the same time.
-#[derive(Default, Serialize)]
-pub struct Phases {
-    /// From the start until the sandbox is paused, the hook included.
-    pub prepare: f64,
-    /// From then until the memory is final: the GPU's checkpoint, and runsc's sync of the open files.
-    pub suspend: f64,
-    /// Reading and hashing the paused sandbox.
-    pub save: f64,
-    /// The last writes, and the sync.
-    pub publish: f64,
-    /// Resuming the container, or ending it.
-    pub release: f64,
-}
-
-/// The parts of `prepare` that are not runsc's, in seconds.
-#[derive(Default)]
-pub struct Preparations {
-    pub precopy: f64,
-    pub hook: f64,
-}
-
-impl Phases {
-    /// What took the most time. `waiting_share` is how much of a pass went into waiting for the storage.
-    pub fn bottleneck(
-        &self,
-        Preparations { precopy, hook }: &Preparations,
-        gpu: &[record::Process],
-        waiting_share: f64,
-    ) -> &'static str {
-        let (passes, around) = (self.save + precopy, self.suspend + self.release);
-        let (for_gpu, for_runsc, stalled) = if gpu.is_empty() {
-            (0.0, around, 0.0)
-        } else {
-            // After the driver, runsc syncs each open file, and each sync waits behind our writes.
-            let in_driver: f64 = gpu.iter().map(record::Process::suspend_seconds).sum();
-            let stalled = (self.suspend - in_driver).max(0.0) * waiting_share;
-            (around - stalled, 0.0, stalled)
-        };
-        let parts = [
-            ("storage", self.publish + passes * waiting_share + stalled),
-            ("cores", passes * (1.0 - waiting_share)),
-            ("hook", *hook),
-            ("gpu", for_gpu),
-            ("runsc", self.prepare - precopy - hook + for_runsc),
-        ];
-        parts.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map_or("runsc", |(name, _)| name)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_long_suspend_is_the_gpus_only_if_the_driver_took_the_time() {
-        let phases = Phases { prepare: 0.02, suspend: 7.9, save: 0.4, publish: 0.02, release: 0.07 };
-        let with_driver = |seconds| {
-            let steps = vec![record::Timing { name: "checkpoint", start_unix_seconds: 1.0, seconds }];
-            let process =
-                record::Process { pid: 1, buffer: "host", buffer_bytes: 0, zero_bytes: 0, steps, fallback: None };
-            phases.bottleneck(&Preparations::default(), &[process], 0.7)
-        };
-        assert_eq!(with_driver(0.8), "storage");
-        assert_eq!(with_driver(7.8), "gpu");
-        assert_eq!(phases.bottleneck(&Preparations::default(), &[], 0.7), "runsc");
+impl Checkpoint<'_> {
+    pub(super) fn report(&self) -> Result<CheckpointReport> {
+        let totals = self.totals.clone().context("nothing was published")?;
+        let (gpu, meter, leaves_running) =
+            (self.overlap.record(), self.runsc.context.meter(), self.request.leave_running);
+        let follows_hook = self.container.has_hook && self.container.spec.has_gpus(&self.runsc.globals);
+        let after_hook = gpu.iter().filter(|_| follows_hook).map(record::Process::suspend_seconds).fold(0.0, f64::max);
+        let (phases, preparations) =
+            self.times.phases(self.overlap.paused_at(), Duration::try_from_secs_f64(after_hook).unwrap_or_default());
+        Ok(CheckpointReport {
+            snapshot: self.writer.directory().path.clone(),
+            container: self.container.state.id.clone(),
+            status: match (self.stays_paused, leaves_running) {
+                (true, _) => Status::Paused,
+                (false, true) => Status::Running,
+                (false, false) => Status::Stopped,
+            },
+            seconds: self.times.began.elapsed().as_secs_f64(),
+            pause_seconds: phases.suspend + phases.save + if leaves_running { phases.release } else { phases.publish },
+            bottleneck: phases.bottleneck(&preparations, &gpu, meter.waiting_share()),
+            phases,
+            sizes: totals.sizes,
+            scanned_bytes: meter.get(Counter::Scanned),
+            scanned_zero_bytes: meter.get(Counter::Zero),
+            reused_bytes: meter.get(Counter::Reused),
+            written_bytes: totals.written_bytes,
+            precopied_bytes: totals.early_bytes,
+            io: totals.io,
+            fallbacks: self.fallbacks().into_iter().chain(self.findings.exec_processes.clone()).collect(),
+            gpu,
+        })
     }
 }

@@ -80,7 +80,7 @@ impl Saver {
 
     /// A save that is meant to fail. Succeeds if it got as far as the pause.
     pub async fn failing_save(&self, kind: Kind, flags: &Flags) -> Result<()> {
-        let refusal = Refusal::new(kind);
+        let refusal = Refusal::new(&self.runsc.context, kind);
         match self.save_with(&self.runsc.without_log(), flags, refusal.clone(), Needs::default()).await {
             Err(error) if error.is::<Killed>() => Err(error),
             // A running GPU can make runsc give up after the pause but before it reaches us.
@@ -120,7 +120,7 @@ impl Saver {
         let (pid, mut finished) = (call.pid(), std::pin::pin!(call.finish()));
         let socket = tokio::select! {
             outcome = &mut finished => return outcome.and(Err(anyhow!("runsc did not start its checkpoint gofer"))),
-            socket = tokio::time::timeout(crate::context::watchdog::limit()?, Self::receive_socket(&listener)) => socket,
+            socket = tokio::time::timeout(runsc.context.stall_limit()?, Self::receive_socket(&listener)) => socket,
         };
         let socket = socket.unwrap_or_else(|_| {
             if let Some(pid) = pid {

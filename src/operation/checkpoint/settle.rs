@@ -15,17 +15,23 @@ const STATE_LIFETIME: Duration = Duration::from_millis(100);
 
 /// The container's state, once any restore of it has ended.
 pub async fn state_after_restore(runsc: &Runsc, id: &str) -> Result<State> {
+    let runsc = &runsc.cancellable();
     // Started beside `state`, since it seldom has anything to wait for.
     let mut command = runsc.without_log().wait_for_restore(id);
     crate::sys::process::die_with_parent(&mut command);
     let restore = runsc.start(command, Duration::ZERO).await?;
-    let state = runsc.state(id).await?;
-    // In a paused container the hook would never end.
-    if state.status != Status::Running {
-        return Ok(state);
-    }
-    let (read, _wait) = (Instant::now(), Wait::for_command("the container's restore", RESUME_TIMEOUT));
-    match restore.finish().await {
+    let state = match runsc.state(id).await {
+        Ok(state) if state.status == Status::Running => state,
+        // In a paused container the hook would never end.
+        other => {
+            restore.kill().await;
+            return other;
+        }
+    };
+    let (read, _wait) = (Instant::now(), Wait::for_command(&runsc.context, "the container's restore", RESUME_TIMEOUT));
+    let outcome = restore.finish().await;
+    runsc.context.check()?;
+    match outcome {
         Err(error) if Complaint::RestoreFailed.is_in(&error) => {
             Err(error.context(format!("the restore of {id:?} has failed; delete the container, and restore it again")))
         }

@@ -1,6 +1,6 @@
 //! Finding out, beside the save, what the workload has that a snapshot does not hold.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, bounded};
 use serde::Deserialize;
 
@@ -21,10 +21,22 @@ pub struct Findings {
 
 pub struct Survey {
     /// The save drops this once it has paused the sandbox.
-    pub go_on: Sender<()>,
+    pub go_on: Option<Sender<()>>,
     /// Closes when that has been found out which a save would disturb.
-    pub answered: Receiver<()>,
-    pub work: Background<Findings>,
+    answered: Receiver<()>,
+    work: Option<Background<Findings>>,
+}
+
+impl Survey {
+    pub async fn await_answers(&self) -> Result<()> {
+        let answered = self.answered.clone();
+        Ok(tokio::task::spawn_blocking(move || answered.recv().unwrap_or_default()).await?)
+    }
+
+    /// After the save.
+    pub fn finish(&mut self) -> Result<Findings> {
+        self.work.take().context("the survey has ended")?.finish()
+    }
 }
 
 #[derive(Deserialize)]
@@ -51,7 +63,7 @@ pub fn start(runsc: &Runsc, kind: Kind, Container { state, spec, .. }: &Containe
         let _ = paused.recv();
         Findings { host_files: host_files::in_use(pid, file_gofer, &spec, &bundle, &mapped), exec_processes }
     })?;
-    Ok(Survey { go_on, answered, work })
+    Ok(Survey { go_on: Some(go_on), answered, work: Some(work) })
 }
 
 /// They have no parent, like the container's first process.

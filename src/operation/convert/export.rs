@@ -28,8 +28,8 @@ pub fn export(loader: &Loader, target: &Path) -> Result<Vec<PathBuf>> {
             snapshot.path.display()
         ))
     );
-    let directory =
-        Directory::ensure(&target).with_context(|| format!("cannot write to {shown}; choose another directory"))?;
+    let directory = Directory::ensure(&snapshot.context, &target)
+        .with_context(|| format!("cannot write to {shown}; choose another directory"))?;
     let is_taken = stock_image::exists(&target)
         || [MANIFEST_FILE, gofer_options::FILE_NAME].iter().any(|name| directory.has(name));
     ensure!(
@@ -67,7 +67,7 @@ fn write(
     ensure!(facts.kind.is_whole(|name| streams.contains_key(name)), "the snapshot lacks some of runsc's files");
     let needed: u64 = names.iter().map(|name| streams[*name].len() - streams[*name].zero_bytes()).sum();
     ensure!(directory.free_bytes().is_none_or(|free| free >= needed), "it needs {} MiB; free some space", needed >> 20);
-    crate::context::meter::begin_phase("export", needed);
+    directory.context.begin_phase("export", needed);
     // All first, so that for as long as the export is unfinished, a draft marks the other files as ours.
     let mut drafts = Vec::new();
     for name in names {
@@ -79,7 +79,7 @@ fn write(
     write_additions(loader.snapshot(), facts, &directory.path, written)?;
     for (name, file, draft) in drafts {
         loader.extract(name, file.try_clone()?)?;
-        DiskFile::with_contents(file, directory.path.join(&draft), &[])?.sync()?;
+        DiskFile::with_contents(&directory.context, file, directory.path.join(&draft), &[])?.sync()?;
         // What an interrupted export has left.
         let _ = directory.remove(name);
         directory.rename(&draft, name).and_then(|()| directory.sync())?;
@@ -103,7 +103,7 @@ fn write_additions(snapshot: &Snapshot, facts: &Facts, directory: &Path, written
     if facts.gpu_hooks {
         programs::extract(snapshot, &programs)
     } else {
-        programs::install_by_digest(&programs, &digest, None)
+        programs::install_by_digest(&snapshot.context, &programs, &digest, None)
     }?;
     let mut spec = Spec(json!({"process": {}}));
     spec.add(&programs, &exchange, &digest)?;

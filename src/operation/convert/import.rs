@@ -2,9 +2,10 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 
 use super::PROGRAMS;
+use crate::context::Context;
 use crate::gofer::{Kind, STATE_FILE};
 use crate::gpu::programs;
 use crate::operation::facts::Facts;
@@ -12,7 +13,7 @@ use crate::runsc::completeness::{self, Sample, sample_len};
 use crate::runsc::stock_image;
 use crate::store::{Options, Totals, Writer};
 
-pub fn import(source: &Path, target: &Path, options: Options) -> Result<Totals> {
+pub fn import(context: &Context, source: &Path, target: &Path, options: Options) -> Result<Totals> {
     let shown = source.display();
     ensure!(stock_image::exists(source), "{shown} holds no image of runsc's; check the path");
     ensure!(!stock_image::exists(target), "{} already holds an image; choose another directory", target.display());
@@ -35,8 +36,8 @@ pub fn import(source: &Path, target: &Path, options: Options) -> Result<Totals> 
     };
     let header = check().with_context(|| format!("{shown} is not a whole image; take the checkpoint again"))?;
 
-    let writer = Writer::create(target, options)?;
-    crate::context::meter::begin_phase("import", samples.values().map(|sample| sample.len).sum());
+    let writer = Writer::create(context, target, options)?;
+    context.begin_phase("import", samples.values().map(|sample| sample.len).sum());
     for name in samples.keys() {
         let path = source.join(name);
         let stored = writer.add_source(name, &File::open(&path)?, &Default::default());
@@ -48,6 +49,6 @@ pub fn import(source: &Path, target: &Path, options: Options) -> Result<Totals> 
         programs::store(&source.join(PROGRAMS), &writer)?;
     }
     let runsc_version = header.as_ref().and_then(|header| header.get("runsc_version")).unwrap_or_default().into();
-    crate::context::meter::begin_phase("publish", 0);
+    context.begin_phase("publish", 0);
     writer.publish(Facts { kind, runsc_version, gpu_hooks, unconfirmed: true, ..Facts::of_this_run() }.for_store()?)
 }

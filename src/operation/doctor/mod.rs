@@ -5,9 +5,9 @@ mod storage;
 
 use std::path::Path;
 
-use anyhow::Result;
 use serde::Serialize;
 
+use crate::context::Context;
 use crate::runsc::Runsc;
 use crate::runsc::installation::{Hook, Installation};
 
@@ -52,10 +52,10 @@ impl Finding {
     }
 }
 
-pub async fn examine(runsc: Result<Runsc>, directory: Option<&Path>) -> Vec<Finding> {
-    let config = crate::context::settings::config_file().map_or("no file".into(), |path| path.display().to_string());
+pub async fn examine(context: &Context, directory: Option<&Path>) -> Vec<Finding> {
+    let config = context.settings().config_file().map_or("no file".into(), |path| path.display().to_string());
     let (mut findings, mut supported_drivers) = (vec![Finding::ok("config", config)], None);
-    match runsc {
+    match Runsc::find(context) {
         Ok(runsc) => {
             findings.extend(examine_runsc(&runsc).await);
             supported_drivers = runsc.ask(&["nvproxy", "list-supported-drivers"]).await.ok();
@@ -64,7 +64,7 @@ pub async fn examine(runsc: Result<Runsc>, directory: Option<&Path>) -> Vec<Find
     }
     findings.extend(host::kernel(Path::new("/")));
     findings.extend(host::gpus(Path::new("/"), supported_drivers.as_deref()));
-    findings.extend(storage::examine(directory));
+    findings.extend(storage::examine(context, directory));
     findings
 }
 

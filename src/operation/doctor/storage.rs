@@ -4,9 +4,10 @@ use std::fs::File;
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 
 use super::Finding;
+use crate::context::Context;
 use crate::disk::{Direction, Engine, Probe, Restrictions};
 use crate::sys::MIB;
 
@@ -15,7 +16,7 @@ const DEPTH: usize = 16;
 const BYTES: usize = 256 * MIB;
 const SLOW_GB_PER_SECOND: f64 = 0.5;
 
-pub fn examine(directory: Option<&Path>) -> Vec<Finding> {
+pub fn examine(context: &Context, directory: Option<&Path>) -> Vec<Finding> {
     let uring = if crate::disk::has_uring() {
         Finding::ok("io_uring", "available")
     } else {
@@ -28,17 +29,17 @@ pub fn examine(directory: Option<&Path>) -> Vec<Finding> {
     let measured = directory.map(|directory| {
         let hint = || format!("cannot write {} MiB to {}", BYTES / MIB, directory.display());
         let remedy = "choose a directory that you can write to, with room for a snapshot";
-        measure(directory)
+        measure(context, directory)
             .with_context(hint)
             .unwrap_or_else(|error| vec![Finding::problem("storage", format!("{error:#}"), remedy)])
     });
     [uring].into_iter().chain(measured.into_iter().flatten()).collect()
 }
 
-fn measure(directory: &Path) -> Result<Vec<Finding>> {
+fn measure(context: &Context, directory: &Path) -> Result<Vec<Finding>> {
     let directory = std::path::absolute(directory)?;
     let directory = directory.ancestors().find(|path| path.exists()).unwrap_or(&directory);
-    let engine = Engine::for_directory(&File::open(directory)?, Restrictions::from_settings()?)?;
+    let engine = Engine::for_directory(context, &File::open(directory)?, Restrictions::from_settings(context)?)?;
     if engine.is_ordered() {
         // A file without a name cannot be made there, and one with a name would be a change.
         let finding = format!(

@@ -58,7 +58,9 @@ pub fn by_digest(runsc: &Runsc, target: &Target, header: Option<&Header>, image:
     let digest =
         header.zip(target.spec.as_ref().ok()).and_then(|(header, spec)| header.programs(spec.container_name()));
     digest.map_or(Ok(None), |digest| {
-        add(runsc, target, header, |directory| programs::install_by_digest(directory, &digest, Some(&exported)))
+        add(runsc, target, header, |directory| {
+            programs::install_by_digest(&runsc.context, directory, &digest, Some(&exported))
+        })
     })
 }
 

@@ -83,16 +83,16 @@ fn addresses_in(namespace: &Path) -> Result<Vec<IpAddr>> {
     std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, list)?.join().ok().context("a panic")?)
 }
 
-pub(super) fn spawn(runsc: &Runsc, id: &str, shares_stderr: bool) -> Result<tokio::process::Child> {
-    helper::spawn(NAME, runsc, id, shares_stderr).context("cannot start the process that enables the clone's network")
+pub(super) fn spawn(runsc: &Runsc, id: &str, stderr: Option<File>) -> Result<helper::Helper> {
+    helper::spawn(NAME, runsc, id, stderr).context("cannot start the process that enables the clone's network")
 }
 
 /// After runsc has returned. In a pod that is not complete yet, the process stays.
-pub(super) async fn settle(mut helper: tokio::process::Child, goes_on: bool) {
+pub(super) async fn settle(helper: helper::Helper, goes_on: bool) {
     if goes_on {
-        let _ = tokio::time::timeout(Duration::from_millis(200), helper.wait()).await;
+        helper.wait_at_most(Duration::from_millis(200)).await;
     } else {
-        let _ = helper.kill().await;
+        helper.kill().await;
     }
 }
 

@@ -1,6 +1,6 @@
 //! The command's side of the gofers that a starting container reads its snapshots from.
 
-use std::io::IsTerminal;
+use std::fs::File;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -14,15 +14,16 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::task::JoinHandle;
 
 use super::server::LoadRequest;
-use crate::context::meter::{self, timeline};
+use crate::context::{Context, events};
 use crate::error::Fallback;
-use crate::error::Incompatible;
+use crate::error::{Incompatible, Stalled};
 use crate::gofer::Kind;
-use crate::operation::alarm::Message;
+use crate::log::alarm::Message;
 use crate::operation::facts::Facts;
 use crate::runsc::flags::Flags;
 use crate::runsc::job::{GoferListener, Job};
 use crate::runsc::spec::Spec;
+use crate::runsc::wrapper::Streams;
 use crate::runsc::{Runsc, gofer_options, wrapper};
 use crate::store::{MANIFEST_FILE, Snapshot};
 use crate::sys::descriptors;
@@ -32,8 +33,9 @@ const FILESYSTEM_FLAG: &str = "fs-restore-image-path";
 pub struct Gofers<'a> {
     runsc: &'a Runsc,
     job: Option<Job>,
-    /// Whether the container will have our standard error as its own.
-    pub shares_stderr: bool,
+    streams: &'a Streams,
+    /// Whether the container will have that standard error as its own.
+    shares_stderr: bool,
     tasks: Vec<GoferTask>,
 }
 
@@ -45,9 +47,9 @@ struct GoferTask {
 
 impl<'a> Gofers<'a> {
     /// `spec` is that of a container that is still to be created.
-    pub fn new(runsc: &'a Runsc, spec: Option<&Spec>) -> Result<Self> {
+    pub fn new(runsc: &'a Runsc, streams: &'a Streams, spec: Option<&Spec>) -> Result<Self> {
         let shares_stderr = spec.is_some_and(|spec| spec.0["process"]["terminal"] != true);
-        let mut gofers = Self { runsc, job: None, shares_stderr, tasks: Vec::new() };
+        let mut gofers = Self { runsc, streams, job: None, shares_stderr, tasks: Vec::new() };
         if spec.is_some_and(Self::saves_itself) {
             gofers.job()?;
         }
@@ -64,6 +66,11 @@ impl<'a> Gofers<'a> {
         flags.values(FILESYSTEM_FLAG).any(|path| Path::new(path).join(MANIFEST_FILE).exists())
     }
 
+    /// Where a failure can be told after we have returned.
+    pub fn container_stderr(&self) -> Option<File> {
+        self.streams.stderr().filter(|_| self.shares_stderr)
+    }
+
     fn job(&mut self) -> Result<&Job> {
         let job = self.job.take().map_or_else(|| Job::create(self.runsc, &std::env::temp_dir()), Ok)?;
         Ok(self.job.insert(job))
@@ -77,10 +84,19 @@ impl<'a> Gofers<'a> {
         check: impl Future<Output = Result<()>> + Send + 'static,
     ) -> Result<PathBuf> {
         let listener = self.job()?.listen_for_gofers(kind.verb())?;
-        load_request.is_observed = kind == Kind::Sandbox && (timeline::is_enabled() || std::io::stderr().is_terminal());
+        load_request.wants_progress = kind == Kind::Sandbox;
+        load_request.wants_timeline = kind == Kind::Sandbox && events::wants_timeline();
+        load_request.version = Some(env!("CARGO_PKG_VERSION").into());
         let (directory, connection, is_done) = (listener.directory.clone(), Arc::default(), Arc::default());
         let shared = (Arc::clone(&connection), Arc::clone(&is_done));
-        let task = tokio::spawn(talk_to_gofer(listener, load_request, check, self.shares_stderr, shared));
+        let task = tokio::spawn(talk_to_gofer(
+            self.runsc.context.clone(),
+            listener,
+            load_request,
+            check,
+            self.container_stderr(),
+            shared,
+        ));
         self.tasks.push(GoferTask { connection, is_done, task });
         Ok(directory)
     }
@@ -94,7 +110,7 @@ impl<'a> Gofers<'a> {
             flags.values(FILESYSTEM_FLAG).count() == 1,
             "runsc cannot combine a snapshot with another --{FILESYSTEM_FLAG}; convert it with `runsnap export`"
         );
-        let snapshot = Snapshot::open(path.as_ref())?;
+        let snapshot = Snapshot::open(&self.runsc.context, path.as_ref())?;
         Facts::of(&snapshot)?.require_kind(Kind::Filesystem, &snapshot.path)?;
         let load_request = LoadRequest { snapshot: snapshot.path.clone(), ..LoadRequest::default() };
         Ok(flags.with(FILESYSTEM_FLAG, self.serve(Kind::Filesystem, load_request, async { Ok(()) })?))
@@ -102,7 +118,7 @@ impl<'a> Gofers<'a> {
 
     pub async fn run(&self, verb: &str, flags: &Flags, id: &str) -> Result<ExitStatus> {
         let command = self.runsc.command(verb, flags, id);
-        wrapper::run(self.job.iter().fold(command, |command, job| job.with_sidecars(command))).await
+        wrapper::run(self.job.iter().fold(command, |command, job| job.with_sidecars(command)), self.streams).await
     }
 
     /// Whether a gofer has yet to say that it is done.
@@ -126,30 +142,35 @@ impl<'a> Gofers<'a> {
 }
 
 async fn talk_to_gofer(
+    context: Context,
     listener: GoferListener,
     load_request: LoadRequest,
     check: impl Future<Output = Result<()>>,
-    shares_stderr: bool,
+    stderr: Option<File>,
     (shared, is_done): (Arc<OnceLock<UnixStream>>, Arc<AtomicBool>),
 ) -> Result<Vec<Fallback>> {
     let (gofer, checked) = tokio::join!(listener.next_gofer(), check);
     let gofer = gofer?.into_std()?;
     let _ = shared.set(gofer.try_clone()?);
     checked.inspect_err(|_| drop(gofer.shutdown(Shutdown::Both)))?;
-    let (stderr, line) = (std::io::stderr(), serde_json::to_string(&load_request)? + "\n");
+    let line = serde_json::to_string(&load_request)? + "\n";
     // A request is far smaller than the socket's buffer.
-    descriptors::send(&gofer, line.as_bytes(), shares_stderr.then(|| stderr.as_fd()).as_slice())?;
+    descriptors::send(&gofer, line.as_bytes(), stderr.as_ref().map(AsFd::as_fd).as_slice())?;
+    drop(stderr);
     let (mut lines, mut outcome) = (BufReader::new(tokio::net::UnixStream::from_std(gofer)?).lines(), Ok(()));
     let mut fallbacks = Vec::new();
     while let Ok(Some(line)) = lines.next_line().await {
         match serde_json::from_str(&line) {
             Ok(Message::Damage(damage)) => outcome = Err(damage.into()),
             Ok(Message::Incompatible(text)) => outcome = Err(Incompatible(text).into()),
+            Ok(Message::Stalled(text)) => outcome = Err(Stalled(text).into()),
             Ok(Message::Failure(text)) => outcome = Err(anyhow!(text)),
             Ok(Message::Fallbacks(more)) => fallbacks.extend(more),
             Ok(Message::Done) => is_done.store(true, Relaxed),
-            Ok(Message::Readings(readings)) => meter::mirror(&readings),
-            Ok(Message::Timeline(intervals)) => intervals.into_iter().for_each(timeline::add),
+            Ok(Message::Readings(readings)) => context.meter().mirror(&readings),
+            Ok(Message::Timeline(intervals)) => {
+                intervals.into_iter().for_each(|interval| context.add_to_timeline(interval))
+            }
             // The gofer was killed in the middle of a line.
             Err(_) => {}
         }

@@ -2,34 +2,62 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
+use tokio::sync::oneshot;
 
-use crate::operation::alarm::Alarm;
+use crate::context::Context;
+use crate::context::settings::Settings;
+use crate::log;
+use crate::log::alarm::Alarm;
 use crate::runsc::Runsc;
 use crate::runsc::flags::Flags;
+use crate::runsc::wrapper::Streams;
+use crate::sys::process::ExitWatch;
 
-/// `name` is its `argv[0]`.
-pub fn spawn(name: &str, runsc: &Runsc, id: &str, shares_stderr: bool) -> std::io::Result<tokio::process::Child> {
-    let mut command = runsc.with_environment(std::process::Command::new("/proc/self/exe"));
+/// `name` is its `argv[0]`, and `stderr` the container's.
+pub fn spawn(name: &str, runsc: &Runsc, id: &str, stderr: Option<File>) -> std::io::Result<Helper> {
+    let mut command = runsc.with_environment(Command::new(runsc.context.settings().program()));
     command.arg0(name).arg(runsc.path()).arg(id).args(runsc.globals.words()).process_group(0);
-    command.stdin(Stdio::null()).stdout(Stdio::null());
-    command.stderr(if shares_stderr { Stdio::inherit() } else { Stdio::null() });
-    tokio::process::Command::from(command).spawn()
+    let mut child =
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr.map_or(Stdio::null(), Stdio::from)).spawn()?;
+    let (watch, (exited, exit)) = (ExitWatch::new(child.id() as i32), oneshot::channel());
+    // A program that embeds us outlives it, and must not be left with a zombie.
+    std::thread::Builder::new().name("reaper".into()).spawn(move || exited.send(child.wait().is_ok()))?;
+    Ok(Helper { watch: watch?, exit })
+}
+
+/// It goes on when this is dropped.
+pub struct Helper {
+    watch: ExitWatch,
+    exit: oneshot::Receiver<bool>,
+}
+
+impl Helper {
+    pub async fn wait_at_most(self, time: Duration) {
+        let _ = tokio::time::timeout(time, self.exit).await;
+    }
+
+    pub async fn kill(self) {
+        self.watch.kill();
+        let _ = self.exit.await;
+    }
 }
 
 /// In that process: what `spawn` was given.
 pub fn arguments(words: &[OsString]) -> Result<(Runsc, String)> {
     let [path, id, globals @ ..] = words else { bail!("this process is started by `runsnap restore`") };
-    Ok((Runsc::at(path.into(), Flags::parse_global(globals).0), id.to_string_lossy().into()))
+    let (settings, globals, id) = (Settings::of_this_program()?, Flags::parse_global(globals).0, id.to_string_lossy());
+    let debug_log = log::open_debug_log(&globals, "restore", &id).unwrap_or_default();
+    log::install(&settings, &globals, log::Outputs { debug_log, ..log::Outputs::default() })?;
+    Ok((Runsc::at(&Context::new(settings), path.into(), globals), id.into()))
 }
 
 /// It reports as a gofer does.
 pub fn alarm(runsc: &Runsc) -> Arc<Alarm> {
-    let stderr = std::io::stderr().as_fd().try_clone_to_owned().ok().map(File::from);
-    Alarm::new(None, stderr, runsc.globals.value("log").and_then(crate::runsc::open_log))
+    Alarm::new(None, Streams::Ours.stderr(), runsc.globals.value("log").and_then(crate::runsc::error_log::open))
 }

@@ -16,7 +16,7 @@ use anyhow::Result;
 use futures_util::future::BoxFuture;
 use serde::Serialize;
 
-use crate::context::meter;
+use crate::context::meter::Counter;
 use crate::error::Fallback;
 use crate::gofer::{Kind, STATE_FILE};
 use crate::gpu::bundle::{self, Bundle};
@@ -28,6 +28,7 @@ use crate::runsc::flags::Flags;
 use crate::runsc::header::Header;
 use crate::runsc::network::Network;
 use crate::runsc::spec::Spec;
+use crate::runsc::wrapper::Streams;
 use crate::runsc::{Runsc, State, gofer_options, stock_image};
 use crate::store::{MANIFEST_FILE, Snapshot};
 use crate::sys::confine::missing_landlock;
@@ -47,22 +48,32 @@ pub struct Request {
     pub wait: bool,
     /// runsc's own flags.
     pub flags: Flags,
+    pub streams: Streams,
 }
 
-impl Request {
-    /// Whether everything is to be loaded before anything runs.
-    pub fn loads_first(&self) -> bool {
-        self.flags.value("background").is_some() && !self.flags.is_set("background")
-    }
+/// Whether everything is to be loaded before anything runs.
+pub fn loads_first(flags: &Flags) -> bool {
+    flags.value("background").is_some() && !flags.is_set("background")
 }
 
-#[derive(Serialize)]
-pub struct Report {
+/// What a restore has done. It serializes to the report of `runsnap restore --json`, which has more.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct RestoreReport {
+    /// The snapshot's directory or URL.
     pub snapshot: PathBuf,
+    /// The new container's id.
     pub container: String,
+    /// From the start until the call returned.
     pub seconds: f64,
-    pub gpu: Vec<record::Process>,
+    pub(crate) gpu: Vec<record::Process>,
+    /// What it had to do without.
     pub fallbacks: Vec<Fallback>,
+    /// runsc's: for an attached restore, the container's own.
+    #[serde(skip)]
+    pub(crate) status: ExitStatus,
+    #[serde(skip)]
+    pub(crate) loaded_bytes: u64,
 }
 
 /// The container that is restored into.
@@ -86,23 +97,22 @@ struct Checked {
     contested_network: Option<Network>,
 }
 
-/// The status is runsc's: for an attached restore, the container's own. So that may end much later,
-/// and `on_fallback` hears of each as soon as it is known.
-pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallback)) -> Result<(ExitStatus, Report)> {
-    let began = Instant::now();
-    meter::begin_phase("check", 0);
+/// An attached restore may end much later than it knows of a fallback, so `on_fallback` hears of each at once.
+pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallback)) -> Result<RestoreReport> {
+    let (began, context) = (Instant::now(), &runsc.context);
+    context.begin_phase("check", 0);
     let Request { id, directory, flags, .. } = request;
     let is_stock = !directory.join(MANIFEST_FILE).exists()
         && (stock_image::exists(directory) || gofer_options::is_for_stock_gofer(directory));
-    let access = if is_url(directory) { Some(Access::from_environment()?) } else { None };
+    let access = if is_url(directory) { Some(Access::from_environment(context)?) } else { None };
     let runsc = &runsc.hiding(access.iter().flat_map(Access::variable_names));
-    let _lease = (flags.is_set("detach") && access.is_none()).then(|| Lease::take(Role::Start));
-    let open = || remote::open(directory, &access.clone().unwrap_or_default(), request.cache.as_ref());
+    let _lease = (flags.is_set("detach") && access.is_none()).then(|| Lease::take(context, Role::Start));
+    let open = || remote::open(context, directory, &access.clone().unwrap_or_default(), request.cache.as_ref());
     let snapshot = if is_stock { None } else { Some(open()?) };
     let existing = runsc.existing(id).await;
     let bundle = existing.as_ref().map_or_else(|| bundle::user_bundle(flags), |state| Ok(state.bundle.clone()))?;
     let target =
-        Target { id: id.clone(), existing, spec: Spec::read(&bundle), bundle, loads_first: request.loads_first() };
+        Target { id: id.clone(), existing, spec: Spec::read(&bundle), bundle, loads_first: loads_first(flags) };
     let (checked, additions) = match snapshot {
         Some(snapshot) => {
             let (checked, additions) = check_and_add(runsc, snapshot, &target).await?;
@@ -121,7 +131,7 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
         (checked.as_ref().map_or(0, |checked| checked.gpu_buffer_bytes), huge_pages::missed_bytes());
     let outcome = start(&plan, request, &target, checked, additions.as_ref(), access).await;
     let gpu: Vec<_> = additions.iter().flat_map(|bundle| record::read(&bundle.exchange())).collect();
-    record::add_to_timeline(&gpu);
+    record::add_to_timeline(context, &gpu);
     if let Some(bundle) = additions.filter(|_| !outcome.as_ref().is_ok_and(|(status, _)| status.success())) {
         bundle.remove_unless_used(runsc, id).await;
     }
@@ -136,7 +146,8 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
         }
     }
     let seconds = began.elapsed().as_secs_f64();
-    Ok((status, Report { snapshot: path, container: id.clone(), seconds, gpu, fallbacks }))
+    let loaded_bytes = context.meter().get(Counter::Loaded);
+    Ok(RestoreReport { snapshot: path, container: id.clone(), seconds, gpu, fallbacks, status, loaded_bytes })
 }
 
 fn stock_fallback() -> Fallback {
@@ -146,7 +157,7 @@ fn stock_fallback() -> Fallback {
 
 /// Closes the snapshot: an attached restore lasts long, and must not hold on to packs that are removed.
 async fn check_and_add(runsc: &Runsc, snapshot: Snapshot, target: &Target) -> Result<(Checked, Option<Bundle>)> {
-    crate::disk::Restrictions::from_settings()?;
+    crate::disk::Restrictions::from_settings(&runsc.context)?;
     let (facts, spec) = (Facts::of(&snapshot)?, target.spec.as_ref().ok());
     facts.require_kind(Kind::Sandbox, &snapshot.path)?;
     let gpu_memory = Box::pin(compatibility::check_gpu_memory(&snapshot, &facts, spec));
@@ -172,7 +183,8 @@ async fn start(
     access: Option<Access>,
 ) -> Result<(ExitStatus, Vec<Fallback>)> {
     let Plan { runsc, disconnects, .. } = plan;
-    let mut gofers = Gofers::new(runsc, target.spec.as_ref().ok().filter(|_| target.existing.is_none()))?;
+    let mut gofers =
+        Gofers::new(runsc, &request.streams, target.spec.as_ref().ok().filter(|_| target.existing.is_none()))?;
     let gpu_bundle = additions.map(|bundle| bundle.path.clone());
     let mut flags = gofers.serve_files(&request.flags)?.with("image-path", &request.directory);
     if let Some(bundle) = &gpu_bundle {
@@ -181,27 +193,37 @@ async fn start(
     let is_ours = snapshot.is_some();
     if let Some(Checked { path, gpu_memory, .. }) = snapshot {
         let load_request =
-            LoadRequest { snapshot: path, gpu_bundle, access, cache: request.cache.clone(), is_observed: false };
+            LoadRequest { snapshot: path, gpu_bundle, access, cache: request.cache.clone(), ..LoadRequest::default() };
         let image_directory = gofers.serve(Kind::Sandbox, load_request, gpu_memory)?;
         // Older releases default otherwise.
         flags = flags.with("image-path", image_directory).with_default("background", "true");
     }
-    meter::begin_phase("start", 0);
+    runsc.context.check()?;
+    runsc.context.begin_phase("start", 0);
     let (id, is_detached) = (&request.id, flags.is_set("detach"));
     let has_gpu = additions.is_some() || target.spec.as_ref().is_ok_and(|spec| spec.has_gpus(&runsc.globals));
-    let reconnecting = disconnects.then(|| connections::spawn(runsc, id, gofers.shares_stderr)).transpose()?;
+    let reconnecting = disconnects.then(|| connections::spawn(runsc, id, gofers.container_stderr())).transpose()?;
     let restore = gofers.run("restore", &flags, id);
-    let status = if has_gpu && !is_detached { watcher::beside(runsc, id, restore).await? } else { restore.await? };
+    let status = if has_gpu && !is_detached {
+        watcher::beside(runsc, id, request.streams.stderr(), restore).await?
+    } else {
+        restore.await?
+    };
     if let Some(helper) = reconnecting {
         connections::settle(helper, status.success() && is_detached).await;
     }
     let wait = status.success() && request.wait && is_ours;
     let mut waited = Ok(());
     if wait && is_detached {
-        meter::rename_phase("GPU and last pages");
-        waited = watcher::wait(runsc, id).await;
+        runsc.context.rename_phase("GPU and last pages");
+        waited = watcher::wait(&if target.existing.is_none() { runsc.cancellable() } else { runsc.clone() }, id).await;
     } else if (has_gpu || gofers.is_loading()) && is_detached && status.success() {
-        watcher::spawn(runsc, id, gofers.shares_stderr)?;
+        watcher::spawn(runsc, id, gofers.container_stderr())?;
+    }
+    // A container that its user has created is not ours to delete, so that restore goes on.
+    if let (Err(cancelled), None) = (runsc.context.check(), &target.existing) {
+        runsc.run(runsc.command("delete", &Flags::default().with("force", "true"), id)).await?;
+        return Err(cancelled);
     }
     // The gofer's failure explains more than runsc's.
     let fallbacks = gofers.finish(wait).await?;

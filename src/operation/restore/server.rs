@@ -9,7 +9,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::context::meter::{self, Counter, timeline};
+use crate::context::Context;
+use crate::context::meter::Counter;
 use crate::disk::{Direction, Restrictions};
 use crate::error::Fallback;
 use crate::error::Incompatible;
@@ -19,7 +20,8 @@ use crate::gofer::{self, Kind};
 use crate::gpu::exchange::Exchange;
 use crate::gpu::{Buffers, loading};
 use crate::host::{Lease, Reservation, Role, huge_pages};
-use crate::operation::alarm::{Alarm, Message};
+use crate::log::Timeline;
+use crate::log::alarm::{Alarm, Message};
 use crate::operation::facts::Facts;
 use crate::remote::{self, Access, CacheSettings};
 use crate::store::{Loader, Snapshot};
@@ -36,53 +38,81 @@ pub struct LoadRequest {
     /// For a URL.
     pub access: Option<Access>,
     pub cache: Option<CacheSettings>,
-    /// Whether the command wants readings and a timeline.
-    pub is_observed: bool,
+    /// The command's, which may be a program that embeds another release of the library.
+    pub version: Option<String>,
+    pub wants_progress: bool,
+    pub wants_timeline: bool,
 }
 
-pub fn run(socket: &UnixStream, kind: Kind, load_request: &LoadRequest, alarm: &Arc<Alarm>) {
+/// What the gofer is started with.
+pub struct Gofer {
+    pub context: Context,
+    pub socket: UnixStream,
+    pub kind: Kind,
+    pub request: LoadRequest,
+    pub alarm: Arc<Alarm>,
+    /// The subscriber, if the command wants a timeline.
+    pub timeline: Option<Timeline>,
+}
+
+/// After a stall, the end of this process hangs up on the sentry, which would wait for ever.
+pub fn run(gofer: Gofer) {
+    let gofer = Arc::new(gofer);
+    let Gofer { context, socket, kind, request, alarm, .. } = &*gofer;
     // Made before the confinement, so that no checkpoint is granted the memory that we are about to fill.
-    let reservation = load_request.gpu_bundle.as_ref().map(|_| Reservation::new(std::process::id() as i32));
-    match open(socket, kind, load_request, alarm) {
+    let reservation = request.gpu_bundle.as_ref().map(|_| Reservation::new(context, std::process::id() as i32));
+    match open(&gofer) {
         Ok((loader, buffers)) => {
-            let _reserving =
-                reservation.map(|reservation| reserve(reservation, loader.snapshot().sizes().nonzero_bytes()));
-            serve(socket, kind, load_request, alarm, loader, buffers).unwrap_or_else(|error| alarm.raise(error))
+            let gofer = gofer.clone();
+            let outcome = context.run("load", request.snapshot.display(), move |context| {
+                let bytes = loader.snapshot().sizes().nonzero_bytes();
+                context.begin_phase("load", bytes);
+                let _reserving = reservation.map(|reservation| reserve(context.clone(), reservation, bytes));
+                serve(&gofer, loader, buffers)
+            });
+            outcome.unwrap_or_else(|error| alarm.raise(error))
         }
         Err(error) => {
-            let image = Unavailable(kind, Direction::Read, format!("{error:#}"));
+            let reason = format!("{error:#}");
             alarm.raise(error);
-            gofer::serve(socket, &image);
+            gofer::serve(
+                socket,
+                &Unavailable { context: context.clone(), kind: *kind, direction: Direction::Read, reason },
+            );
         }
     }
 }
 
 /// Confines the process before it starts any thread that lasts.
-fn open(
-    socket: &UnixStream,
-    kind: Kind,
-    load_request: &LoadRequest,
-    alarm: &Arc<Alarm>,
-) -> Result<(Arc<Loader>, Option<Buffers>)> {
+fn open(Gofer { context, kind, request: load_request, alarm, .. }: &Gofer) -> Result<(Arc<Loader>, Option<Buffers>)> {
+    let (kind, own) = (*kind, env!("CARGO_PKG_VERSION"));
+    if let Some(version) = load_request.version.as_ref().filter(|version| *version != own) {
+        bail!(
+            "the runsnap library {version} has started runsnap {own} as its gofer; use the program of its own release"
+        );
+    }
+    let (path, access, cache) =
+        (load_request.snapshot.clone(), load_request.access.clone(), load_request.cache.clone());
+    let open = || {
+        context.run("open", load_request.snapshot.display(), move |context| match access {
+            Some(access) => remote::open(context, &path, &access, cache.as_ref()),
+            None => Snapshot::open(context, &path),
+        })
+    };
     let directories = load_request.gpu_bundle.iter().cloned();
     let report = |gaps: Vec<Fallback>| {
         if !gaps.is_empty() && !alarm.tell(&Message::Fallbacks(gaps.clone())) {
             gaps.iter().for_each(|gap| alarm.note(&format!("warning: {gap}")));
         }
     };
-    let (snapshot, lease) = if let Some(access) = &load_request.access {
+    let (snapshot, lease) = if load_request.access.is_some() {
         let cache = load_request.cache.iter().map(|cache| cache.directory.clone());
         report(confine(&Needs { directories: directories.chain(cache).collect(), network: true, ring: false }));
         // It takes no lease: it waits for the network, and checkpoints need not.
-        (
-            alarm
-                .watch(socket)
-                .and_then(|_watchdog| remote::open(&load_request.snapshot, access, load_request.cache.as_ref()))?,
-            None,
-        )
+        (open()?, None)
     } else {
-        let snapshot = alarm.watch(socket).and_then(|_watchdog| Snapshot::open(&load_request.snapshot))?;
-        let lease = (kind == Kind::Sandbox).then(|| Lease::take(Role::Restore));
+        let snapshot = open()?;
+        let lease = (kind == Kind::Sandbox).then(|| Lease::take(context, Role::Restore));
         report(confine(&Needs { directories: directories.collect(), network: false, ring: true }));
         (snapshot, lease)
     };
@@ -94,8 +124,7 @@ fn open(
             snapshot.path.display()
         )));
     }
-    meter::begin_phase("load", snapshot.sizes().nonzero_bytes());
-    let loader = Loader::start(Arc::new(snapshot), Restrictions::from_settings()?)?;
+    let loader = Loader::start(Arc::new(snapshot), Restrictions::from_settings(context)?)?;
     report(seal().into_iter().collect());
     if let Some(lease) = lease {
         loader.set_lease(lease);
@@ -103,26 +132,21 @@ fn open(
     Ok((Arc::new(loader), facts.stored_gpu_buffers().cloned()))
 }
 
-fn serve(
-    socket: &UnixStream,
-    kind: Kind,
-    load_request: &LoadRequest,
-    alarm: &Arc<Alarm>,
-    loader: Arc<Loader>,
-    buffers: Option<Buffers>,
-) -> Result<()> {
-    let _watchdog = alarm.watch(socket)?;
-    let observer = load_request.is_observed.then(|| observe(alarm.clone())).transpose()?;
+fn serve(gofer: &Gofer, loader: Arc<Loader>, buffers: Option<Buffers>) -> Result<()> {
+    let Gofer { context, socket, kind, request: load_request, alarm, timeline } = gofer;
+    let kind = *kind;
+    let observe = || observe(context.clone(), alarm.clone(), timeline.clone());
+    let observer = load_request.wants_progress.then(observe).transpose()?;
     let start_gpu = |(buffers, bundle): (_, &PathBuf)| {
         let (exchange, loader, alarm) = (Exchange::in_bundle(bundle), loader.clone(), alarm.clone());
         Background::spawn("gpu-load", move |stop| {
-            let _span = timeline::Span::begin("loading", "GPU buffers");
+            let _span = loader.snapshot().context.timeline_span("loading", "GPU buffers");
             loading::load(&exchange, &loader, &buffers, stop, &|error| alarm.raise(error));
         })
     };
     let gpu = buffers.zip(load_request.gpu_bundle.as_ref()).map(start_gpu).transpose()?;
 
-    let (sentry, span) = (OnceLock::new(), timeline::Span::begin("loading", "state and pages"));
+    let (sentry, span) = (OnceLock::new(), context.timeline_span("loading", "state and pages"));
     let on_client = |pid| drop(process::ExitWatch::new(pid).map(|watch| sentry.set(watch)));
     gofer::serve(
         socket,
@@ -135,27 +159,33 @@ fn serve(
         (Some(gpu), None) => gpu.finish()?,
         (None, _) => {}
     }
-    let small_pages = (Counter::SmallBlocks.get() > Counter::HugeBlocks.get()).then(huge_pages::refused);
-    alarm.tell(&Message::Fallbacks(loader.fallbacks().into_iter().chain(small_pages).collect()));
+    let small_pages = (context.meter().get(Counter::SmallBlocks) > context.meter().get(Counter::HugeBlocks))
+        .then(huge_pages::refused);
+    let fallbacks: Vec<_> = loader.fallbacks().into_iter().chain(small_pages).collect();
+    tracing::info!(bytes = context.meter().get(Counter::Loaded), io = %loader.io_method(), "loaded");
+    if !alarm.tell(&Message::Fallbacks(fallbacks.clone())) {
+        fallbacks.iter().for_each(Fallback::log);
+    }
     alarm.tell(&Message::Done);
     drop(observer);
     Ok(())
 }
 
-fn reserve(mut reservation: Reservation, bytes: u64) -> Result<Background<()>> {
+fn reserve(context: Context, mut reservation: Reservation, bytes: u64) -> Result<Background<()>> {
     Background::spawn("reserve", move |stop| {
         reservation.set(bytes);
         while !threads::sleep(stop, READINGS_INTERVAL) {
-            reservation.set(bytes.saturating_sub(meter::done_bytes()));
+            reservation.set(bytes.saturating_sub(context.meter().done_bytes()));
         }
     })
 }
 
-fn observe(alarm: Arc<Alarm>) -> Result<Background<()>> {
-    timeline::enable();
+fn observe(context: Context, alarm: Arc<Alarm>, timeline: Option<Timeline>) -> Result<Background<()>> {
     Background::spawn("observe", move |stop| {
-        while !threads::sleep(stop, READINGS_INTERVAL) && alarm.tell(&Message::Readings(meter::readings())) {}
-        alarm.tell(&Message::Readings(meter::readings()));
-        alarm.tell(&Message::Timeline(timeline::take()));
+        while !threads::sleep(stop, READINGS_INTERVAL) && alarm.tell(&Message::Readings(context.meter().readings())) {}
+        alarm.tell(&Message::Readings(context.meter().readings()));
+        // The command has the phases.
+        let intervals = timeline.iter().flat_map(Timeline::take_intervals).filter(|interval| interval.track != "phase");
+        alarm.tell(&Message::Timeline(intervals.collect()));
     })
 }

@@ -2,6 +2,7 @@
 //! and if that fails it kills the sandbox and tells the cause only to `runsc wait --restore`.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -41,12 +42,12 @@ pub async fn wait(runsc: &Runsc, id: &str) -> Result<()> {
 }
 
 /// Starts a process that waits, and that outlives us. It reports as a gofer does.
-pub fn spawn(runsc: &Runsc, id: &str, shares_stderr: bool) -> Result<tokio::process::Child> {
-    helper::spawn(NAME, runsc, id, shares_stderr).context("cannot start the process that watches the restore")
+pub fn spawn(runsc: &Runsc, id: &str, stderr: Option<File>) -> Result<helper::Helper> {
+    helper::spawn(NAME, runsc, id, stderr).context("cannot start the process that watches the restore")
 }
 
 /// Watches while `restore` runs, which lasts as long as the container does.
-pub async fn beside<T>(runsc: &Runsc, id: &str, restore: impl Future<Output = T>) -> T {
+pub async fn beside<T>(runsc: &Runsc, id: &str, stderr: Option<File>, restore: impl Future<Output = T>) -> T {
     let running = async {
         loop {
             tokio::time::sleep(START_POLL).await;
@@ -60,12 +61,12 @@ pub async fn beside<T>(runsc: &Runsc, id: &str, restore: impl Future<Output = T>
     let mut restore = std::pin::pin!(restore);
     let watcher = tokio::select! {
         outcome = &mut restore => return outcome,
-        () = running => spawn(runsc, id, true),
+        () = running => spawn(runsc, id, stderr),
     };
     let outcome = restore.await;
-    if let Ok(mut watcher) = watcher {
+    if let Ok(watcher) = watcher {
         // It may be about to say why the container has ended.
-        let _ = tokio::time::timeout(LAST_WORDS, watcher.wait()).await;
+        watcher.wait_at_most(LAST_WORDS).await;
     }
     outcome
 }

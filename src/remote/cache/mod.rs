@@ -12,11 +12,11 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use nix::unistd::{Whence, lseek};
 use serde::{Deserialize, Serialize};
 
-use crate::context::settings;
+use crate::context::Context;
 use crate::context::watchdog::Wait;
 use crate::store::{Pack, Part};
 use crate::sys::paths::absolute_text_path;
@@ -36,9 +36,9 @@ pub struct CacheSettings {
 
 impl CacheSettings {
     /// From the flags, or else the settings. None if there is to be no cache.
-    pub fn choose(directory: Option<PathBuf>, size: Option<u64>) -> Result<Option<Self>> {
-        let Some(directory) = directory.or_else(|| settings::path("cache_dir")) else { return Ok(None) };
-        let size = size.map_or_else(|| settings::value("cache_size", parse_size), |size| Ok(Some(size)))?;
+    pub fn choose(context: &Context, directory: Option<PathBuf>, size: Option<u64>) -> Result<Option<Self>> {
+        let Some(directory) = directory.or_else(|| context.settings().path("cache_dir")) else { return Ok(None) };
+        let size = size.map_or_else(|| context.settings().value("cache_size", parse_size), |size| Ok(Some(size)))?;
         Ok(Some(Self { directory: absolute_text_path(&directory)?, size: size.unwrap_or(DEFAULT_SIZE) }))
     }
 }
@@ -55,6 +55,7 @@ pub fn parse_size(text: &str) -> Result<u64, &'static str> {
 
 /// Holds a shared lock on each of its files, which keeps them from being evicted.
 pub struct Cache {
+    context: Context,
     directory: PathBuf,
     files: HashMap<String, File>,
 }
@@ -72,7 +73,7 @@ fn eventually(mut succeeds: impl FnMut() -> bool) {
 
 impl Cache {
     /// Makes room for all of a snapshot, from the packs that have gone unused for longest.
-    pub fn reserve(settings: &CacheSettings, packs: &[Pack]) -> Result<Self> {
+    pub fn reserve(context: &Context, settings: &CacheSettings, packs: &[Pack]) -> Result<Self> {
         let directory = &settings.directory;
         let unusable =
             || format!("cannot use the cache {}; choose a directory that you can write to", directory.display());
@@ -80,7 +81,7 @@ impl Cache {
         DirBuilder::new().recursive(true).mode(0o700).create(directory).with_context(unusable)?;
         let turn = File::open(directory).with_context(unusable)?;
         eventually(|| !matches!(turn.try_lock(), Err(TryLockError::WouldBlock)));
-        let _wait = Wait::for_storage(directory);
+        let _wait = Wait::for_storage(context, directory);
         eviction::make_room(settings, &turn, packs)?;
         let open = |pack: &Pack| -> Result<_> {
             let mut options = File::options();
@@ -96,12 +97,11 @@ impl Cache {
             file.set_len(pack.len).and_then(|()| file.set_modified(SystemTime::now()))?;
             Ok((file_name(pack), file))
         };
-        packs
-            .iter()
-            .map(open)
-            .collect::<Result<_>>()
-            .with_context(unusable)
-            .map(|files| Self { directory: directory.clone(), files })
+        packs.iter().map(open).collect::<Result<_>>().with_context(unusable).map(|files| Self {
+            context: context.clone(),
+            directory: directory.clone(),
+            files,
+        })
     }
 
     /// What another process is downloading is waited for, and not downloaded again.
@@ -125,7 +125,7 @@ impl Cache {
             (parts.iter().map(|part| (self.file(part), range_of(part))).collect(), Vec::new());
         for part in parts {
             let (file, range) = (self.file(part), range_of(part));
-            let _wait = Wait::for_storage(&self.directory);
+            let _wait = Wait::for_storage(&self.context, &self.directory);
             let hole = lseek(file, range.start as i64, Whence::SeekHole)
                 .map_or(range.start, |hole| range.end.min(hole as u64));
             let wanted = if afresh { 0 } else { (hole - range.start) as usize / PAGE * PAGE };
@@ -135,7 +135,7 @@ impl Cache {
         }
         let outcome = download(&mut missing);
         for part in missing.iter().filter(|_| outcome.is_ok()) {
-            let _wait = Wait::for_storage(&self.directory);
+            let _wait = Wait::for_storage(&self.context, &self.directory);
             // A disk that fills now must not end a workload.
             let _ = self.file(part).write_all_at(part.bytes, part.offset);
         }
@@ -168,7 +168,7 @@ mod tests {
         let settings = CacheSettings { directory: directory.path().into(), size: 2 * PAGE as u64 };
         let pack = |number| Pack { name: PackName(number), len: PAGE as u64 };
         let (reserve, has) = (
-            |number| Cache::reserve(&settings, &[pack(number)]),
+            |number| Cache::reserve(&Context::default(), &settings, &[pack(number)]),
             |number| directory.path().join(file_name(&pack(number))).exists(),
         );
         drop([1, 2, 1].map(reserve));

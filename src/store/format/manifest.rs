@@ -40,29 +40,31 @@ pub struct Lineage {
     pub unread_bytes: u64,
 }
 
+/// How large a snapshot is, in bytes.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
 pub struct Sizes {
-    /// The length of all streams.
+    /// All that a restore gives back.
     pub image_bytes: u64,
     /// The part of that which is recorded as zeros.
     pub zero_bytes: u64,
-    /// The length of all packs.
+    /// The length of its data files, the packs.
     pub stored_bytes: u64,
     /// The part of that which is not shared with the parent.
     pub new_bytes: u64,
     #[serde(flatten)]
-    pub lineage: Lineage,
+    pub(crate) lineage: Lineage,
     /// What compression took off.
     pub compression_saved_bytes: u64,
 }
 
 impl Sizes {
     /// What a restore has to load.
-    pub fn nonzero_bytes(&self) -> u64 {
+    pub(crate) fn nonzero_bytes(&self) -> u64 {
         self.image_bytes - self.zero_bytes
     }
 
-    pub fn of(index: &Index, lineage: Lineage) -> Self {
+    pub(crate) fn of(index: &Index, lineage: Lineage) -> Self {
         let stored_bytes: u64 = index.packs.iter().map(|pack| pack.len).sum();
         let total = |measure: fn(&Stream) -> u64| index.streams.values().map(measure).fold(0, u64::saturating_add);
         Self {
@@ -129,7 +131,6 @@ impl<R: Read> Read for Hashed<R> {
     fn read(&mut self, bytes: &mut [u8]) -> std::io::Result<usize> {
         let count = self.0.read(bytes)?;
         self.1.update(&bytes[..count]);
-        crate::context::watchdog::note_progress();
         Ok(count)
     }
 }

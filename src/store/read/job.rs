@@ -7,6 +7,7 @@ use anyhow::{Error, Result, anyhow};
 use parking_lot::Mutex;
 
 use super::plan::Plan;
+use crate::context::Context;
 use crate::store::sink::Sink;
 
 /// Loads of one priority are served in order.
@@ -48,8 +49,8 @@ impl Load {
     }
 
     /// After a failure, the rest of a load is of no use.
-    pub fn is_wanted(&self) -> bool {
-        self.note(self.sink.check_wanted());
+    pub fn is_wanted(&self, context: &Context) -> bool {
+        self.note(context.check().and_then(|()| self.sink.check_wanted()));
         self.report.failure.lock().is_none()
     }
 

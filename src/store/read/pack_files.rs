@@ -25,7 +25,7 @@ pub struct Files {
 
 impl Files {
     pub fn open(snapshot: &Snapshot, index_file: &File, restrictions: Restrictions) -> Result<Self> {
-        let engine = Engine::for_directory(index_file, restrictions)?;
+        let engine = Engine::for_directory(&snapshot.context, index_file, restrictions)?;
         let adopt = |(number, file): (u32, &Arc<File>)| engine.adopt(file.clone(), snapshot.pack_path(number));
         let packs: Vec<_> = (0..).zip(snapshot.pack_files()).map(adopt).collect();
         let in_memory = engine.is_inline() || is_mostly_cached(&packs);

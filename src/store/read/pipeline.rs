@@ -88,7 +88,7 @@ impl Pipeline {
 
     /// Nothing needs to be in flight, so each worker picks its own jobs.
     fn work_from_memory(&self, files: &Files, queues: &Queues) {
-        while let Some(job) = next_wanted(queues, || true) {
+        while let Some(job) = self.next_wanted(queues, || true) {
             // Taken only now, the buffer is the one that this core has just used.
             let mut buffer = self.take_buffer();
             let outcome = self.read_and_deliver(files, &job, &mut buffer);
@@ -101,7 +101,7 @@ impl Pipeline {
     fn dispatch_reads(&self, files: &Files, queues: &Queues, steps: &Sender<Step>) {
         loop {
             let buffer = self.take_buffer();
-            let Some(job) = next_wanted(queues, || true) else { return };
+            let Some(job) = self.next_wanted(queues, || true) else { return };
             let (reads, steps) = (job.plan.reads(&self.snapshot.index.chunks, |_| true), steps.clone());
             let done = move |buffer, outcome| drop(steps.send(Step::Deliver(job, buffer, outcome)));
             files.submit(buffer, reads, Box::new(done));
@@ -113,7 +113,7 @@ impl Pipeline {
         let window = &fetcher.window;
         loop {
             window.await_room();
-            let Some(job) = next_wanted(queues, || window.admits_background()) else { return };
+            let Some(job) = self.next_wanted(queues, || window.admits_background()) else { return };
             window.enter(job.plan.buffer_used, job.priority == Priority::Awaited);
             let _ = steps.send(Step::Fetch(fetcher.clone(), job));
         }
@@ -139,7 +139,7 @@ impl Pipeline {
             files.read_now(&self.snapshot.index.chunks[id as usize], buffer).map_err(read_failure)?;
             self.deliver_chunk(job, id, buffer)?;
         }
-        complete_delivery(job)
+        self.complete_delivery(job)
     }
 
     fn fetch_and_deliver(&self, fetcher: &Fetcher, job: &Job) -> Result<()> {
@@ -157,7 +157,30 @@ impl Pipeline {
 
     fn deliver(&self, job: &Job, buffer: &[u8]) -> Result<()> {
         job.plan.chunks.iter().try_for_each(|&(id, at)| self.deliver_chunk(job, id, &buffer[at..]))?;
-        complete_delivery(job)
+        self.complete_delivery(job)
+    }
+
+    /// What remains once a job's chunks are in place.
+    fn complete_delivery(&self, Job { plan, load, .. }: &Job) -> Result<()> {
+        self.snapshot.context.meter().add(Counter::Loaded, plan.copied as u64);
+        plan.zeros.iter().try_for_each(|range| load.sink.write_zeros(range.clone()))
+    }
+
+    /// The most urgent job. None once the queues are closed and empty.
+    fn next_wanted(&self, [awaited, background, last]: &Queues, admits_background: impl Fn() -> bool) -> Option<Job> {
+        loop {
+            let next = match (!admits_background()).then(|| awaited.recv_timeout(HOLD_BACK)) {
+                Some(Ok(job)) => Ok(job),
+                Some(Err(RecvTimeoutError::Timeout)) => continue,
+                _ => {
+                    select_biased! { recv(awaited) -> job => job, recv(background) -> job => job, recv(last) -> job => job }
+                }
+            };
+            let job = next.or_else(|_| background.recv()).or_else(|_| last.recv()).ok()?;
+            if job.load.is_wanted(&self.snapshot.context) {
+                return Some(job);
+            }
+        }
     }
 
     /// `stored` begins with the chunk as it lies in its pack.
@@ -169,29 +192,6 @@ impl Pipeline {
         };
         let named = |damage| Damage { file: self.snapshot.pack_path(chunk.pack), ..damage };
         chunk.open(&stored[..chunk.size()], Path::new(""), place).map_err(named)?
-    }
-}
-
-/// What remains once a job's chunks are in place.
-fn complete_delivery(Job { plan, load, .. }: &Job) -> Result<()> {
-    Counter::Loaded.add(plan.copied as u64);
-    plan.zeros.iter().try_for_each(|range| load.sink.write_zeros(range.clone()))
-}
-
-/// The most urgent job. None once the queues are closed and empty.
-fn next_wanted([awaited, background, last]: &Queues, admits_background: impl Fn() -> bool) -> Option<Job> {
-    loop {
-        let next = match (!admits_background()).then(|| awaited.recv_timeout(HOLD_BACK)) {
-            Some(Ok(job)) => Ok(job),
-            Some(Err(RecvTimeoutError::Timeout)) => continue,
-            _ => {
-                select_biased! { recv(awaited) -> job => job, recv(background) -> job => job, recv(last) -> job => job }
-            }
-        };
-        let job = next.or_else(|_| background.recv()).or_else(|_| last.recv()).ok()?;
-        if job.load.is_wanted() {
-            return Some(job);
-        }
     }
 }
 

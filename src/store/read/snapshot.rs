@@ -8,11 +8,12 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context as _, Result, anyhow, bail};
 use nix::libc::O_NONBLOCK;
 
 use super::pack_check::PackCheck;
 use super::remote_packs::{Part, RemotePacks};
+use crate::context::Context;
 use crate::context::watchdog::Wait;
 use crate::disk::Pool;
 use crate::error::{Damage, Incompatible};
@@ -27,6 +28,8 @@ use crate::sys::paths::absolute_text_path;
 pub struct Snapshot {
     /// Or a URL.
     pub path: PathBuf,
+    /// That of whatever reads it.
+    pub context: Context,
     manifest: Manifest,
     pub(in crate::store) index: Index,
     pub(in crate::store) location: PackLocation,
@@ -38,10 +41,10 @@ pub(in crate::store) enum PackLocation {
 }
 
 impl Snapshot {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(context: &Context, path: &Path) -> Result<Self> {
         let path = absolute_text_path(path)?;
         crate::sys::files::raise_open_file_limit();
-        let _wait = Wait::for_storage(&path);
+        let _wait = Wait::for_storage(context, &path);
         let manifest_path = path.join(manifest::FILE_NAME);
         match manifest_path.symlink_metadata() {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(unreadable(&path, error)),
@@ -60,23 +63,36 @@ impl Snapshot {
             }
             Ok(_) => {}
         }
-        let manifest = Manifest::decode(&read_manifest(&manifest_path)?, &manifest_path)?;
+        let manifest = Manifest::decode(&read_manifest(context, &manifest_path)?, &manifest_path)?;
         let index_path = path.join(index::FILE_NAME);
-        let (index_file, len) = open_regular(&index_path)?;
-        let index = manifest.read_index(&index_file, len, &index_path)?;
-        let pack_files = index.packs.iter().map(|pack| open_pack(&path, pack)).collect::<Result<_>>()?;
-        Ok(Self { path, manifest, index, location: PackLocation::Directory { index_file, pack_files } })
+        let (index_file, len) = open_regular(context, &index_path)?;
+        let index = manifest.read_index(Watched(context, &index_file), len, &index_path)?;
+        let pack_files = index.packs.iter().map(|pack| open_pack(context, &path, pack)).collect::<Result<_>>()?;
+        Ok(Self {
+            path,
+            context: context.clone(),
+            manifest,
+            index,
+            location: PackLocation::Directory { index_file, pack_files },
+        })
     }
 
     /// `reach` is given the packs, and returns the way to them.
     pub fn remote(
+        context: &Context,
         url: PathBuf,
         manifest: Manifest,
         index: &[u8],
         reach: impl FnOnce(&[Pack]) -> Result<Arc<dyn RemotePacks>>,
     ) -> Result<Self> {
         let index = manifest.read_index(index, index.len() as u64, &url.join(index::FILE_NAME))?;
-        Ok(Self { path: url, manifest, location: PackLocation::Remote(reach(&index.packs)?), index })
+        Ok(Self {
+            path: url,
+            context: context.clone(),
+            manifest,
+            location: PackLocation::Remote(reach(&index.packs)?),
+            index,
+        })
     }
 
     pub fn is_remote(&self) -> bool {
@@ -95,9 +111,10 @@ impl Snapshot {
 
     /// The files of the index and the manifest, which are read again, and must not have changed.
     pub fn descriptions(&self) -> Result<[Vec<u8>; 2]> {
+        let context = &self.context;
         let [index_path, manifest_path] = [index::FILE_NAME, manifest::FILE_NAME].map(|name| self.path.join(name));
-        let (manifest, mut index) = (read_manifest(&manifest_path)?, Vec::new());
-        open_regular(&index_path)?.0.take(self.manifest.index_bytes).read_to_end(&mut index)?;
+        let (manifest, mut index) = (read_manifest(context, &manifest_path)?, Vec::new());
+        open_regular(context, &index_path)?.0.take(self.manifest.index_bytes).read_to_end(&mut index)?;
         let hashes = [Manifest::decode(&manifest, &manifest_path)?.index_blake3, blake3::hash(&index).to_string()];
         anyhow::ensure!(
             hashes.iter().all(|hash| *hash == self.manifest.index_blake3),
@@ -138,7 +155,7 @@ impl Snapshot {
                 source.read(&mut [Part { pack: self.index.packs[pack], offset, bytes }], afresh)
             }
             PackLocation::Directory { pack_files, .. } => {
-                let _wait = Wait::for_storage(&path);
+                let _wait = Wait::for_storage(&self.context, &path);
                 pack_files[pack].read_exact_at(bytes, offset).map_err(|error| unreadable(&path, error))
             }
         }
@@ -174,6 +191,15 @@ impl Snapshot {
     }
 }
 
+/// Each read counts as progress, since an index may be large.
+struct Watched<'a>(&'a Context, &'a File);
+
+impl Read for Watched<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.1.read(bytes).inspect(|_| self.0.note_progress())
+    }
+}
+
 fn unreadable(path: &Path, error: io::Error) -> anyhow::Error {
     let remedy = match error.kind() {
         io::ErrorKind::PermissionDenied => "; a snapshot is private to its owner, so run as that user",
@@ -182,17 +208,17 @@ fn unreadable(path: &Path, error: io::Error) -> anyhow::Error {
     anyhow!("cannot read {}: {error}{remedy}", path.display())
 }
 
-fn open_pack(directory: &Path, pack: &Pack) -> Result<Arc<File>> {
+fn open_pack(context: &Context, directory: &Path, pack: &Pack) -> Result<Arc<File>> {
     let path = directory.join(pack.name.file_name());
-    let (file, len) = open_regular(&path)?;
+    let (file, len) = open_regular(context, &path)?;
     if len != pack.len {
         bail!(Damage::new(&path, len.min(pack.len), format!("it has {len} bytes instead of {}", pack.len)));
     }
     Ok(file.into())
 }
 
-fn open_regular(path: &Path) -> Result<(File, u64)> {
-    let _wait = Wait::for_storage(path);
+fn open_regular(context: &Context, path: &Path) -> Result<(File, u64)> {
+    let _wait = Wait::for_storage(context, path);
     // Checked before opening, since opening a device can have effects and a FIFO would block.
     match path.symlink_metadata() {
         Ok(metadata) if metadata.is_file() => {}
@@ -211,8 +237,8 @@ fn open_regular(path: &Path) -> Result<(File, u64)> {
     Ok((file, len))
 }
 
-fn read_manifest(path: &Path) -> Result<Vec<u8>> {
-    let (file, len) = open_regular(path)?;
+fn read_manifest(context: &Context, path: &Path) -> Result<Vec<u8>> {
+    let (file, len) = open_regular(context, path)?;
     if len > manifest::MAX_LEN {
         bail!(Damage::new(path, 0, format!("its length of {len} bytes is above the limit of 1 MiB")));
     }

@@ -32,10 +32,10 @@ impl Sink for Nowhere {
 /// Returns the damaged chunks, in the order of the index.
 pub fn verify(loader: &Loader) -> Result<Vec<Damage>> {
     let count = loader.snapshot().chunk_count();
-    crate::context::meter::begin_phase(
-        "verify",
-        loader.snapshot().index.chunks.iter().map(|chunk| u64::from(chunk.len)).sum(),
-    );
+    loader
+        .snapshot()
+        .context
+        .begin_phase("verify", loader.snapshot().index.chunks.iter().map(|chunk| u64::from(chunk.len)).sum());
     let groups = (0..count).step_by(GROUP).map(|first| first..count.min(first + GROUP));
     // A load reports one failure, so the chunks of a bad group are tried again singly.
     let bad_groups = find_damage(loader, groups)?;

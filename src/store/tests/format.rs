@@ -25,7 +25,7 @@ fn findings(directory: &Path) -> Vec<Damage> {
 #[test]
 fn the_kept_snapshot_of_format_1_opens_whole() {
     let kept = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/src/store/tests/format-1"));
-    let snapshot = Snapshot::open(kept).unwrap();
+    let snapshot = Snapshot::open(&Context::default(), kept).unwrap();
     assert_eq!(
         snapshot.index.chunks.iter().map(|chunk| chunk.codec).collect::<Vec<_>>(),
         [Codec::None, Codec::Zstd, Codec::Planes]
@@ -64,7 +64,7 @@ fn a_later_format_is_incompatible_not_damaged() {
     let directory = scratch();
     std::fs::write(directory.path().join(MANIFEST_FILE), crate::store::format::manifest::seal(r#"{"version": 2}"#))
         .unwrap();
-    assert!(Snapshot::open(directory.path()).err().unwrap().is::<Incompatible>());
+    assert!(Snapshot::open(&Context::default(), directory.path()).err().unwrap().is::<Incompatible>());
 }
 
 #[test]

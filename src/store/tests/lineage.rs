@@ -3,7 +3,10 @@ use crate::error::Damage;
 use crate::sys::MIB;
 
 fn child_of(parent: &Path, verify: bool) -> Options {
-    Options { parent: Some(Parent::open(parent, verify, Default::default()).unwrap()), ..Options::default() }
+    Options {
+        parent: Some(Parent::open(&Context::default(), parent, verify, Default::default()).unwrap()),
+        ..Options::default()
+    }
 }
 
 fn contents(directory: &Path) -> std::collections::BTreeMap<std::path::PathBuf, blake3::Hash> {
@@ -63,7 +66,7 @@ fn a_mostly_dead_pack_is_not_linked() {
 fn damage_in_a_parent_is_repaired_when_read_and_never_copied() {
     let (parent, memory) = (scratch(), noise(1, 80 * MIB));
     write(parent.path(), Options::default(), &[("a", &memory)]).unwrap();
-    let first_pack = Snapshot::open(parent.path()).unwrap().index.packs[0].name.file_name();
+    let first_pack = Snapshot::open(&Context::default(), parent.path()).unwrap().index.packs[0].name.file_name();
     flip(&parent.path().join(first_pack), 100, 0);
 
     let repaired = scratch();

@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::write::parent::Parent;
 use super::*;
+use crate::context::Context;
 use crate::sys::PAGE;
 
 pub fn seeded(cases: u32) -> Config {
@@ -69,7 +70,7 @@ pub fn file_with(bytes: &[u8]) -> File {
 }
 
 pub fn write(directory: &Path, options: Options, streams: &[(&str, &[u8])]) -> Result<Totals> {
-    let writer = Writer::create(directory, options)?;
+    let writer = Writer::create(&Context::default(), directory, options)?;
     streams
         .iter()
         .try_for_each(|(name, bytes)| writer.add_source(name, &file_with(bytes), &CancellationToken::new()))?;
@@ -77,7 +78,7 @@ pub fn write(directory: &Path, options: Options, streams: &[(&str, &[u8])]) -> R
 }
 
 pub fn loader(directory: &Path) -> Result<Loader> {
-    Loader::start(Arc::new(Snapshot::open(directory)?), Default::default())
+    Loader::start(Arc::new(Snapshot::open(&Context::default(), directory)?), Default::default())
 }
 
 pub fn read(directory: &Path, name: &str) -> Result<Vec<u8>> {

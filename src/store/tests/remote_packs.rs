@@ -26,9 +26,10 @@ fn served(memory: &[u8]) -> (Loader, Arc<Counted>) {
     let source = Arc::new(Counted { directory: scratch(), bytes: 0.into(), is_down: false.into() });
     let path = source.directory.path();
     write(path, Options::default(), &[("a", memory)]).unwrap();
-    let [index, manifest] = Snapshot::open(path).unwrap().descriptions().unwrap();
+    let [index, manifest] = Snapshot::open(&Context::default(), path).unwrap().descriptions().unwrap();
     let manifest = Manifest::decode(&manifest, path).unwrap();
-    let snapshot = Snapshot::remote(path.into(), manifest, &index, |_| Ok(source.clone())).unwrap();
+    let snapshot =
+        Snapshot::remote(&Context::default(), path.into(), manifest, &index, |_| Ok(source.clone())).unwrap();
     (Loader::start(snapshot.into(), Default::default()).unwrap(), source)
 }
 

@@ -67,7 +67,7 @@ proptest! {
         let directory = if on_tmpfs { tempfile::tempdir_in("/dev/shm").unwrap() } else { scratch() };
         let compression = if zstd { Compression::Zstd } else { Compression::None };
         let options = Options { restrictions: Restrictions { threads, buffered, direct: false }, compression, ..Options::default() };
-        let (writer, go_on) = (Writer::create(directory.path(), options).unwrap(), CancellationToken::new());
+        let (writer, go_on) = (Writer::create(&Context::default(), directory.path(), options).unwrap(), CancellationToken::new());
         if threads != zstd {
             writer.expect_repeats();
         }
@@ -93,7 +93,8 @@ proptest! {
 #[test]
 fn chunks_depend_on_content_alone_not_on_threads_position_or_zeros() {
     let (directory, memory) = (scratch(), noise(1, 40 * MIB));
-    let (writer, go_on) = (Writer::create(directory.path(), Options::default()).unwrap(), CancellationToken::new());
+    let (writer, go_on) =
+        (Writer::create(&Context::default(), directory.path(), Options::default()).unwrap(), CancellationToken::new());
     writer.scan(&file_with(&memory), &whole(&memory), 1, &go_on).unwrap();
     let spread: Vec<u8> = memory.chunks(7 * PAGE).flat_map(|run| [run, &[0; PAGE]].concat()).collect();
     writer.scan(&file_with(&spread), &whole(&spread), 5, &go_on).unwrap();
@@ -115,7 +116,7 @@ fn each_kind_of_data_gets_its_codec_and_repeats_are_stored_once() {
         let (directory, options) = (scratch(), Options { compression: Compression::Zstd, ..Options::default() });
         let stored = write(directory.path(), options, &[("a", &bytes), ("b", &bytes)]).unwrap().sizes.stored_bytes;
         assert!(stored as f64 <= most * bytes.len() as f64, "{codec:?}: {stored}");
-        assert_eq!(Snapshot::open(directory.path()).unwrap().index.chunks[0].codec, codec);
+        assert_eq!(Snapshot::open(&Context::default(), directory.path()).unwrap().index.chunks[0].codec, codec);
     }
 }
 
@@ -125,7 +126,7 @@ fn an_unpublished_snapshot_leaves_only_what_was_there() {
     let (theirs, leftover) = (directory.path().join("notes.pack"), directory.path().join(format!("{:032x}.pack", 7)));
     [&theirs, &leftover].iter().for_each(|path| std::fs::write(path, "x").unwrap());
     for path in [directory.path().into(), directory.path().join("new/nested")] {
-        let writer = Writer::create(&path, Options::default()).unwrap();
+        let writer = Writer::create(&Context::default(), &path, Options::default()).unwrap();
         writer.add_source("a", &file_with(&noise(1, MIB)), &CancellationToken::new()).unwrap();
         writer.fail("no luck".into());
         assert_eq!(writer.publish(RawFacts::new()).unwrap_err().to_string(), "no luck");
@@ -151,7 +152,7 @@ impl Source for ReadOnce {
 #[test]
 fn a_source_need_not_be_a_file_or_be_there_twice() {
     let (directory, memory) = (scratch(), [weights(1, 5 * MIB), vec![0; MIB], noise(2, 3 * MIB + 5)].concat());
-    let writer = Writer::create(directory.path(), Options::default()).unwrap();
+    let writer = Writer::create(&Context::default(), directory.path(), Options::default()).unwrap();
     let source = ReadOnce(memory.iter().copied().map(Some).collect::<Vec<_>>().into());
     writer.add_source("a", &source, &CancellationToken::new()).unwrap();
     assert_eq!(writer.publish(RawFacts::new()).unwrap().sizes.zero_bytes, MIB as u64);

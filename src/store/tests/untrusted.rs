@@ -7,7 +7,7 @@ use crate::error::Damage;
 use crate::store::format::manifest::{Lineage, Manifest};
 
 fn problem(directory: &Path) -> String {
-    Snapshot::open(directory).map(drop).unwrap_err().downcast::<Damage>().unwrap().problem
+    Snapshot::open(&Context::default(), directory).map(drop).unwrap_err().downcast::<Damage>().unwrap().problem
 }
 
 fn with_index(parts: &[&[u8]]) -> tempfile::TempDir {
@@ -58,7 +58,7 @@ fn the_writer_publishes_nothing_that_the_reader_would_refuse() {
         (1, 1, long_text, "1 MiB"),
     ] {
         let (directory, file) = (scratch(), file_with(&[]));
-        let writer = Writer::create(directory.path(), Options::default()).unwrap();
+        let writer = Writer::create(&Context::default(), directory.path(), Options::default()).unwrap();
         file.set_len(len).unwrap();
         (0..streams)
             .for_each(|number| writer.add_source(&number.to_string(), &file, &CancellationToken::new()).unwrap());

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::pack_writer::PackWriter;
+use crate::context::Context;
 use crate::disk::{Direction, DiskFile, Engine, Probe};
 use crate::store::Loader;
 use crate::store::format::chunk::Chunk;
@@ -25,25 +26,30 @@ const PROBE_BYTES: u64 = (PROBE_BLOCK * PROBE_BLOCKS) as u64;
 /// The probe stops the writes, and every sandbox has a little memory that compresses.
 const WORTH_A_PROBE: usize = 32 * MIB;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+/// When a checkpoint compresses.
+#[non_exhaustive]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Compression {
+    /// While the storage is slower than the cores.
     #[default]
     Auto,
+    /// Never.
     None,
+    /// Every chunk that shrinks.
     Zstd,
 }
 
 impl Compression {
-    pub fn parse(text: &str) -> Result<Self, &'static str> {
+    pub(crate) fn parse(text: &str) -> Result<Self, &'static str> {
         serde_json::from_value(text.into()).map_err(|_| "use auto, none or zstd")
     }
 
     /// The flag's choice, or else the setting's.
-    pub fn or_setting(flag: Option<Self>) -> anyhow::Result<Self> {
+    pub(crate) fn or_setting(context: &Context, flag: Option<Self>) -> anyhow::Result<Self> {
         Ok(match flag {
             Some(choice) => choice,
-            None => crate::context::settings::value("compression", Self::parse)?.unwrap_or_default(),
+            None => context.settings().value("compression", Self::parse)?.unwrap_or_default(),
         })
     }
 }

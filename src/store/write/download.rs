@@ -29,7 +29,7 @@ pub struct PackDownload<'a> {
 impl Download {
     pub fn begin(path: &Path, original: &Snapshot) -> Result<Self> {
         let names = original.pack_checks().map(|check| check.name()).collect();
-        Ok(Self(Staging::claim_keeping(path, Some(&names))?, original.index.packs.clone()))
+        Ok(Self(Staging::claim_keeping(&original.context, path, Some(&names))?, original.index.packs.clone()))
     }
 
     pub fn free_bytes(&self) -> Option<u64> {
@@ -53,11 +53,16 @@ impl Download {
             has_file = false;
         }
         let file = directory.create(&name).with_context(|| cannot_write(&path))?;
-        Ok(PackDownload { check, file: DiskFile::with_contents(file, path, &[])?, is_linked: false })
+        Ok(PackDownload {
+            check,
+            file: DiskFile::with_contents(&directory.context, file, path, &[])?,
+            is_linked: false,
+        })
     }
 
     fn examine<'a>(&self, mut check: PackCheck<'a>, path: &Path) -> Option<PackDownload<'a>> {
-        let _wait = Wait::for_storage(path);
+        let context = &self.0.directory.context;
+        let _wait = Wait::for_storage(context, path);
         let metadata = path
             .symlink_metadata()
             .ok()
@@ -70,9 +75,9 @@ impl Download {
         while let Ok(count @ 1..) = file.read(&mut block)
             && check.feed::<Damage>(&block[..count], |_, _| Ok(())).is_ok()
         {
-            crate::context::watchdog::note_progress();
+            context.note_progress();
         }
-        let file = DiskFile::with_contents(file, path.into(), &[]).ok()?;
+        let file = DiskFile::with_contents(context, file, path.into(), &[]).ok()?;
         (may_write || check.rewind() == check.pack.len).then_some(PackDownload { check, file, is_linked })
     }
 
@@ -93,9 +98,9 @@ impl PackDownload<'_> {
     }
 
     pub fn receive(&mut self, bytes: &[u8]) -> Result<()> {
-        let DiskFile { file, path, .. } = &self.file;
+        let DiskFile { file, path, context, .. } = &self.file;
         self.check.feed(bytes, |position, span| {
-            let _wait = Wait::for_storage(path);
+            let _wait = Wait::for_storage(context, path);
             file.write_all_at(span, position).with_context(|| cannot_write(path))
         })
     }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::packs::Packs;
 use super::pending_writes::PendingWrites;
 use super::staging::Staging;
+use crate::context::Context;
 use crate::context::meter::Counter;
 use crate::disk::{Buffer, Direction, Engine, Request, Restrictions, Transfer};
 use crate::store::format::chunk::Chunk;
@@ -29,10 +30,10 @@ pub struct PackWriter {
 }
 
 impl PackWriter {
-    pub fn create(directory: &Path, restrictions: Restrictions) -> Result<Self> {
-        let staging = Staging::claim(directory)?;
-        let engine = Engine::for_directory(&staging.directory.handle, restrictions)?;
-        let pending_writes = Arc::<PendingWrites>::default();
+    pub fn create(context: &Context, directory: &Path, restrictions: Restrictions) -> Result<Self> {
+        let staging = Staging::claim(context, directory)?;
+        let engine = Engine::for_directory(context, &staging.directory.handle, restrictions)?;
+        let pending_writes = PendingWrites::new(context);
         // On mounted object storage a sync can upload the whole file again, or end it.
         let syncer = if engine.is_inline() || engine.is_ordered() {
             pending_writes.defer_sync();
@@ -75,7 +76,7 @@ impl PackWriter {
         }
         for &(chunk, start) in chunks {
             if let Some(id) = find(&packs, &chunk.hash) {
-                Counter::Reused.add(chunk.len.into());
+                self.staging.directory.context.meter().add(Counter::Reused, chunk.len.into());
                 ids.push(id);
                 continue;
             }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::pack_writer::PackWriter;
+use crate::context::Context;
 use crate::disk::Restrictions;
 use crate::error::Fallback;
 use crate::store::read::loader::Loader;
@@ -25,8 +26,8 @@ pub struct Parent {
 }
 
 impl Parent {
-    pub fn open(path: &std::path::Path, verify: bool, restrictions: Restrictions) -> Result<Self> {
-        let snapshot = Arc::new(Snapshot::open(path)?);
+    pub fn open(context: &Context, path: &std::path::Path, verify: bool, restrictions: Restrictions) -> Result<Self> {
+        let snapshot = Arc::new(Snapshot::open(context, path)?);
         let damaged =
             verify.then(|| verify::damaged_packs(&Loader::start(snapshot.clone(), restrictions)?)).transpose()?;
         Ok(Self { snapshot, damaged })

@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow};
 use parking_lot::{Condvar, Mutex};
 use tokio_util::sync::CancellationToken;
 
+use crate::context::Context;
 use crate::context::meter::Counter;
 use crate::disk::{DiskFile, Done, Transfer, TransferError};
 use crate::sys::MIB;
@@ -19,8 +20,8 @@ const LONG_QUEUE: usize = 12;
 const SHORT_QUEUE: usize = 2;
 const LONG_FLUSH: u64 = 4 * SYNC_STEP;
 
-#[derive(Default)]
 pub struct PendingWrites {
+    context: Context,
     state: Mutex<State>,
     write_ended: Condvar,
 }
@@ -39,6 +40,10 @@ struct State {
 }
 
 impl PendingWrites {
+    pub fn new(context: &Context) -> Arc<Self> {
+        Arc::new(Self { context: context.clone(), state: Mutex::default(), write_ended: Condvar::new() })
+    }
+
     /// Returns what the engine is to call when these writes have ended.
     pub fn begin(self: &Arc<Self>, transfers: &[Transfer]) -> Done {
         let bytes: u64 = transfers.iter().map(|transfer| transfer.span.len() as u64).sum();
@@ -54,7 +59,7 @@ impl PendingWrites {
             state.in_flight_bytes -= bytes;
             state.in_flight_requests -= 1;
             state.has_long_queue &= state.in_flight_requests > SHORT_QUEUE;
-            Counter::Written.add(bytes);
+            pending_writes.context.meter().add(Counter::Written, bytes);
             files.retain(|file| !state.unsynced_files.iter().rev().take(64).any(|listed| Arc::ptr_eq(listed, file)));
             state.unsynced_files.extend(files);
             if let Err(error) = outcome {
@@ -110,12 +115,15 @@ impl PendingWrites {
         self.write_ended.wait_while(&mut self.state.lock(), |state| state.in_flight_bytes > 0);
     }
 
+    /// After a cancellation, what fails only follows from that.
     pub fn fail(&self, reason: String) {
-        self.state.lock().failure.get_or_insert(reason);
+        if self.context.check().is_ok() {
+            self.state.lock().failure.get_or_insert(reason);
+        }
     }
 
     pub fn check(&self) -> Result<()> {
-        self.state.lock().failure.as_ref().map_or(Ok(()), |reason| Err(anyhow!("{reason}")))
+        self.state.lock().failure.as_ref().map_or_else(|| self.context.check(), |reason| Err(anyhow!("{reason}")))
     }
 }
 
@@ -134,7 +142,7 @@ mod tests {
 
     #[test]
     fn a_long_queue_counts_until_it_has_all_but_run_dry() {
-        let (pending_writes, pool) = (Arc::<PendingWrites>::default(), Pool::new(1, MIB).unwrap());
+        let (pending_writes, pool) = (PendingWrites::new(&Context::default()), Pool::new(1, MIB).unwrap());
         let mut in_flight: Vec<_> = (1..LONG_QUEUE).map(|_| pending_writes.begin(&[])).collect();
         assert!(!pending_writes.is_backed_up());
         in_flight.push(pending_writes.begin(&[]));

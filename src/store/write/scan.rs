@@ -6,15 +6,15 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use crossbeam_channel::{Receiver, Sender, bounded};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::layout::{Layout, Run};
 use super::throttle::Throttle;
+use crate::context::Context;
 use crate::context::meter::Counter;
-use crate::context::meter::timeline::Span;
 use crate::disk::{Buffer, Pool};
 use crate::host::Lease;
 use crate::store::Source;
@@ -71,16 +71,17 @@ impl Batches {
 }
 
 pub struct Scanner {
+    context: Context,
     pub pool: Pool,
     pub throttle: Throttle,
 }
 
 impl Scanner {
     /// `memory_limit` is what the buffers must fit in. They take at least 64 MiB.
-    pub fn new(threads: usize, memory_limit: Option<u64>, lease: Lease) -> Result<Self> {
+    pub fn new(context: &Context, threads: usize, memory_limit: Option<u64>, lease: Lease) -> Result<Self> {
         // One buffer for each worker, and 80 MiB for the disk's queue.
         let buffers = (threads + 20).min(memory_limit.map_or(usize::MAX, |limit| 16.max(limit as usize / BUFFER)));
-        Ok(Self { pool: Pool::new(buffers, BUFFER)?, throttle: Throttle::new(lease) })
+        Ok(Self { context: context.clone(), pool: Pool::new(buffers, BUFFER)?, throttle: Throttle::new(lease) })
     }
 
     /// `store` takes a buffer, the chunks in it and the worker's number.
@@ -92,26 +93,28 @@ impl Scanner {
         threads: usize,
         stop: &CancellationToken,
     ) -> Result<Layout> {
+        let context = &self.context;
         let remaining = ranges.iter().rev().filter(|range| !range.is_empty()).cloned().collect();
         let batches = Mutex::new(Batches { remaining, from_previous: None });
         let threads = threads.min(ranges::total(ranges).div_ceil(BATCH) as usize);
-        let _span = Span::begin("hashing", "read and hash");
+        let _span = context.timeline_span("hashing", "read and hash");
         let work = |worker| {
             let mut runs = Vec::new();
             while !stop.is_cancelled() {
-                self.throttle.await_turn(&self.pool, stop);
+                self.throttle.await_turn(context, &self.pool, stop);
                 // Buffer first: a worker that holds a batch must never wait for one.
-                let mut buffer = Counter::WaitingMicroseconds.time(|| self.pool.take());
+                let mut buffer = context.meter().time(Counter::WaitingMicroseconds, || self.pool.take());
                 let Some(batch) = batches.lock().next() else { break };
                 let (began, scanned) = (Instant::now(), ranges::total(&batch.ranges));
-                let Some(cut) = read_and_cut(source, batch, &mut buffer).context("cannot read what is to be stored")?
+                let Some(cut) =
+                    read_and_cut(context, source, batch, &mut buffer).context("cannot read what is to be stored")?
                 else {
                     break;
                 };
                 cut.record(&store(buffer, &cut.spans, worker)?, &mut runs);
-                Counter::Scanned.add(scanned);
-                Counter::WorkingMicroseconds.add(began.elapsed().as_micros() as u64);
-                crate::context::watchdog::note_progress();
+                context.meter().add(Counter::Scanned, scanned);
+                context.meter().add(Counter::WorkingMicroseconds, began.elapsed().as_micros() as u64);
+                context.note_progress();
             }
             Ok(runs)
         };
@@ -143,8 +146,13 @@ impl Cut {
 }
 
 /// None means that the worker with the previous batch has failed, and reports why.
-fn read_and_cut(source: &dyn Source, batch: Batch, buffer: &mut [u8]) -> std::io::Result<Option<Cut>> {
-    let pages = read_nonzero_pages(source, &batch.ranges, &mut buffer[HEADROOM..])?;
+fn read_and_cut(
+    context: &Context,
+    source: &dyn Source,
+    batch: Batch,
+    buffer: &mut [u8],
+) -> std::io::Result<Option<Cut>> {
+    let pages = read_nonzero_pages(context, source, &batch.ranges, &mut buffer[HEADROOM..])?;
     let Ok(Carry { bytes: carried, mut positions }) = batch.from_previous.map_or(Ok(Carry::default()), |c| c.recv())
     else {
         return Ok(None);
@@ -176,6 +184,7 @@ fn read_and_cut(source: &dyn Source, batch: Batch, buffer: &mut [u8]) -> std::io
 
 /// Packs the non-zero pages at the start of `buffer`, and lists their positions and fingerprints.
 fn read_nonzero_pages(
+    context: &Context,
     source: &dyn Source,
     ranges: &[Range<u64>],
     buffer: &mut [u8],
@@ -198,6 +207,6 @@ fn read_nonzero_pages(
             }
         }
     }
-    Counter::Zero.add(zeros);
+    context.meter().add(Counter::Zero, zeros);
     Ok(pages)
 }

@@ -7,9 +7,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use nix::libc::{ENOSYS, EOPNOTSUPP, EPERM};
 
+use crate::context::Context;
 use crate::context::watchdog::Wait;
 use crate::disk::{Directory, DiskFile};
 use crate::store::format::index::{self, Pack, PackName};
@@ -30,9 +31,9 @@ pub struct Staging {
 }
 
 /// Removes what a checkpoint that died has left there, unless another has taken the directory.
-pub fn remove_unfinished(path: &Path) {
+pub fn remove_unfinished(context: &Context, path: &Path) {
     if path.is_dir() {
-        drop(Staging::claim(path));
+        drop(Staging::claim(context, path));
     }
 }
 
@@ -44,7 +45,7 @@ fn foreign_index(directory: &Path) -> String {
 /// It starts as ours do, or else it is blank, as after a power cut, and lies among our other files.
 fn is_unfinished_index(directory: &Directory) -> bool {
     let (path, mut start) = (directory.path.join(index::FILE_NAME), Vec::new());
-    let _wait = Wait::for_storage(&path);
+    let _wait = Wait::for_storage(&directory.context, &path);
     let is_ours = |name: &String| PackName::is_file_name(name) || name == DRAFT_MANIFEST;
     path.symlink_metadata().is_ok_and(|metadata| metadata.is_file())
         && File::open(&path).and_then(|file| file.take(index::MAGIC.len() as u64).read_to_end(&mut start)).is_ok()
@@ -54,16 +55,16 @@ fn is_unfinished_index(directory: &Directory) -> bool {
 }
 
 impl Staging {
-    pub fn claim(path: &Path) -> Result<Self> {
-        Self::claim_keeping(path, None)
+    pub fn claim(context: &Context, path: &Path) -> Result<Self> {
+        Self::claim_keeping(context, path, None)
     }
 
     /// With `kept`, those packs stay, now and after a failure, for a transfer to go on from.
-    pub fn claim_keeping(path: &Path, kept: Option<&HashSet<String>>) -> Result<Self> {
+    pub fn claim_keeping(context: &Context, path: &Path, kept: Option<&HashSet<String>>) -> Result<Self> {
         let path = absolute_text_path(path)?;
         let shown = path.display();
         let unwritable = || format!("cannot write to {shown}; choose a directory that you can write to");
-        let directory = Directory::ensure(&path).with_context(unwritable)?;
+        let directory = Directory::ensure(context, &path).with_context(unwritable)?;
         ensure!(
             directory.try_lock(),
             "another checkpoint is writing to {shown}; wait for it or choose another directory"
@@ -85,7 +86,7 @@ impl Staging {
     fn write(&self, name: &str, bytes: &[u8]) -> io::Result<DiskFile> {
         let file = self.directory.create(name)?;
         self.owns_index.fetch_or(name == index::FILE_NAME, SeqCst);
-        DiskFile::with_contents(file, self.directory.path.join(name), bytes)
+        DiskFile::with_contents(&self.directory.context, file, self.directory.path.join(name), bytes)
     }
 
     /// The packs must be synced already. When this returns, the snapshot survives a power cut.
@@ -101,7 +102,12 @@ impl Staging {
                 // Mounted object storage may not rename, but there a file appears whole or not at all.
                 Err(error) if matches!(error.raw_os_error(), Some(ENOSYS | EOPNOTSUPP | EPERM)) => {
                     let file = directory.create(manifest::FILE_NAME)?;
-                    let written = DiskFile::with_contents(file, directory.path.join(manifest::FILE_NAME), manifest);
+                    let written = DiskFile::with_contents(
+                        &directory.context,
+                        file,
+                        directory.path.join(manifest::FILE_NAME),
+                        manifest,
+                    );
                     written.and_then(|file| file.sync()).inspect_err(|_| self.withdraw())?;
                     let _ = directory.remove(DRAFT_MANIFEST);
                 }
@@ -119,7 +125,7 @@ impl Staging {
 
     /// Writes to a file go on after it has been removed, so this looks for each as a reader will.
     fn check_presence(&self, packs: &[Pack]) -> Result<()> {
-        let _wait = Wait::for_storage(&self.directory.path);
+        let _wait = Wait::for_storage(&self.directory.context, &self.directory.path);
         let files = packs.iter().map(|pack| (pack.name.file_name(), Some(pack.len)));
         for (name, len) in files.chain([index::FILE_NAME, manifest::FILE_NAME].map(|name| (name.into(), None))) {
             let path = self.directory.path.join(name);

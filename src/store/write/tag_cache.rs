@@ -10,6 +10,7 @@ use anyhow::Result;
 use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use parking_lot::Mutex;
 
+use crate::context::Context;
 use crate::context::meter::Counter;
 use crate::disk::Buffer;
 use crate::store::format::stream::ChunkId;
@@ -17,15 +18,20 @@ use crate::store::format::stream::ChunkId;
 type Tag = [u8; 16];
 
 pub struct TagCache {
+    context: Context,
     key: LessSafeKey,
     known: Mutex<HashMap<Tag, ChunkId>>,
 }
 
 impl TagCache {
     /// None on a processor without the instructions that make it pay.
-    pub fn new() -> Option<Self> {
+    pub fn new(context: &Context) -> Option<Self> {
         let key = UnboundKey::new(&AES_128_GCM, &crate::sys::files::random::<16>().ok()?).ok()?;
-        is_x86_feature_detected!("pclmulqdq").then(|| Self { key: LessSafeKey::new(key), known: Mutex::default() })
+        is_x86_feature_detected!("pclmulqdq").then(|| Self {
+            context: context.clone(),
+            key: LessSafeKey::new(key),
+            known: Mutex::default(),
+        })
     }
 
     /// One nonce serves, since nobody sees a tag.
@@ -46,7 +52,7 @@ impl TagCache {
         for (number, span) in spans.iter().enumerate() {
             let tag = self.tag(&buffer[span.clone()]);
             if let Some(id) = tag.and_then(|tag| self.known.lock().get(&tag).copied()) {
-                Counter::Reused.add(span.len() as u64);
+                self.context.meter().add(Counter::Reused, span.len() as u64);
                 ids[number] = id;
             } else {
                 unseen.push((number, tag));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::context::meter::timeline::Span;
+use crate::context::Context;
 use crate::disk::Pool;
 use crate::host::{Lease, Role};
 
@@ -33,18 +33,18 @@ impl Throttle {
     }
 
     /// Before each batch. While one worker sleeps, the others wait for its lock.
-    pub fn await_turn(&self, pool: &Pool, stop: &CancellationToken) {
+    pub fn await_turn(&self, context: &Context, pool: &Pool, stop: &CancellationToken) {
         pool.share_with(self.lease.others(Role::Checkpoint), MIN_BUFFERS);
         let mut span = None;
-        while !stop.is_cancelled() && self.lease.sees_active_restore() {
+        while !stop.is_cancelled() && context.check().is_ok() && self.lease.sees_active_restore() {
             let mut yielded = self.yielded.lock();
             if *yielded >= MAX_YIELD || self.is_awaited.load(Relaxed) {
                 break;
             }
-            span.get_or_insert_with(|| Span::begin("sharing", "yield to restores"));
+            span.get_or_insert_with(|| context.timeline_span("sharing", "yield to restores"));
             std::thread::sleep(NAP);
             *yielded += NAP;
-            crate::context::watchdog::note_progress();
+            context.note_progress();
             parking_lot::MutexGuard::unlock_fair(yielded);
         }
     }

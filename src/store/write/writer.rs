@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -16,6 +16,7 @@ use super::packs::Packs;
 use super::parent::Parent;
 use super::scan::Scanner;
 use super::tag_cache::TagCache;
+use crate::context::Context;
 use crate::disk::{Buffer, Directory, Restrictions};
 use crate::error::Fallback;
 use crate::host::{Lease, Role};
@@ -37,11 +38,22 @@ pub struct Options {
 
 impl Options {
     /// With the user's settings, and a lease among the host's other checkpoints.
-    pub fn on_this_host(compression: Compression, parent: Option<&Path>, verify_parent: bool) -> Result<Self> {
-        let restrictions = Restrictions::from_settings()?;
-        let parent = parent.map(|path| Parent::open(path, verify_parent, restrictions));
+    pub fn on_this_host(
+        context: &Context,
+        compression: Compression,
+        parent: Option<&Path>,
+        verify_parent: bool,
+    ) -> Result<Self> {
+        let restrictions = Restrictions::from_settings(context)?;
+        let parent = parent.map(|path| Parent::open(context, path, verify_parent, restrictions));
         let parent = parent.transpose().context("cannot use the parent")?;
-        Ok(Self { restrictions, compression, parent, memory_limit: None, lease: Lease::take(Role::Checkpoint) })
+        Ok(Self {
+            restrictions,
+            compression,
+            parent,
+            memory_limit: None,
+            lease: Lease::take(context, Role::Checkpoint),
+        })
     }
 }
 
@@ -68,14 +80,15 @@ pub(super) struct Mark {
 impl Writer {
     /// Fails unless a snapshot can be written to `directory`.
     pub fn create(
+        context: &Context,
         directory: &Path,
         Options { restrictions, compression, parent, memory_limit, lease }: Options,
     ) -> Result<Self> {
         sys::files::raise_open_file_limit();
-        let output = PackWriter::create(directory, restrictions)?;
+        let output = PackWriter::create(context, directory, restrictions)?;
         let unlinked_parent = parent.as_ref().map(|parent| parent.link_packs(&output)).transpose()?.flatten();
         Ok(Self {
-            scanner: Scanner::new(Self::threads(), memory_limit, lease)?,
+            scanner: Scanner::new(context, Self::threads(), memory_limit, lease)?,
             tag_cache: OnceLock::new(),
             compressor: Compressor::new(compression),
             output,
@@ -93,6 +106,10 @@ impl Writer {
 
     pub fn directory(&self) -> &Directory {
         &self.output.staging.directory
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.directory().context
     }
 
     pub fn has_parent(&self) -> bool {
@@ -170,7 +187,7 @@ impl Writer {
 
     /// From now on a pass costs more the first time, and less when it meets the same bytes again.
     pub fn expect_repeats(&self) {
-        self.tag_cache.get_or_init(TagCache::new);
+        self.tag_cache.get_or_init(|| TagCache::new(self.context()));
     }
 
     /// Stores the given ascending ranges of a source; only the last may end inside a page. Returns

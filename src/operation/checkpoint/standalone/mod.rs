@@ -10,16 +10,18 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use crossbeam_channel::bounded;
 use parking_lot::Mutex;
 
 use super::preflight::check_space;
+use crate::context::Context;
 use crate::disk::Direction;
+use crate::error::Stalled;
 use crate::gofer::save::{Save, SaveObserver};
 use crate::gofer::{self, Image, ImageFile, Kind, PAGES_METADATA_FILE, memory, precopy};
 use crate::host::own_headroom;
-use crate::operation::alarm::Alarm;
+use crate::log::alarm::Alarm;
 use crate::runsc::gofer_options::Preparation;
 use crate::store::{Compression, Options, Writer};
 use crate::sys::confine::{Needs, confine};
@@ -27,6 +29,7 @@ use checked_file::CheckedFile;
 use progress::Progress;
 
 pub fn run(
+    context: &Context,
     socket: &UnixStream,
     kind: Kind,
     directory: PathBuf,
@@ -34,20 +37,29 @@ pub fn run(
     alarm: Arc<Alarm>,
 ) -> Result<()> {
     let progress = Arc::new(Progress::start()?);
-    let _watchdog = alarm.watch(socket)?;
     for gap in confine(&Needs { directories: vec![directory.clone()], ..Needs::default() }) {
         alarm.note(&format!("warning: {gap}"));
     }
-    let image = Standalone { kind, directory, preparation, alarm, save: Mutex::default(), progress };
-    gofer::serve(socket, &image);
-    image.progress.paused()?;
-    if let Some(save) = &*image.save.lock() {
-        save.writer.discard();
+    let (socket, subject) = (socket.try_clone()?, directory.display().to_string());
+    let (context, save) = (context.clone(), Mutex::default());
+    let image =
+        Standalone { context: context.clone(), kind, directory, preparation, alarm: alarm.clone(), save, progress };
+    let outcome = context.run("save", subject, move |_| {
+        gofer::serve(&socket, &image);
+        image.progress.paused()?;
+        image.save.lock().iter().for_each(|save| save.writer.discard());
+        Ok(())
+    });
+    match outcome {
+        // The end of this process hangs up on the sentry, which would wait for ever.
+        Err(error) if error.is::<Stalled>() => alarm.raise(error),
+        outcome => outcome?,
     }
     Ok(())
 }
 
 struct Standalone {
+    context: Context,
     kind: Kind,
     directory: PathBuf,
     preparation: Preparation,
@@ -60,11 +72,17 @@ struct Standalone {
 impl Standalone {
     fn begin(&self) -> Result<Save> {
         let (directory, Preparation { compression, parent }) = (self.directory.clone(), self.preparation.clone());
+        let context = self.context.clone();
         let writer = self.progress.with_rights(move || {
-            let mut options = Options::on_this_host(Compression::or_setting(compression)?, parent.as_deref(), false)?;
+            let mut options = Options::on_this_host(
+                &context,
+                Compression::or_setting(&context, compression)?,
+                parent.as_deref(),
+                false,
+            )?;
             // We are in the sandbox's cgroup, and the sentry needs room as well.
             options.memory_limit = own_headroom().map(|room| room / 2);
-            Writer::create(&directory, options)
+            Writer::create(&context, &directory, options)
         })??;
         // Our confinement names the directory as it was, and a failure later on would cost the workload.
         let reached = writer.directory().names();
@@ -85,6 +103,10 @@ impl Standalone {
 }
 
 impl Image for Standalone {
+    fn context(&self) -> &Context {
+        &self.context
+    }
+
     fn direction(&self) -> Direction {
         Direction::Write
     }

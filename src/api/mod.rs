@@ -1,0 +1,29 @@
+//! The library's public calls. Each turns its options into a request, and runs an operation under its context.
+//! What is public here is a promise to every later release.
+
+pub mod checkpoint;
+pub mod restore;
+pub mod snapshot;
+
+use std::ffi::OsString;
+
+use anyhow::{Result, ensure};
+
+use crate::context::Context;
+use crate::runsc::flags::Flags;
+
+/// Removes what interrupted commands have left on this host.
+pub fn sweep(context: &Context) {
+    crate::runsc::job::sweep_jobs();
+    crate::gpu::sweep_bundles(context);
+}
+
+fn parse_flags(words: &[OsString]) -> Result<Flags> {
+    let (flags, arguments) = Flags::parse_verb(words, |_| false);
+    ensure!(
+        arguments.is_empty(),
+        "{:?} is in runsc_flags, and is not a flag; write each as --name=value",
+        arguments[0]
+    );
+    Ok(flags)
+}

@@ -1,0 +1,91 @@
+//! One command line, with the context that it runs under.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+
+use anyhow::{Context as _, Result};
+
+use super::output::{TimelineFlag, is_watched, print_error};
+use crate::context::Context;
+use crate::log::{self, Outputs, Timeline};
+use crate::runsc::Runsc;
+use crate::runsc::flags::Flags;
+use crate::runsc::wrapper::{self, Streams};
+
+pub struct Invocation<'a> {
+    pub context: Context,
+    pub words: &'a [OsString],
+    pub globals: &'a Flags,
+    pub verb: &'a str,
+}
+
+/// What a verb shows of its work, besides the log.
+#[derive(Default)]
+pub struct Show<'a> {
+    /// For the name of a debug log.
+    pub container: &'a str,
+    /// On a terminal.
+    pub progress_bar: bool,
+    pub timeline: Option<&'a TimelineFlag>,
+}
+
+impl Show<'_> {
+    pub fn progress_bar() -> Self {
+        Self { progress_bar: true, ..Self::default() }
+    }
+}
+
+impl Invocation<'_> {
+    pub fn runsc(&self) -> Result<Runsc> {
+        Runsc::find(&self.context)
+    }
+
+    pub fn pass_on(&self) -> Result<u8> {
+        self.pass_on_with(None)
+    }
+
+    /// With one more global switch.
+    pub fn pass_on_with(&self, switch: Option<&str>) -> Result<u8> {
+        let added = switch.map(|name| OsString::from(format!("--{name}")));
+        Err(wrapper::hand_over(&self.runsc()?, &[added.as_slice(), self.words].concat()))
+    }
+
+    /// Subscribes to what `work` tells. It is called once, before the first thread is started.
+    /// A timeline is written after a failure too, and its own failure does not undo the work.
+    pub fn observe<T>(&self, show: Show, work: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
+        crate::sys::files::grow_descriptor_table();
+        let path = show.timeline.and_then(|flag| flag.path.as_ref());
+        let hint = || {
+            format!("cannot write the timeline {}; choose another file", path.cloned().unwrap_or_default().display())
+        };
+        let (file, timeline) =
+            (path.map(File::create).transpose().with_context(hint)?, path.map(|_| Timeline::start()));
+        let outputs = Outputs {
+            stderr: Streams::Ours.stderr(),
+            debug_log: log::open_debug_log(self.globals, self.verb, show.container)?,
+            has_progress_bar: show.progress_bar && is_watched(),
+            timeline: timeline.clone(),
+        };
+        log::install(self.context.settings(), self.globals, outputs)?;
+        let outcome = work(&self.context);
+        let write = |(mut file, timeline): (File, Timeline)| file.write_all(timeline.finish().to_string().as_bytes());
+        if let Err(error) = file.zip(timeline).map(write).transpose().with_context(hint) {
+            print_error(&format!("runsnap: warning: {error:#}"));
+        }
+        outcome
+    }
+
+    /// For work on a container that the library has no call for.
+    pub fn run_on_container<T: Send + 'static>(
+        &self,
+        name: &'static str,
+        container: &str,
+        work: impl AsyncFnOnce(&str) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let id = container.to_owned();
+        self.observe(Show { container, ..Show::default() }, |context| {
+            context.run(name, container, move |_| crate::sys::threads::block_on(work(&id)))
+        })
+    }
+}
