@@ -1,8 +1,8 @@
 //! Who else is checkpointing or restoring on this host, with no daemon to ask.
 //!
 //! Each process locks one byte of a shared file, its lease, in the range of its role. The kernel frees it
-//! when the process ends, and nobody ever waits for a lock. The file's contents are the time at which
-//! any restore last made progress.
+//! when the process ends, and nobody ever waits for a lock. The file starts with the time at which
+//! any restore last made progress, and then has a record for each reservation.
 
 use std::fs::{DirBuilder, File};
 use std::ops::Range;
@@ -29,10 +29,11 @@ pub enum Role {
     Restore,
     /// Its command, which is there from before the sandbox boots.
     Start,
+    Reservation,
 }
 
 impl Role {
-    fn leases(self) -> Range<u64> {
+    pub(super) fn leases(self) -> Range<u64> {
         self as u64 * LEASES_PER_ROLE..(self as u64 + 1) * LEASES_PER_ROLE
     }
 }
@@ -40,7 +41,9 @@ impl Role {
 /// The default is a process that takes itself to be alone.
 #[derive(Default)]
 pub struct Lease {
-    file: Option<File>,
+    pub(super) file: Option<File>,
+    /// Its byte.
+    pub(super) number: u64,
     last_count: Mutex<Option<(Instant, [usize; 3])>>,
     last_progress: Mutex<Option<Instant>>,
 }
@@ -50,7 +53,7 @@ impl Lease {
         context.settings().state_directory().map(|directory| Self::take_in(&directory, role)).unwrap_or_default()
     }
 
-    fn take_in(directory: &Path, role: Role) -> Self {
+    pub(super) fn take_in(directory: &Path, role: Role) -> Self {
         let _ = DirBuilder::new().recursive(true).mode(0o711).create(directory);
         let file = File::options()
             .read(true)
@@ -60,9 +63,10 @@ impl Lease {
             .mode(0o600)
             .open(directory.join(FILE_NAME))
             .ok();
-        let file = file.filter(|file| role.leases().any(|lease| locks::try_lock(file, &(lease..lease + 1))));
-        let lease = Self { file, ..Self::default() };
-        if !matches!(role, Role::Checkpoint) {
+        let number =
+            file.as_ref().and_then(|file| role.leases().find(|lease| locks::try_lock(file, &(*lease..lease + 1))));
+        let lease = number.map_or_else(Self::default, |number| Self { file, number, ..Self::default() });
+        if matches!(role, Role::Restore | Role::Start) {
             lease.note_progress();
         }
         lease
@@ -87,8 +91,12 @@ impl Lease {
     pub fn others(&self, role: Role) -> usize {
         let (Some(file), mut last) = (&self.file, self.last_count.lock()) else { return 0 };
         let fresh = last.filter(|(time, _)| time.elapsed() < RECOUNT_INTERVAL);
-        let recount =
-            || (Instant::now(), [Role::Checkpoint, Role::Restore, Role::Start].map(|role| count(file, role.leases())));
+        let recount = || {
+            (
+                Instant::now(),
+                [Role::Checkpoint, Role::Restore, Role::Start].map(|role| held_by_others(file, role).len()),
+            )
+        };
         last.insert(fresh.unwrap_or_else(recount)).1[role as usize]
     }
 }
@@ -97,15 +105,15 @@ fn milliseconds() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64)
 }
 
-fn count(file: &File, leases: Range<u64>) -> usize {
-    let (mut unsearched, mut count) = (vec![leases], 0);
+pub(super) fn held_by_others(file: &File, role: Role) -> Vec<u64> {
+    let (mut unsearched, mut held) = (vec![role.leases()], Vec::new());
     while let Some(leases) = unsearched.pop() {
         if let Some(taken) = locks::other_holder(file, &leases).filter(|taken| leases.contains(taken)) {
             unsearched.extend([leases.start..taken, taken + 1..leases.end]);
-            count += 1;
+            held.push(taken);
         }
     }
-    count
+    held
 }
 
 #[cfg(test)]

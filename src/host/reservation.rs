@@ -1,41 +1,60 @@
 //! Memory that has been promised and is not in use yet, so that two operations are not promised the same.
 //!
-//! Each reservation is a locked file in the state directory. One whose process has ended counts
-//! for nothing, and its file serves the next.
+//! A reservation is a lease with a record in the file of leases, so it ends with its process.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io;
-use std::os::unix::fs::{DirBuilderExt, FileExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
+use super::leases::{Lease, Role, held_by_others};
 use super::memory::{Limit, limits_of};
 use crate::context::Context;
+use crate::sys::locks;
 
 const TURN_POLL: Duration = Duration::from_millis(1);
 /// Then we go on without our turn: the sandbox waits only two seconds for an answer.
 const TURN_POLLS: usize = 1000;
 
+/// The bytes, and then a hash of the name of each limit that they count against.
+type Record = [[u8; 8]; 32];
+
 pub struct Reservation {
-    /// The bytes, and then the names of the limits that they count against. None if it cannot be made.
-    entry: Option<(PathBuf, File)>,
+    lease: Lease,
     pid: i32,
     bytes: u64,
+}
+
+fn key(limit: &Limit) -> [u8; 8] {
+    blake3::hash(limit.name.as_bytes()).as_bytes().as_chunks().0[0]
+}
+
+fn offset_of(lease: u64) -> u64 {
+    (1 + lease - Role::Reservation.leases().start) * size_of::<Record>() as u64
 }
 
 impl Reservation {
     /// An empty one, under the limits of that process.
     pub fn new(context: &Context, pid: i32) -> Self {
-        let entry = context.settings().state_directory().ok().and_then(|state| claim(&state, &limits_of(pid)).ok());
-        Self { entry, pid, bytes: 0 }
+        Self::under(Lease::take(context, Role::Reservation), pid, &limits_of(pid))
+    }
+
+    fn under(lease: Lease, pid: i32, limits: &[Limit]) -> Self {
+        let mut record = Record::default();
+        // From the end, which has the host and the outermost cgroups.
+        record[1..].iter_mut().zip(limits.iter().rev()).for_each(|(field, limit)| *field = key(limit));
+        let reservation = Self { lease, pid, bytes: 0 };
+        reservation.write(record.as_flattened());
+        reservation
+    }
+
+    fn write(&self, start_of_record: &[u8]) {
+        let _ = self.lease.file.as_ref().map(|file| file.write_all_at(start_of_record, offset_of(self.lease.number)));
     }
 
     /// To be called as the memory comes into use.
     pub fn set(&mut self, bytes: u64) {
-        if let Some((_, file)) = self.entry.as_ref().filter(|_| bytes != self.bytes) {
-            let _ = file.write_all_at(&bytes.to_ne_bytes(), 0);
+        if std::mem::replace(&mut self.bytes, bytes) != bytes {
+            self.write(&bytes.to_ne_bytes());
         }
-        self.bytes = bytes;
     }
 
     /// Adds to it, if that fits beside all reservations. What cannot be found out is no reason to refuse.
@@ -45,53 +64,33 @@ impl Reservation {
     }
 
     fn try_add_under(&mut self, bytes: u64, limits: impl FnOnce() -> Vec<Limit>) -> bool {
-        let _turn = self.entry.as_ref().and_then(|(path, _)| take_turn(path.parent()?));
+        let turn = u64::from(u32::MAX)..u64::from(u32::MAX) + 1;
+        for _ in
+            (0..TURN_POLLS).take_while(|_| self.lease.file.as_ref().is_some_and(|file| !locks::try_lock(file, &turn)))
+        {
+            std::thread::sleep(TURN_POLL);
+        }
         // First, so that memory which comes into use meanwhile counts twice rather than not at all.
-        let others = self.entry.as_ref().map(|(path, _)| others_beside(path)).unwrap_or_default();
-        let wanted = self.bytes.saturating_add(bytes);
+        let (others, wanted) = (self.others(), self.bytes.saturating_add(bytes));
         let fits = limits().iter().all(|limit| {
-            let theirs = others.iter().filter(|(_, names)| names.contains(&limit.name)).map(|(bytes, _)| *bytes);
-            theirs.fold(wanted, u64::saturating_add) <= limit.headroom
+            let theirs = others.iter().filter(|record| record[1..].contains(&key(limit)));
+            theirs.map(|record| u64::from_ne_bytes(record[0])).fold(wanted, u64::saturating_add) <= limit.headroom
         });
         if fits {
             self.set(wanted);
         }
+        self.lease.file.iter().for_each(|file| locks::unlock(file, &turn));
         fits
     }
-}
 
-fn claim(state: &Path, limits: &[Limit]) -> io::Result<(PathBuf, File)> {
-    let directory = state.join("reservations");
-    DirBuilder::new().recursive(true).mode(0o711).create(&directory)?;
-    let names: Vec<_> = limits.iter().map(|limit| &limit.name).collect();
-    let contents = [vec![0; 8], serde_json::to_vec(&names)?].concat();
-    for number in 0.. {
-        let path = directory.join(format!("{number}"));
-        let mut options = File::options();
-        let file = std::os::unix::fs::OpenOptionsExt::mode(options.write(true).create(true), 0o600).open(&path)?;
-        if !matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-            file.set_len(0).and_then(|()| file.write_all_at(&contents, 0))?;
-            return Ok((path, file));
-        }
+    fn others(&self) -> Vec<Record> {
+        let Some(file) = &self.lease.file else { return Vec::new() };
+        let read = |lease| {
+            let mut record = Record::default();
+            file.read_exact_at(record.as_flattened_mut(), offset_of(lease)).ok().map(|()| record)
+        };
+        held_by_others(file, Role::Reservation).into_iter().filter_map(read).collect()
     }
-    unreachable!("there are fewer processes than numbers")
-}
-
-fn take_turn(directory: &Path) -> Option<File> {
-    let directory = File::open(directory).ok()?;
-    let is_ours = |_| directory.try_lock().inspect_err(|_| std::thread::sleep(TURN_POLL)).is_ok();
-    (0..TURN_POLLS).any(is_ours).then_some(directory)
-}
-
-fn others_beside(own: &Path) -> Vec<(u64, Vec<String>)> {
-    let read = |path: PathBuf| {
-        matches!(File::open(&path).ok()?.try_lock_shared(), Err(TryLockError::WouldBlock)).then_some(())?;
-        let contents = fs::read(path).ok()?;
-        let (bytes, names) = contents.split_first_chunk()?;
-        Some((u64::from_ne_bytes(*bytes), serde_json::from_slice(names).ok()?))
-    };
-    let paths = fs::read_dir(own.with_file_name("")).into_iter().flatten().flatten().map(|entry| entry.path());
-    paths.filter(|path| path != own).filter_map(read).collect()
 }
 
 #[cfg(test)]
@@ -104,7 +103,7 @@ mod tests {
         let limits = |cgroup: &str| {
             [("host", 100), (cgroup, 70)].map(|(name, headroom)| Limit { name: name.into(), headroom }).to_vec()
         };
-        let open = |cgroup| Reservation { entry: claim(state.path(), &limits(cgroup)).ok(), pid: 0, bytes: 0 };
+        let open = |cgroup| Reservation::under(Lease::take_in(state.path(), Role::Reservation), 0, &limits(cgroup));
         let (mut first, mut neighbour, mut stranger) = (open("a"), open("a"), open("b"));
         assert!(first.try_add_under(60, || limits("a")) && !first.try_add_under(11, || limits("a")));
         assert!(!neighbour.try_add_under(11, || limits("a")));

@@ -8,15 +8,15 @@ use runsnap_integration::{files_in, succeed};
 
 use crate::support::*;
 
-fn repository() -> &'static Path {
+pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-fn read(path: impl AsRef<Path>) -> String {
+pub fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(repository().join(path)).unwrap()
 }
 
-fn all_files(path: PathBuf) -> Vec<PathBuf> {
+pub fn all_files(path: PathBuf) -> Vec<PathBuf> {
     if path.is_dir() { files_in(&path).into_iter().flat_map(all_files).collect() } else { vec![path] }
 }
 
