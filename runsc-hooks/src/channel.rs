@@ -5,7 +5,7 @@
 //! application nothing at start, and travels in a snapshot with the process.
 
 /// The last byte is the layout's version. A drop-in that finds no match takes the slow path.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"rsnpchn2");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"rsnpchn3");
 pub const CPU_WORDS: usize = 16;
 pub const WORDS: usize = Word::FirstCpus as usize + CPU_WORDS;
 
@@ -51,10 +51,48 @@ pub enum Word {
     Guard,
     /// What `cuDriverGetVersion` said at the last export.
     DriverVersion,
+    /// The thread that carries out commands, once the process has had a piece.
+    Agent,
+    PieceBytes,
+    /// Of the pieces that exist only on the host.
+    AwayBytes,
+    /// Written by the drop-in: a `Command`.
+    Command,
+    /// Written by the drop-in: names the control file, for that command.
+    CommandToken,
+    /// Written by the drop-in, last: counts the commands.
+    Commanded,
+    /// The driver's result of the last command, or `KEEPER_REFUSED`.
+    Outcome,
+    /// The `Commanded` that the outcome belongs to.
+    Completed,
     /// For each `Special`, how much of it the process has.
     FirstSpecial,
     /// Written by the drop-in: the mask of the node's CPUs, or zeros.
     FirstCpus = Word::FirstSpecial as isize + Special::ALL.len() as isize,
+}
+
+/// It wakes the agent. libc keeps it from applications, and sends it only to a thread that is cancelled.
+pub const AGENT_SIGNAL: usize = 32;
+pub const KEEPER_REFUSED: u32 = u32::MAX;
+
+/// For the agent.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Command {
+    /// Until `Thaw`, calls that concern pieces wait.
+    Freeze = 1,
+    /// Shows each piece to the keeper.
+    Offer,
+    /// Lets go of the offered pieces. The application must be parked, for this and the next.
+    Release,
+    /// Makes the pieces that are away again, for the keeper to fill.
+    TakeBack,
+    /// Does nothing while a piece is away.
+    Thaw,
+}
+
+impl Command {
+    pub const ALL: [Self; 5] = [Self::Freeze, Self::Offer, Self::Release, Self::TakeBack, Self::Thaw];
 }
 
 #[derive(Clone, Copy)]

@@ -58,6 +58,21 @@ pub enum Header {
     LoadFirst = Header::FirstDevicePair as isize + 4 * MAX_GPUS as isize,
     /// Host: counts its updates of `Slot::Committed`.
     Updates,
+    /// Host: changes for as long as a keeper answers requests, and is 0 if there is none.
+    Keeper,
+    /// Sandbox: a `hand_over::Request`.
+    Request,
+    Argument,
+    /// Sandbox: counts the requests, and is written last.
+    Asked,
+    /// Keeper: a `hand_over::Reply`.
+    Reply,
+    /// Keeper: the number that it has given to the last offered piece.
+    PieceNumber,
+    /// Keeper: the `Asked` that it has answered, written last.
+    Replied,
+    /// Drop-in: how many processes have pieces that exist only on the host. A restore begins with the saved count.
+    ProcessesAway,
 }
 
 impl Header {
@@ -91,6 +106,12 @@ pub enum Slot {
     Fallback = 24,
     /// Host: the memory that the buffer's file has.
     Committed,
+    /// Drop-in: the process's memory that is made of pieces.
+    PieceBytes,
+    /// Drop-in: how much of that has been handed over.
+    HandedBytes,
+    /// As `FirstStep`, for the steps from `HandOver` on.
+    FirstPieceStep,
 }
 
 impl Slot {
@@ -150,12 +171,18 @@ pub enum Step {
     Wait,
     Restore,
     Unlock,
+    HandOver,
+    /// It includes the wait for the host to load the pieces.
+    HandBack,
 }
 
 impl Step {
     /// The word with the start. The duration is in the next.
     pub const fn word(self, slot: usize) -> usize {
-        Slot::FirstStep.word(slot) + 2 * self as usize
+        match (self as usize).checked_sub(Self::HandOver as usize) {
+            Some(number) => Slot::FirstPieceStep.word(slot) + 2 * number,
+            None => Slot::FirstStep.word(slot) + 2 * self as usize,
+        }
     }
 }
 
@@ -189,6 +216,6 @@ impl core::fmt::Display for FileName {
     }
 }
 
-const _: () = assert!(Header::Updates.word() < HEADER_WORDS);
+const _: () = assert!(Header::ProcessesAway.word() < HEADER_WORDS);
 const _: () = assert!(Step::Unlock.word(0) + 2 <= Slot::Fallback.word(0));
-const _: () = assert!(Slot::Committed.word(0) < Slot::Wanted.word(1));
+const _: () = assert!(Step::HandBack.word(0) + 2 <= Slot::Wanted.word(1));

@@ -18,6 +18,7 @@ pub mod control;
 #[cfg(any(program = "tool", program = "preload"))]
 #[allow(unsafe_code)]
 pub mod exports;
+pub mod hand_over;
 #[cfg(not(program = "tool"))]
 #[allow(unsafe_code)]
 pub mod preload;

@@ -20,7 +20,7 @@ pub const O_RDONLY: usize = 0;
 pub const O_RDWR: usize = 2;
 pub const O_CREAT: usize = 0o100;
 pub const O_TRUNC: usize = 0o1000;
-const O_CLOEXEC: usize = 0o2000000;
+pub const O_CLOEXEC: usize = 0o2000000;
 
 pub const PROT_READ_WRITE: usize = 3;
 pub const MAP_SHARED: usize = 1;
@@ -44,16 +44,27 @@ pub mod number {
     pub const MUNMAP: usize = 11;
     pub const SIGPROCMASK: usize = 14;
     pub const ACCESS: usize = 21;
+    pub const SCHED_YIELD: usize = 24;
     pub const MREMAP: usize = 25;
     pub const MADVISE: usize = 28;
     pub const NANOSLEEP: usize = 35;
     pub const GETPID: usize = 39;
+    pub const SOCKET: usize = 41;
+    pub const CONNECT: usize = 42;
+    pub const SENDMSG: usize = 46;
+    pub const RECVMSG: usize = 47;
+    pub const BIND: usize = 49;
+    pub const LISTEN: usize = 50;
+    pub const SETSOCKOPT: usize = 54;
     pub const WAIT4: usize = 61;
     pub const KILL: usize = 62;
     pub const FLOCK: usize = 73;
     pub const UNLINK: usize = 87;
     pub const READLINK: usize = 89;
+    pub const PTRACE: usize = 101;
+    pub const SIGTIMEDWAIT: usize = 128;
     pub const GETTID: usize = 186;
+    pub const FUTEX: usize = 202;
     pub const SCHED_SETAFFINITY: usize = 203;
     pub const SCHED_GETAFFINITY: usize = 204;
     pub const GETDENTS64: usize = 217;
@@ -62,8 +73,10 @@ pub mod number {
     pub const TGKILL: usize = 234;
     pub const MBIND: usize = 237;
     pub const FALLOCATE: usize = 285;
+    pub const ACCEPT4: usize = 288;
     pub const PROCESS_VM_READV: usize = 310;
     pub const PROCESS_VM_WRITEV: usize = 311;
+    pub const GETRANDOM: usize = 318;
 }
 
 /// # Safety
@@ -105,6 +118,34 @@ pub fn sleep(time: Duration) {
     let time = [time.as_secs(), time.subsec_nanos().into()];
     // SAFETY: the kernel reads a timespec, which `time` is.
     let _ = unsafe { call(number::NANOSLEEP, [time.as_ptr() as usize]) };
+}
+
+/// Whether `is_done` became true before we had slept for `limit`. A sleep lasts about a millisecond
+/// under gVisor, longer than most answers take, so it begins by yielding.
+pub fn poll_until(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
+    const YIELDS: u128 = 1000;
+    (0..YIELDS + limit.as_millis()).any(|round| {
+        is_done() || {
+            // SAFETY: takes no arguments.
+            if round < YIELDS {
+                _ = unsafe { call(number::SCHED_YIELD, []) }
+            } else {
+                sleep(Duration::from_millis(1))
+            }
+            false
+        }
+    })
+}
+
+pub fn signal_thread(pid: u64, thread: u64, signal: usize) -> bool {
+    // SAFETY: takes only integers.
+    unsafe { call(number::TGKILL, [pid as usize, thread as usize, signal]) }.is_ok()
+}
+
+pub fn random() -> Option<u64> {
+    let mut value = 0;
+    // SAFETY: the kernel writes within `value`.
+    (unsafe { call(number::GETRANDOM, [&raw mut value as usize, 8, 0]) } == Ok(8)).then_some(value)
 }
 
 /// Unix time, which the host shares. For records only: a deadline counts its own sleeps, so

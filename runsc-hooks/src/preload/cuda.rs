@@ -1,4 +1,5 @@
-//! Watching the driver's calls that share GPU memory or make managed memory. None is changed.
+//! Standing in front of the driver's calls that make, describe or share GPU memory. Shared and managed
+//! memory is counted here, and `pieces` serves what concerns its own.
 //!
 //! Programs reach them through the linker, `dlsym` or `cuGetProcAddress`, and each way can lead
 //! to several versions of a function. So every version that is met gets a wrapper of its own.
@@ -10,6 +11,7 @@ use core::sync::atomic::Ordering::SeqCst;
 
 use super::channel;
 use super::loader::{self, RTLD_DEFAULT, RTLD_NEXT};
+use super::pieces::{self, Call};
 use super::special_memory::{self, Name};
 use crate::channel::{Special, Word};
 
@@ -26,6 +28,7 @@ type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, I
 
 #[derive(Clone, Copy)]
 enum Effect {
+    None,
     LooksUp,
     MakesPointer(Special),
     MakesHandle(Special),
@@ -42,24 +45,35 @@ enum Effect {
 }
 
 /// By the names without their versions.
-const WATCHED: [(&str, Effect); 17] = [
-    ("cuGetProcAddress", Effect::LooksUp),
-    ("cuMemAllocManaged", Effect::MakesPointer(Special::Managed)),
-    ("cuIpcOpenMemHandle", Effect::MakesPointer(Special::IpcImport)),
-    ("cuMemImportFromShareableHandle", Effect::MakesHandle(Special::HandleImport)),
-    ("cuMulticastCreate", Effect::MakesHandle(Special::Multicast)),
-    ("cuIpcGetMemHandle", Effect::ExportsPointer),
-    ("cuMemExportToShareableHandle", Effect::ExportsHandle),
-    ("cuMemPoolImportFromShareableHandle", Effect::ImportsPool),
-    ("cuMemMap", Effect::Maps),
-    ("cuMemUnmap", Effect::Unmaps),
-    ("cuMemFree", Effect::FreesPointer),
-    ("cuMemFreeAsync", Effect::FreesPointer),
-    ("cuIpcCloseMemHandle", Effect::FreesPointer),
-    ("cuMemRelease", Effect::ReleasesHandle),
-    ("cuMemPoolDestroy", Effect::DestroysPool),
-    ("cuCtxDestroy", Effect::DestroysContext),
-    ("cuDevicePrimaryCtxReset", Effect::ResetsDevice),
+const WATCHED: [(&str, Effect, Call); 28] = [
+    ("cuGetProcAddress", Effect::LooksUp, Call::Other),
+    ("cuMemAlloc", Effect::None, Call::Allocate),
+    ("cuMemAllocManaged", Effect::MakesPointer(Special::Managed), Call::Other),
+    ("cuMemFree", Effect::FreesPointer, Call::Free),
+    ("cuMemFreeAsync", Effect::FreesPointer, Call::Free),
+    ("cuMemGetAddressRange", Effect::None, Call::GetRange),
+    ("cuPointerGetAttribute", Effect::None, Call::GetAttribute),
+    ("cuPointerGetAttributes", Effect::None, Call::GetAttributes),
+    ("cuPointerSetAttribute", Effect::None, Call::SetAttribute),
+    ("cuIpcGetMemHandle", Effect::ExportsPointer, Call::GetIpcHandle),
+    ("cuIpcOpenMemHandle", Effect::MakesPointer(Special::IpcImport), Call::OpenIpcHandle),
+    ("cuIpcCloseMemHandle", Effect::FreesPointer, Call::CloseIpcHandle),
+    ("cuMemCreate", Effect::None, Call::Create),
+    ("cuMemRelease", Effect::ReleasesHandle, Call::Release),
+    ("cuMemMap", Effect::Maps, Call::Map),
+    ("cuMemUnmap", Effect::Unmaps, Call::Unmap),
+    ("cuMemRetainAllocationHandle", Effect::None, Call::Retain),
+    ("cuMemGetAllocationPropertiesFromHandle", Effect::None, Call::GetProperties),
+    ("cuMemExportToShareableHandle", Effect::ExportsHandle, Call::Export),
+    ("cuMemImportFromShareableHandle", Effect::MakesHandle(Special::HandleImport), Call::Other),
+    ("cuMemPoolImportFromShareableHandle", Effect::ImportsPool, Call::Other),
+    ("cuMemPoolDestroy", Effect::DestroysPool, Call::Other),
+    ("cuMulticastCreate", Effect::MakesHandle(Special::Multicast), Call::Other),
+    ("cuMulticastBindMem", Effect::None, Call::BindToMulticast),
+    ("cuCtxEnablePeerAccess", Effect::None, Call::EnablePeer),
+    ("cuCtxDestroy", Effect::DestroysContext, Call::DestroyContext),
+    ("cuDevicePrimaryCtxReset", Effect::ResetsDevice, Call::EndPrimaryContext),
+    ("cuDevicePrimaryCtxRelease", Effect::None, Call::EndPrimaryContext),
 ];
 /// Of one function: its versions, with and without a stream for each thread, and those of other interposers.
 const VERSIONS: usize = 6;
@@ -77,7 +91,7 @@ unsafe extern "C" fn wrapper<const NUMBER: usize, const VERSION: usize>(
     handle: IpcHandle,
 ) -> u32 {
     // SAFETY: a wrapper is handed out only with its target set, and stands in for it.
-    unsafe { observe(WATCHED[NUMBER].1, TARGETS[NUMBER][VERSION].load(SeqCst), [a, b, c, d, e, f], handle) }
+    unsafe { observe(NUMBER, TARGETS[NUMBER][VERSION].load(SeqCst), [a, b, c, d, e, f], handle) }
 }
 
 macro_rules! wrappers {
@@ -86,11 +100,12 @@ macro_rules! wrappers {
             wrapper::<$number, 3>, wrapper::<$number, 4>, wrapper::<$number, 5>]),*]
     };
 }
-static WRAPPERS: [[Function; VERSIONS]; WATCHED.len()] = wrappers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
+static WRAPPERS: [[Function; VERSIONS]; WATCHED.len()] =
+    wrappers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27);
 
 fn number_of(name: &CStr) -> Option<usize> {
     let plain = name.to_bytes().split(|byte| *byte == b'_').next()?;
-    WATCHED.iter().position(|(watched, _)| watched.as_bytes() == plain)
+    WATCHED.iter().position(|(watched, ..)| watched.as_bytes() == plain)
 }
 
 /// What to hand out in place of the function of that name at `address`.
@@ -178,18 +193,22 @@ fn is_pointer(wanted: usize) -> impl Fn(Name) -> bool {
 }
 
 /// # Safety
-/// `target` must be a function with that effect, and the arguments valid for it.
+/// `target` must be the watched function with that number, and the arguments valid for it.
 #[inline(never)]
-unsafe fn observe(effect: Effect, target: usize, [a, b, c, d, e, f]: [usize; 6], handle: IpcHandle) -> u32 {
-    let mut code = 0;
+unsafe fn observe(number: usize, target: usize, arguments @ [a, b, c, d, ..]: [usize; 6], handle: IpcHandle) -> u32 {
+    let (mut code, (_, effect, on_pieces)) = (0, WATCHED[number]);
+    // SAFETY: the caller's promise. `pieces` changes only handles.
+    let pass_on =
+        |[a, b, c, d, e, f]: [usize; 6]| unsafe { transmute::<usize, Function>(target)(a, b, c, d, e, f, handle) };
     let mut call = || {
         // SAFETY: the caller's promise.
-        code = unsafe { transmute::<usize, Function>(target)(a, b, c, d, e, f, handle) };
+        code = unsafe { pieces::serve(on_pieces, target, arguments, handle.0, &pass_on) };
         code == 0
     };
     // SAFETY: it is used only after a call that has stored its result there.
     let result = || unsafe { *(a as *const usize) };
     match effect {
+        Effect::None => drop(call()),
         Effect::LooksUp => {
             if call() {
                 // SAFETY: it has succeeded, so it got a name and room for an address.
@@ -204,7 +223,8 @@ unsafe fn observe(effect: Effect, target: usize, [a, b, c, d, e, f]: [usize; 6],
             channel(Word::DriverVersion).store(unsafe { query(c"cuDriverGetVersion", 0) } as u64, SeqCst);
             special_memory::add(Special::IpcExport, || {
                 // SAFETY: it takes room for a base and a size, and an address. A whole allocation is exported.
-                let base = call().then(|| unsafe { query(c"cuMemGetAddressRange_v2", b) })?;
+                let base = call()
+                    .then(|| pieces::start_of(b).unwrap_or_else(|| unsafe { query(c"cuMemGetAddressRange_v2", b) }))?;
                 special_memory::find(is_pointer(base)).is_none().then(|| pointer(base))
             });
         }

@@ -178,8 +178,8 @@ extern "C" fn on_bus_error(_: c_int, signal: &Signal) {
     buffer::with_backing(|backing| await_loaded(backing, backing.range().end));
     remove_handler();
     if !is_fault {
-        // SAFETY: takes only integers. The signal stays blocked until we return.
-        let _ = unsafe { sys::call(number::TGKILL, [sys::pid() as usize, sys::thread_id() as usize, SIGBUS as usize]) };
+        // The signal stays blocked until we return.
+        sys::signal_thread(sys::pid(), sys::thread_id(), SIGBUS as usize);
     }
 }
 

@@ -1,13 +1,16 @@
 //! The preload library. It stands in front of some of libc's and libcuda's functions, and passes
-//! on every call but those that concern the driver's checkpoint buffer.
+//! on every call but those that concern the driver's checkpoint buffer, or large allocations on a GPU.
 
 mod backing;
 mod buffer;
 pub mod children;
 pub mod cuda;
 mod guard;
+mod list;
 pub mod loader;
+mod lock;
 pub mod mappings;
+mod pieces;
 mod pool;
 mod special_memory;
 mod streaming;
@@ -49,6 +52,7 @@ pub extern "C" fn start() {
     mappings::find_next_definitions();
     children::start();
     loader::call_in_forked_children(buffer::forget_after_fork);
+    loader::call_in_forked_children(pieces::forget_after_fork);
 }
 
 /// # Safety

@@ -127,4 +127,7 @@ export_driver_calls!(
     cuIpcGetMemHandle cuIpcOpenMemHandle cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle
     cuMemExportToShareableHandle cuMemImportFromShareableHandle cuMemMap cuMemUnmap cuMemRelease
     cuMemPoolImportFromShareableHandle cuMemPoolDestroy cuMulticastCreate cuCtxDestroy_v2 cuDevicePrimaryCtxReset_v2
+    cuMemAlloc_v2 cuMemGetAddressRange_v2 cuPointerGetAttribute cuPointerGetAttributes cuPointerSetAttribute
+    cuMemCreate cuMemRetainAllocationHandle cuMemGetAllocationPropertiesFromHandle cuMulticastBindMem
+    cuMulticastBindMem_v2 cuCtxEnablePeerAccess cuDevicePrimaryCtxRelease_v2
 );

@@ -6,6 +6,7 @@ use alloc::vec::Vec;
 
 use super::device_map::{self, Pair};
 use crate::control::RELEASE_FLAG;
+use crate::hand_over::LEND_FLAG;
 
 /// CRIU looks for `--action` in this text.
 pub const HELP: &str = "\
@@ -40,6 +41,7 @@ pub enum Operation {
     /// The command starts at this word.
     LaunchJob(usize),
     ReleaseDeadBuffers,
+    LendPieces,
 }
 
 #[derive(Debug, PartialEq)]
@@ -70,6 +72,7 @@ pub fn parse(words: &[String]) -> Result<Arguments, String> {
                 break;
             }
             RELEASE_FLAG => operations.push(Operation::ReleaseDeadBuffers),
+            LEND_FLAG => operations.push(Operation::LendPieces),
             "--get-state" => operations.push(Operation::GetState),
             "--get-restore-tid" => operations.push(Operation::GetThread),
             "--toggle" => operations.push(Operation::Toggle),
@@ -93,7 +96,7 @@ pub fn parse(words: &[String]) -> Result<Arguments, String> {
         }
     }
     match operations[..] {
-        [operation @ (Operation::LaunchJob(_) | Operation::ReleaseDeadBuffers)] => {
+        [operation @ (Operation::LaunchJob(_) | Operation::ReleaseDeadBuffers | Operation::LendPieces)] => {
             Ok(Arguments { operation, ..parsed })
         }
         [_] if parsed.pid == 0 => Err("--pid is required".into()),

@@ -26,6 +26,8 @@ pub const CRASHED: Code = -2;
 pub const NO_ROOM: Code = -3;
 pub const NOT_LOADED: Code = -4;
 const NO_DEVICE_MAP: Code = -5;
+pub const NOT_TRACED: Code = -6;
+pub const NOT_RETURNED: Code = -7;
 /// What `cuDriverGetVersion` gives for driver 580. Older ones ignore a device map.
 const FIRST_WITH_DEVICE_MAP: c_int = 13_000;
 
@@ -146,6 +148,12 @@ impl Driver {
                 return "this driver cannot restore onto another GPU; use the same GPU, or driver 580 or later".into();
             }
             NOT_LOADED => return "the GPU's state could not be loaded from the snapshot; verify it".into(),
+            NOT_TRACED => return "its threads cannot be stopped; detach any debugger from it".into(),
+            NOT_RETURNED => {
+                return "its GPU memory was handed to runsnap on the host, which has not given it back; \
+                        see runsnap's log, and restore a snapshot with `runsnap restore`"
+                    .into();
+            }
             1 => "a device map must name every GPU, and imported GPU memory cannot be restored",
             2 => "the GPU or the host has too little free memory; free some",
             NO_CUDA_STATE => "the process has no CUDA state, or is in another PID namespace",

@@ -10,9 +10,10 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use super::cycle::{Cycle, ask};
+use super::cycle::{self, Cycle, ask};
 use super::driver::{Call, Driver};
 use super::host::Host;
+use super::library::Library;
 use super::{describe, library, os};
 use crate::control::{EXCHANGE_DIRECTORY as DIRECTORY, PROGRAMS_DIRECTORY, SEQUENTIAL_FILE};
 use crate::sys::{self, File, O_CREAT, O_RDONLY, O_RDWR};
@@ -53,6 +54,16 @@ pub fn enrol(pid: u64) -> Result<(), String> {
 pub fn release_dead_buffers() -> Result<(), String> {
     let _turn = take_turn()?;
     Host::find().iter().for_each(Host::release_unmapped_buffers);
+    Ok(())
+}
+
+/// Shows all pieces to the host, which stores them while the processes run on.
+pub fn lend_pieces() -> Result<(), String> {
+    let _turn = take_turn()?;
+    if let Some(host) = Host::find().filter(Host::takes_pieces) {
+        let libraries: Vec<_> = os::process_ids().filter_map(Library::find).filter(Library::has_pieces).collect();
+        cycle::lend(&host, &libraries.iter().collect::<Vec<_>>());
+    }
     Ok(())
 }
 

@@ -10,10 +10,11 @@ use super::os;
 use crate::channel::Word;
 use crate::control::{self, ALL_READY_BYTES, EXCHANGE_DIRECTORY, Fallback, FileName, Header, MAX_PROCESSES};
 use crate::control::{Slot, Step, TOKEN_FILE};
+use crate::hand_over::{self, Reply, Request};
 use crate::sys::{self, File, O_RDWR, O_TRUNC, SharedWords};
 
 pub struct Host {
-    token: u64,
+    pub token: u64,
     control: SharedWords,
 }
 
@@ -27,8 +28,38 @@ impl Host {
 
     /// An announcement serves one checkpoint. Returns the token for the libraries.
     pub fn claim_announcement(&self) -> Option<u64> {
-        let announced = self.control.get(Header::Announced.word()) != 0;
-        (announced && self.control.word(Header::Claimed.word()).swap(1, SeqCst) == 0).then_some(self.token)
+        (self.is_announced() && self.control.word(Header::Claimed.word()).swap(1, SeqCst) == 0).then_some(self.token)
+    }
+
+    pub fn is_announced(&self) -> bool {
+        self.control.get(Header::Announced.word()) != 0
+    }
+
+    /// Whether a keeper waits for this checkpoint's pieces.
+    pub fn takes_pieces(&self) -> bool {
+        self.is_announced()
+            && self.control.get(Header::Claimed.word()) == 0
+            && self.control.get(Header::Keeper.word()) != 0
+    }
+
+    /// Whether the keeper has done it.
+    pub fn ask_keeper(&self, request: Request) -> bool {
+        hand_over::ask(&self.control, request, 0, || ()) == Reply::Done
+    }
+
+    /// Counts a process whose pieces go away, or have come back.
+    pub fn count_away(&self, change: i64) {
+        let word = Header::ProcessesAway.word();
+        self.control.set(word, self.control.get(word).saturating_add_signed(change));
+    }
+
+    /// `handed_bytes` have gone one way or the other since `began`.
+    pub fn record_pieces(&self, slot: usize, step: Step, began: u64, handed_bytes: u64) {
+        if slot < MAX_PROCESSES {
+            self.control.set(step.word(slot), began);
+            self.control.set(step.word(slot) + 1, sys::nanoseconds().saturating_sub(began));
+            self.control.set(Slot::HandedBytes.word(slot), handed_bytes);
+        }
     }
 
     pub fn cores(&self) -> Option<u64> {
@@ -105,6 +136,7 @@ impl Host {
             (Slot::Placement, Word::Placement),
             (Slot::BufferBytes, Word::BufferBytes),
             (Slot::ZeroBytes, Word::ZeroBytes),
+            (Slot::PieceBytes, Word::PieceBytes),
         ] {
             self.control.set(field.word(slot), library.get(word));
         }
@@ -134,13 +166,15 @@ impl Host {
         }
     }
 
-    /// Frees the buffers whose process could not say that it was done, having died. This must run
+    /// Frees the buffers and the pieces whose process could not say that it was done, having died. This must run
     /// where all the container's processes can be seen, which a toggle in a nested namespace cannot.
     pub fn release_unmapped_buffers(&self) {
         let mut unmapped: Vec<usize> = (0..MAX_PROCESSES).filter(|slot| self.is_held(*slot)).collect();
         let (mut has_seen_itself, own) = (false, sys::pid());
+        let mut has_pieces_away = false;
         for pid in os::process_ids() {
             has_seen_itself |= pid == own;
+            has_pieces_away |= Library::find(pid).is_some_and(|library| library.has_pieces_away());
             match os::read_text(format_args!("/proc/{pid}/maps")) {
                 Some(maps) => unmapped.retain(|slot| {
                     let name = alloc::format!("/{}", self.file_name(*slot));
@@ -149,6 +183,9 @@ impl Host {
                 None if os::ends_soon(pid) => {}
                 None => return,
             }
+        }
+        if has_seen_itself && !has_pieces_away && self.control.word(Header::ProcessesAway.word()).swap(0, SeqCst) != 0 {
+            self.control.set(Header::Finished.word(), 1);
         }
         for slot in unmapped.into_iter().filter(|_| has_seen_itself) {
             self.free(slot);

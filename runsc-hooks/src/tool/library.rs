@@ -4,8 +4,9 @@ use alloc::vec::Vec;
 use core::ops::Range;
 use core::time::Duration;
 
+use super::driver::{CRASHED, Code, HUNG, NOT_RETURNED};
 use super::os;
-use crate::channel::{self, Guard, Special, Word};
+use crate::channel::{self, AGENT_SIGNAL, Command, Guard, KEEPER_REFUSED, Special, Word};
 use crate::control::{Fallback, Placement};
 use crate::sys;
 
@@ -111,6 +112,49 @@ impl Library {
             self.get(Word::Guard)
         });
         answers.find(|answer| *answer != Guard::Asked as u64) == Some(Guard::Raised as u64)
+    }
+
+    pub fn has_pieces(&self) -> bool {
+        self.get(Word::PieceBytes) != 0 && self.get(Word::Agent) != 0
+    }
+
+    pub fn has_pieces_away(&self) -> bool {
+        self.get(Word::AwayBytes) != 0
+    }
+
+    /// Has the agent carry out a command. It is given up after `timeout` without progress, and until then
+    /// `on_stall` is called every few milliseconds of that.
+    pub fn command(
+        &self,
+        command: Command,
+        token: u64,
+        timeout: Duration,
+        on_stall: &mut dyn FnMut(),
+    ) -> Result<(), Code> {
+        const STALL: Duration = Duration::from_millis(20);
+        let (agent, serial) = (self.get(Word::Agent), self.get(Word::Commanded) + 1);
+        self.set_from(Word::Command, &[command as u64, token]);
+        self.set(Word::Commanded, serial);
+        let (mut stalled, mut progress) = (Duration::ZERO, self.get(Word::Progress));
+        sys::signal_thread(self.pid, agent, AGENT_SIGNAL);
+        while stalled < timeout {
+            // Only a living process can be read.
+            (self.get(Word::Magic) == channel::MAGIC).then_some(()).ok_or(CRASHED)?;
+            if sys::poll_until(STALL, || self.get(Word::Completed) == serial) {
+                return match self.get(Word::Outcome) as u32 {
+                    0 => Ok(()),
+                    KEEPER_REFUSED => Err(NOT_RETURNED),
+                    code => Err(code as Code),
+                };
+            }
+            if core::mem::replace(&mut progress, self.get(Word::Progress)) == progress {
+                stalled += STALL;
+                on_stall();
+            } else {
+                stalled = Duration::ZERO;
+            }
+        }
+        Err(HUNG)
     }
 
     pub fn get(&self, word: Word) -> u64 {

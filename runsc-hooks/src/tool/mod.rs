@@ -12,8 +12,11 @@ mod job;
 mod library;
 #[allow(unsafe_code)]
 mod os;
+mod parking;
 pub mod placement;
 mod refusal;
+#[allow(unsafe_code)]
+mod tracing;
 
 use alloc::format;
 use alloc::string::String;
@@ -56,6 +59,7 @@ fn run(arguments: Arguments, words: &[&CStr]) -> Result<String, String> {
         Operation::Help => return Ok(arguments::HELP.into()),
         Operation::LaunchJob(first) => return Err(job::launch(&words[first..])),
         Operation::ReleaseDeadBuffers => return group::release_dead_buffers().map(|()| String::new()),
+        Operation::LendPieces => return group::lend_pieces().map(|()| String::new()),
         _ => {}
     }
     let driver = &Driver::load()?;

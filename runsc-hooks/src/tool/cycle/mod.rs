@@ -1,18 +1,25 @@
 //! Taking a set of processes through lock, checkpoint, restore and unlock, in step.
 
+mod hand_over;
+
 use alloc::string::String;
 use alloc::vec::Vec;
+use core::cell::RefCell;
 use core::ffi::CStr;
 use core::time::Duration;
 
 use super::calls::call_each;
 use super::device_map::Pair;
-use super::driver::{CHECKPOINTED, Call, Code, Driver, LOCKED, NO_ROOM, NOT_LOADED, RUNNING, WRONG_STATE};
+use super::driver::{
+    CHECKPOINTED, Call, Code, Driver, LOCKED, NO_ROOM, NOT_LOADED, NOT_RETURNED, RUNNING, WRONG_STATE,
+};
 use super::host::Host;
 use super::library::Library;
+use super::parking::Parked;
 use super::{os, placement, refusal};
 use crate::channel::{CPU_WORDS, Phase, Word};
 use crate::control::{Placement, Step};
+pub use hand_over::lend;
 
 const DEFAULT_LOCK_TIMEOUT_MS: u32 = 30_000;
 /// For a call that should be instant, or a copy that has stopped moving.
@@ -36,6 +43,17 @@ struct Member {
     library: Option<Library>,
     /// None once a call has failed, which leaves it in doubt.
     state: Option<u32>,
+    parked: RefCell<Option<Parked>>,
+}
+
+impl Member {
+    fn has_pieces_away(&self) -> bool {
+        self.library.as_ref().is_some_and(Library::has_pieces_away)
+    }
+
+    fn nudge(&self) {
+        self.parked.borrow_mut().iter_mut().for_each(Parked::nudge);
+    }
 }
 
 pub struct Cycle<'a> {
@@ -65,7 +83,13 @@ pub fn ask(driver: &Driver, call: Call, pid: u64) -> Result<u32, Code> {
 impl<'a> Cycle<'a> {
     /// Takes each process with its state.
     pub fn new(driver: &'a Driver, processes: impl IntoIterator<Item = (u64, u32)>) -> Self {
-        let member = |(slot, (pid, state))| Member { pid, slot, library: Library::find(pid), state: Some(state) };
+        let member = |(slot, (pid, state))| Member {
+            pid,
+            slot,
+            library: Library::find(pid),
+            state: Some(state),
+            parked: RefCell::default(),
+        };
         Self {
             driver,
             members: processes.into_iter().enumerate().map(member).collect(),
@@ -79,8 +103,11 @@ impl<'a> Cycle<'a> {
 
     /// Leaves all checkpointed, or failing that, as many as possible running.
     pub fn suspend(&mut self) -> Result<(), Failure> {
-        let outcome =
-            self.lock().and_then(|()| self.checkpoint()).and_then(|()| self.require(CHECKPOINTED, "checkpoint"));
+        self.refuse_pieces_away()?;
+        let outcome = self
+            .lock_and_hand_over()
+            .and_then(|()| self.checkpoint())
+            .and_then(|()| self.require(CHECKPOINTED, "checkpoint"));
         if outcome.is_err() {
             let _ = self.resume();
         }
@@ -92,11 +119,13 @@ impl<'a> Cycle<'a> {
         self.resolve_doubts();
         let restored = self.restore();
         self.resolve_doubts();
+        let taken_back = self.take_back();
         let unlocked = self.unlock();
+        self.thaw();
         if let Some(host) = &self.host {
             host.finish(self.keep_buffer);
         }
-        restored.and(unlocked).and_then(|()| self.require(RUNNING, "restore"))
+        restored.and(taken_back).and(unlocked).and_then(|()| self.require(RUNNING, "restore"))
     }
 
     pub fn require(&self, state: u32, action: &'static str) -> Result<(), Failure> {
@@ -129,8 +158,11 @@ impl<'a> Cycle<'a> {
         self.step(Step::Lock, Call::Lock { timeout_ms }, (RUNNING, LOCKED), limit)
     }
 
+    /// A process whose pieces are away stays locked.
     pub fn unlock(&mut self) -> Result<(), Failure> {
-        self.step(Step::Unlock, Call::Unlock, (LOCKED, RUNNING), Some(timeout(TIMEOUT_MS)))
+        self.step(Step::Unlock, Call::Unlock, (LOCKED, RUNNING), Some(timeout(TIMEOUT_MS)))?;
+        let left = self.members.iter().find(|member| member.state == Some(LOCKED));
+        left.map_or(Ok(()), |member| Err(Failure::Call { action: "unlock", pid: member.pid, code: NOT_RETURNED }))
     }
 
     pub fn checkpoint(&mut self) -> Result<(), Failure> {
@@ -208,12 +240,8 @@ impl<'a> Cycle<'a> {
 
     /// Makes one call on all the members that are in the state `from`.
     fn step(&mut self, step: Step, call: Call, (from, to): (u32, u32), limit: Option<Duration>) -> Result<(), Failure> {
-        let pids = self
-            .members
-            .iter()
-            .filter(|member| member.state == Some(from))
-            .map(|member| member.pid)
-            .collect::<Vec<_>>();
+        let is_due = |member: &Member| member.state == Some(from) && !(to == RUNNING && member.has_pieces_away());
+        let pids: Vec<_> = self.members.iter().filter(|member| is_due(member)).map(|member| member.pid).collect();
         let progress = || self.libraries(from).map(|(_, library)| library.get(Word::Progress)).sum();
         let batches = pids.chunks(if self.sequential { 1 } else { pids.len().max(1) });
         let outcomes: Vec<_> = batches.flat_map(|pids| call_each(self.driver, call, pids, limit, &progress)).collect();
@@ -224,7 +252,7 @@ impl<'a> Cycle<'a> {
             _ => "unlock",
         };
         let mut first_failure = None;
-        for (member, outcome) in self.members.iter_mut().filter(|member| member.state == Some(from)).zip(outcomes) {
+        for (member, outcome) in self.members.iter_mut().filter(|member| pids.contains(&member.pid)).zip(outcomes) {
             if let Some(library) = &member.library {
                 library.set(Word::Phase, Phase::Idle as u64);
                 if step == Step::Checkpoint && outcome.result.is_ok() && library.get(Word::ZeroBytes) != 0 {

@@ -1,0 +1,37 @@
+//! What the driver would say about an allocation, had it made that itself.
+
+use super::table::Allocation;
+
+const CONTEXT: u32 = 1;
+pub const SYNC_MEMOPS: u32 = 6;
+const BUFFER_ID: u32 = 7;
+const IS_LEGACY_IPC_CAPABLE: u32 = 10;
+const RANGE_START: u32 = 11;
+const RANGE_SIZE: u32 = 12;
+const ALLOWED_HANDLE_TYPES: u32 = 14;
+const MAPPING_SIZE: u32 = 18;
+const MAPPING_START: u32 = 19;
+const MEMORY_BLOCK_ID: u32 = 20;
+
+/// Replaces the driver's answer, which it has just stored, where that would give the pieces away.
+///
+/// # Safety
+/// `answer` must have room for that attribute.
+pub unsafe fn correct(allocation: &Allocation, attribute: u32, answer: usize) {
+    let word = match attribute {
+        CONTEXT => allocation.context,
+        BUFFER_ID | MEMORY_BLOCK_ID => allocation.name,
+        RANGE_START | MAPPING_START => allocation.address,
+        RANGE_SIZE => allocation.len,
+        MAPPING_SIZE => allocation.reserved_len(),
+        // Their sizes are not documented. The driver has cleared all but the lowest bit.
+        SYNC_MEMOPS | IS_LEGACY_IPC_CAPABLE | ALLOWED_HANDLE_TYPES => {
+            let is_set = attribute == IS_LEGACY_IPC_CAPABLE || (attribute == SYNC_MEMOPS && allocation.syncs_copies);
+            // SAFETY: the caller's promise.
+            return unsafe { *(answer as *mut u8) = is_set.into() };
+        }
+        _ => return,
+    };
+    // SAFETY: the caller's promise; these attributes are words.
+    unsafe { (answer as *mut usize).write_unaligned(word) };
+}
