@@ -124,14 +124,14 @@ pub fn sleep(time: Duration) {
 /// under gVisor, longer than most answers take, so it begins by yielding.
 pub fn poll_until(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
     const YIELDS: u128 = 1000;
+    let wait = |round| match round {
+        // SAFETY: takes no arguments.
+        0..YIELDS => _ = unsafe { call(number::SCHED_YIELD, []) },
+        _ => sleep(Duration::from_millis(1)),
+    };
     (0..YIELDS + limit.as_millis()).any(|round| {
         is_done() || {
-            // SAFETY: takes no arguments.
-            if round < YIELDS {
-                _ = unsafe { call(number::SCHED_YIELD, []) }
-            } else {
-                sleep(Duration::from_millis(1))
-            }
+            wait(round);
             false
         }
     })

@@ -19,6 +19,7 @@ use crate::gpu::bundle::{Bundle, CLEANUP_NAME};
 use crate::log::alarm::Alarm;
 use crate::log::{self, Outputs, Timeline};
 use crate::operation::checkpoint::standalone;
+use crate::operation::keeper;
 use crate::operation::restore::server::{self, Gofer, LoadRequest};
 use crate::operation::restore::{connections, watcher};
 use crate::runsc::flags::Flags;
@@ -35,6 +36,7 @@ pub fn run(program: &OsStr, words: &[OsString]) -> Option<Result<u8>> {
     let outcome = match (program.to_str()?, words) {
         (GOFER_NAME, _) => act_as_gofer(words),
         (CLEANUP_NAME, [bundle]) => Bundle::open(Path::new(bundle)).map_or(Ok(()), Bundle::remove),
+        (keeper::NAME, _) => keeper::run(words),
         (watcher::NAME, _) => watcher::run(words),
         (connections::NAME, _) => connections::run(words),
         _ => return None,

@@ -1,7 +1,7 @@
 //! Page-aligned buffers from a fixed budget.
 
 use std::io;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use memmap2::{Advice, MmapMut};
@@ -56,6 +56,12 @@ impl Pool {
         if withheld < before {
             self.0.returned.notify_all();
         }
+    }
+
+    /// The addresses of the buffers that are not lent out. They stay valid unless the pool is shared with others.
+    pub fn regions(&self) -> Vec<Range<usize>> {
+        let region = |memory: &MmapMut| memory.as_ptr() as usize..memory.as_ptr() as usize + memory.len();
+        self.0.state.lock().free.iter().map(region).collect()
     }
 
     pub fn take(&self) -> Buffer {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
 use runsc_hooks::control::{GROUP_TOGGLE, PROGRAMS_DIRECTORY, RELEASE_FLAG, SEQUENTIAL_FILE};
+use runsc_hooks::hand_over::PIECES_FILE;
 use serde_json::json;
 
 use super::exchange::Exchange;
@@ -76,6 +77,10 @@ impl Bundle {
                 // Without the mount, buffers stay in the sandbox's memory, and the report says so.
                 let _ = bundle.exchange().mount(super::topology::common_node(&super::topology::of(&spec)));
             }
+            if spec.wants_hand_over()? && bundle.exchange().is_mounted() {
+                fs::write(bundle.programs().join(PIECES_FILE), "")?;
+                fs::set_permissions(bundle.programs().join(PIECES_FILE), Permissions::from_mode(0o644))?;
+            }
             let cleanup = json!({"path": absolute_text_path(runsc.context.settings().program())?, "args": [CLEANUP_NAME, absolute_text_path(&bundle.path)?]});
             spec.detach_from(user_bundle);
             spec.add(&bundle.programs(), &bundle.exchange().path, &digest)?;
@@ -134,12 +139,17 @@ impl Bundle {
         if state.status == Status::Stopped {
             let _ = bundle.exchange().tidy(state.status);
         } else if state.status == Status::Running && bundle.exchange().holds_buffers() {
-            let flags = Flags::default().with("user", "0:0").with("cwd", "/").with("cap", "CAP_SYS_PTRACE");
-            let mut command = runsc.without_log().command("exec", &flags, &state.id);
-            command.args([&format!("{PROGRAMS_DIRECTORY}/{GROUP_TOGGLE}"), RELEASE_FLAG]);
-            // The drop-in of an older release lacks the flag.
-            let _ = runsc.run(command).await;
+            Self::run_drop_in(runsc, &state.id, RELEASE_FLAG).await;
         }
+    }
+
+    /// The drop-in of an older release lacks the flag, so its failure counts for nothing.
+    pub async fn run_drop_in(runsc: &Runsc, id: &str, flag: &str) {
+        let words = ["--user=0:0", "--cwd=/", "--cap=CAP_SYS_PTRACE", "--cap=CAP_KILL"].map(Into::into);
+        let flags = Flags::parse_exec(&words).0;
+        let mut command = runsc.without_log().command("exec", &flags, id);
+        command.args([&format!("{PROGRAMS_DIRECTORY}/{GROUP_TOGGLE}"), flag]);
+        let _ = runsc.run(command).await;
     }
 
     /// Frees the GPU buffers that a container does not need in its present state.
@@ -150,6 +160,11 @@ impl Bundle {
             Self::release_dead_buffers(runsc, &state).await;
             let _ = bundle.exchange().tidy(state.status);
         }
+    }
+
+    /// Whether its large allocations are made of pieces.
+    pub fn has_pieces(&self) -> bool {
+        self.programs().join(PIECES_FILE).exists()
     }
 
     pub fn is_sequential(&self) -> bool {

@@ -15,6 +15,17 @@ impl Control {
         self.0.write_all_at(&value.to_ne_bytes(), 8 * word as u64)
     }
 
+    /// A word that has been cut off reads as zero.
+    pub fn get(&self, word: usize) -> io::Result<u64> {
+        let mut bytes = [0; 8];
+        read_up_to(&self.0, &mut bytes, 8 * word as u64).map(|_| u64::from_ne_bytes(bytes))
+    }
+
+    /// How many processes have pieces that exist only on the host.
+    pub fn processes_away(&self) -> u64 {
+        self.get(Header::ProcessesAway.word()).unwrap_or(0)
+    }
+
     /// A copy of all the words. Whatever has been cut off reads as zero.
     pub fn read(&self) -> io::Result<Vec<u64>> {
         let mut bytes = vec![0; BYTES];
@@ -22,12 +33,14 @@ impl Control {
         Ok(bytes.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect())
     }
 
-    /// Whether a buffer is mapped, or a paused container has yet to be toggled back.
+    /// Whether a buffer is mapped, pieces are away, or a paused container has yet to be toggled back.
     pub fn is_in_use(&self, paused: bool) -> bool {
         let is_set = |words: &[u64], word: usize| words[word] != 0;
         self.read().is_ok_and(|words| {
             let is_pending = is_set(&words, Header::Claimed.word()) && !is_set(&words, Header::Finished.word());
-            (paused && is_pending) || (0..MAX_PROCESSES).any(|slot| is_set(&words, Slot::Held.word(slot)))
+            (paused && is_pending)
+                || self.processes_away() > 0
+                || (0..MAX_PROCESSES).any(|slot| is_set(&words, Slot::Held.word(slot)))
         })
     }
 

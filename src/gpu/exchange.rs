@@ -113,8 +113,14 @@ impl Exchange {
         self.control().is_some_and(|(_, control)| control.is_in_use(paused))
     }
 
+    pub fn has_pieces_away(&self) -> bool {
+        self.control().is_some_and(|(_, control)| control.processes_away() > 0)
+    }
+
+    /// Or pieces.
     pub fn holds_buffers(&self) -> bool {
-        self.control().is_some_and(|(_, control)| control.held_slots().is_ok_and(|slots| !slots.is_empty()))
+        self.has_pieces_away()
+            || self.control().is_some_and(|(_, control)| control.held_slots().is_ok_and(|slots| !slots.is_empty()))
     }
 
     /// Gives the memory back. `keep_buffers` leaves those that the next cycle can use again.

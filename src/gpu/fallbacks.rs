@@ -34,6 +34,15 @@ pub fn no_exchange(cause: &str) -> Fallback {
     Fallback::new(NO_HOST_BUFFER, cause, remedy).slow()
 }
 
+/// For processes that have pieces and have handed none over.
+pub fn no_hand_over(processes: &[Process], cause: &str) -> Option<Fallback> {
+    let has_kept_pieces = processes.iter().any(|process| process.piece_bytes > 0)
+        && processes.iter().all(|process| process.handed_over_bytes == 0);
+    let cause = format!("the driver copies all GPU memory through a buffer of the same size, because {cause}");
+    let remedy = "checkpoint a running container as root, with libcuda on the host and 2 GiB of the GPU's memory free";
+    has_kept_pieces.then(|| Fallback::new("no_hand_over", cause, remedy).slow())
+}
+
 /// `has_known_cause` says that the lack of a host buffer has been listed already.
 pub fn of_processes(processes: &[Process], has_known_cause: bool) -> Vec<Fallback> {
     let in_sandbox = processes.iter().filter(|process| process.buffer == "sandbox" && !has_known_cause);

@@ -7,11 +7,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use runsc_hooks::control::{
     ALL_READY, Answer, FileName, Header, MAX_GPUS, MAX_PROCESSES, READY_UNIT, Slot, encode_ready,
 };
-use runsc_hooks::tool::device_map::parse_uuid;
+use runsc_hooks::tool::device_map::{Pair, parse_uuid};
 use tokio_util::sync::CancellationToken;
 
 use super::control::Control;
 use super::exchange::Exchange;
+use super::hand_over::HandOver;
 use super::topology::Gpu;
 use super::{Buffers, MAX_BUFFER, stream_name};
 use crate::gofer::whole_stream::load_into;
@@ -25,7 +26,7 @@ const HEARTBEAT: Duration = Duration::from_millis(200);
 pub fn prepare(
     exchange: &Exchange,
     snapshot: &Snapshot,
-    buffers: &Buffers,
+    (buffers, hand_over): (&Buffers, Option<HandOver>),
     moves: (&[Gpu], &[Gpu]),
     cores: Option<u64>,
     loads_first: bool,
@@ -33,7 +34,7 @@ pub fn prepare(
     if !exchange.is_mounted() {
         let remedy = "restore as root and without --overlay2=all, or take the snapshot with --gpu-buffer=sandbox";
         ensure!(
-            buffers.slots.is_empty(),
+            buffers.slots.is_empty() && hand_over.is_none(),
             "this snapshot's GPU buffer needs a tmpfs that reaches the sandbox; {remedy}"
         );
         return Ok(());
@@ -43,6 +44,10 @@ pub fn prepare(
     let control = exchange.begin(token)?;
     control.set(Header::Cores.word(), cores.unwrap_or(0))?;
     control.set(Header::LoadFirst.word(), loads_first.into())?;
+    if let Some(HandOver { processes }) = hand_over {
+        control.set(Header::ProcessesAway.word(), processes)?;
+        control.set(Header::Keeper.word(), 1)?;
+    }
     let mut total = 0;
     for &slot in &buffers.slots {
         ensure!(slot < MAX_PROCESSES, "the manifest lists a GPU buffer that cannot exist");
@@ -58,9 +63,14 @@ pub fn prepare(
     exchange.make_room(total)
 }
 
-fn write_device_map(control: &Control, (old, new): (&[Gpu], &[Gpu])) -> Result<()> {
+/// Each GPU of the snapshot with the one that takes its place. Empty where that is unknown.
+pub fn device_map((old, new): (&[Gpu], &[Gpu])) -> Vec<Pair> {
     let pair = |(old, new): (&Gpu, &Gpu)| Some([parse_uuid(&old.uuid)?, parse_uuid(&new.uuid)?]);
-    let pairs: Vec<_> = old.iter().zip(new).take(MAX_GPUS).map(pair).collect::<Option<_>>().unwrap_or_default();
+    old.iter().zip(new).take(MAX_GPUS).map(pair).collect::<Option<_>>().unwrap_or_default()
+}
+
+fn write_device_map(control: &Control, moves: (&[Gpu], &[Gpu])) -> Result<()> {
+    let pairs = device_map(moves);
     if pairs.iter().any(|[old, new]| old != new) {
         for (number, word) in pairs.as_flattened().as_flattened().as_chunks().0.iter().enumerate() {
             control.set(Header::FirstDevicePair.word() + number, u64::from_le_bytes(*word))?;

@@ -1,4 +1,4 @@
-//! The host's part in a GPU checkpoint: the driver's buffers as files, and where the GPUs are.
+//! The host's part in a GPU checkpoint: memory that is handed over, the driver's buffers as files, and where the GPUs are.
 //! docs/internals/gpu.md has the protocol and its rules.
 
 pub mod bundle;
@@ -7,6 +7,7 @@ pub mod driver;
 pub mod exchange;
 pub mod fallbacks;
 mod granting;
+pub mod hand_over;
 pub mod loading;
 mod pending;
 pub mod programs;

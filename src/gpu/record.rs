@@ -7,32 +7,40 @@ use super::exchange::Exchange;
 use crate::context::Context;
 use crate::context::events::Interval;
 
-const STEPS: [(Step, &str); 7] = [
+const STEPS: [(Step, &str); 9] = [
+    (Step::HandOver, "hand-over"),
     (Step::Lock, "lock"),
     (Step::Allocate, "allocate"),
     (Step::Copy, "copy"),
     (Step::Checkpoint, "checkpoint"),
     (Step::Wait, "wait"),
     (Step::Restore, "restore"),
+    (Step::HandBack, "hand-back"),
     (Step::Unlock, "unlock"),
 ];
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Process {
     pub pid: u64,
     /// `host`, `sandbox`, or `driver` for the slow path without the preload library.
     pub buffer: &'static str,
     pub buffer_bytes: u64,
     pub zero_bytes: u64,
+    /// The memory that did not go through the buffer.
+    pub handed_over_bytes: u64,
+    /// What could have been handed over.
+    #[serde(skip)]
+    pub piece_bytes: u64,
     pub steps: Vec<Timing>,
     #[serde(skip)]
     pub fallback: Option<Fallback>,
 }
 
 impl Process {
-    /// `allocate` and `copy` are parts of `checkpoint`.
+    /// `allocate` and `copy` are parts of `checkpoint`, and `lock` is one of `hand-over`.
     pub fn suspend_seconds(&self) -> f64 {
-        self.steps.iter().filter(|step| ["lock", "checkpoint"].contains(&step.name)).map(|step| step.seconds).sum()
+        let seconds = |name| self.steps.iter().find(|step| step.name == name).map(|step| step.seconds);
+        seconds("hand-over").or(seconds("lock")).unwrap_or(0.0) + seconds("checkpoint").unwrap_or(0.0)
     }
 }
 
@@ -66,6 +74,8 @@ pub fn read(exchange: &Exchange) -> Vec<Process> {
             buffer,
             buffer_bytes: words[Slot::BufferBytes.word(slot)],
             zero_bytes: words[Slot::ZeroBytes.word(slot)],
+            handed_over_bytes: words[Slot::HandedBytes.word(slot)],
+            piece_bytes: words[Slot::PieceBytes.word(slot)],
             steps: STEPS.into_iter().filter_map(timing).collect(),
         }
     };

@@ -1,8 +1,9 @@
-//! Announcing a checkpoint, and storing the buffers as the driver fills them.
+//! Announcing a checkpoint, and storing the buffers as the driver fills them, and the pieces as they come.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::sync::Arc;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -13,8 +14,11 @@ use tokio_util::sync::CancellationToken;
 use super::control::Control;
 use super::exchange::Exchange;
 use super::granting::Granter;
+use super::hand_over::HandOver;
+use super::hand_over::receiving::Receiver;
 use super::{Buffers, MAX_BUFFER, stream_name};
 use crate::store::Writer;
+use crate::sys::cuda::Uuid;
 use crate::sys::files::{committed_bytes, data_ranges};
 use crate::sys::threads::{self, Background};
 use crate::sys::{HUGE_PAGE, MIB};
@@ -47,6 +51,10 @@ pub struct Announcement {
     helpers: Mutex<Vec<Background<()>>>,
     final_pass: Mutex<Option<Background<Result<Vec<usize>>>>>,
     stored: Mutex<Vec<usize>>,
+    is_new: bool,
+    /// For the pieces.
+    pub receiver: Option<Receiver>,
+    hand_over: OnceLock<HandOver>,
 }
 
 impl Announcement {
@@ -75,7 +83,31 @@ impl Announcement {
             helpers.push(Background::spawn("grant", move |stop| drop(granting.answer_requests(settings, stop)))?);
             helpers.push(Background::spawn("stream", move |stop| drop(streaming.stream(stop)))?);
         }
-        Ok(Self { shared, helpers: Mutex::new(helpers), final_pass: Mutex::default(), stored: Mutex::default() })
+        Ok(Self {
+            shared,
+            helpers: Mutex::new(helpers),
+            final_pass: Mutex::default(),
+            stored: Mutex::default(),
+            is_new,
+            receiver: None,
+            hand_over: OnceLock::new(),
+        })
+    }
+
+    /// Asks the sandbox for its pieces. `start_keeper` gives the socket to that process.
+    pub fn expect_pieces(
+        &mut self,
+        likely_gpu: Option<Uuid>,
+        start_keeper: impl FnOnce() -> Result<UnixStream>,
+    ) -> Result<()> {
+        if self.is_new {
+            let Shared { control, writer, .. } = &*self.shared;
+            control.set(Header::Keeper.word(), 1)?;
+            let start =
+                || Receiver::start(start_keeper()?, Control(control.0.try_clone()?), writer.clone(), likely_gpu);
+            self.receiver = Some(start().inspect_err(|_| drop(control.set(Header::Keeper.word(), 0)))?);
+        }
+        Ok(())
     }
 
     /// Starts the pass that counts. The sentry never submits these files.
@@ -89,6 +121,14 @@ impl Announcement {
     pub fn before_release(&self) -> Result<()> {
         let pass = self.final_pass.lock().take().context("the GPU buffers were not stored")?;
         *self.stored.lock() = pass.finish()??;
+        let processes = self.shared.control.processes_away();
+        if processes > 0 {
+            self.receiver
+                .as_ref()
+                .context("the GPU's memory is still with an earlier checkpoint; resume the container first")?
+                .finish()?;
+            self.hand_over.get_or_init(|| HandOver { processes });
+        }
         Ok(())
     }
 
@@ -97,6 +137,12 @@ impl Announcement {
         let _ = self.shared.control.set(Header::Announced.word(), 0);
         self.helpers.lock().clear();
         self.final_pass.lock().take();
+        self.receiver.iter().for_each(Receiver::withdraw);
+    }
+
+    /// Once its pieces are in the snapshot.
+    pub fn hand_over(&self) -> Option<HandOver> {
+        self.hand_over.get().copied()
     }
 
     pub fn buffer_bytes(&self) -> u64 {

@@ -7,6 +7,7 @@ use crate::error::Fallback;
 use crate::error::{Damage, Incompatible};
 use crate::gofer::Kind;
 use crate::gpu::Buffers;
+use crate::gpu::hand_over::HandOver;
 use crate::gpu::topology::Gpu;
 use crate::runsc::host_files::HostFiles;
 use crate::runsc::network::Network;
@@ -33,6 +34,9 @@ pub struct Facts {
     pub gpus: Vec<Gpu>,
     pub driver_version: Option<String>,
     pub gpu_buffers: Option<Buffers>,
+    /// Whether it holds GPU memory that was handed over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_hand_over: Option<HandOver>,
     /// Whether `--cuda-checkpoint-sequential` was given, which holds for the restore too.
     pub cuda_sequential: bool,
     /// What the GPU's checkpoint did without, and so its restore will.
@@ -80,6 +84,11 @@ impl Facts {
     /// None unless the snapshot holds at least one.
     pub fn stored_gpu_buffers(&self) -> Option<&Buffers> {
         self.gpu_buffers.as_ref().filter(|buffers| !buffers.slots.is_empty())
+    }
+
+    /// Whether it holds GPU state that only `runsnap restore` brings back.
+    pub fn has_gpu_state_on_host(&self) -> bool {
+        self.stored_gpu_buffers().is_some() || self.gpu_hand_over.is_some()
     }
 
     pub fn for_store(&self) -> Result<store::RawFacts> {

@@ -11,6 +11,8 @@ use crate::context::settings::parse_boolean;
 
 /// The user's choice: `on` or `off`, in place of "when the spec has GPUs".
 pub const CHOICE_ANNOTATION: &str = "dev.runsnap.gpu-hooks";
+/// The user's choice: `off` leaves all GPU memory to the driver.
+const HAND_OVER_ANNOTATION: &str = "dev.runsnap.gpu-hand-over";
 /// Marks a spec that has our additions, with the digest of the programs.
 pub const ADDED_ANNOTATION: &str = "dev.runsnap.programs";
 
@@ -113,11 +115,19 @@ impl Spec {
     }
 
     pub fn wants_additions(&self, globals: &Flags) -> Result<bool> {
-        match self.annotation(CHOICE_ANNOTATION) {
-            None => Ok(self.has_gpus(globals)),
-            Some("on") => Ok(true),
-            Some("off") => Ok(false),
-            Some(other) => bail!("the annotation {CHOICE_ANNOTATION} is {other:?}; use on or off"),
+        Ok(self.choice(CHOICE_ANNOTATION)?.unwrap_or_else(|| self.has_gpus(globals)))
+    }
+
+    pub fn wants_hand_over(&self) -> Result<bool> {
+        Ok(self.choice(HAND_OVER_ANNOTATION)?.unwrap_or(true))
+    }
+
+    fn choice(&self, name: &str) -> Result<Option<bool>> {
+        match self.annotation(name) {
+            None => Ok(None),
+            Some("on") => Ok(Some(true)),
+            Some("off") => Ok(Some(false)),
+            Some(other) => bail!("the annotation {name} is {other:?}; use on or off"),
         }
     }
 

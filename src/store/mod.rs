@@ -9,6 +9,7 @@ mod source;
 pub mod tests;
 mod write;
 
+pub use format::block::{BLOCK, Hash};
 pub use format::chunker::fingerprint;
 pub use format::index::{FILE_NAME as INDEX_FILE, Pack};
 pub use format::manifest::{FILE_NAME as MANIFEST_FILE, Manifest, RawFacts, Sizes};
@@ -21,6 +22,7 @@ pub use read::snapshot::Snapshot;
 pub use read::verify::verify;
 pub use sink::Sink;
 pub use source::Source;
+pub use write::blocks::StoredBlock;
 pub use write::compression::Compression;
 pub use write::download::Download;
 pub use write::layout::Layout;

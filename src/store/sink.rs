@@ -1,4 +1,4 @@
-//! Where a stream's bytes go when it is loaded. Only verified bytes reach a sink.
+//! Where a stream's bytes go when it is loaded. Only verified bytes reach a sink, unless it verifies them itself.
 
 use std::fs::File;
 use std::ops::Range;
@@ -12,6 +12,11 @@ pub trait Sink: Send + Sync {
     fn write(&self, position: u64, bytes: &[u8]) -> Result<()>;
 
     fn write_zeros(&self, range: Range<u64>) -> Result<()>;
+
+    /// Whether its owner compares what it has got with `Snapshot::block_hashes` before any of it is used.
+    fn verifies_itself(&self) -> bool {
+        false
+    }
 
     /// Once this fails, what has not been read yet is not.
     fn check_wanted(&self) -> Result<()> {

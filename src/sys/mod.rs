@@ -6,6 +6,8 @@ mod bus_errors;
 pub mod cache;
 pub mod confine;
 #[allow(unsafe_code)]
+pub mod cuda;
+#[allow(unsafe_code)]
 pub mod descriptors;
 #[cfg(test)]
 pub mod fake_tree;

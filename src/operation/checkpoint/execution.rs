@@ -3,11 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use runsc_hooks::hand_over::LEND_FLAG;
 
 use super::Checkpoint;
 use super::steps::{Shape, Step};
 use crate::error::WorkloadStuck;
 use crate::gofer::Kind;
+use crate::gpu::bundle::Bundle;
+use crate::operation::helper::Helper;
 use crate::operation::journal::PendingUndo;
 use crate::operation::{gate, recovery};
 use crate::runsc::call::Killed;
@@ -28,6 +31,7 @@ impl Checkpoint<'_> {
             // For a workload that goes on, the pause counts for more than the total time. With a hook,
             // the pre-copy has that time instead.
             precopies: leaves_running && is_sandbox && is_running && !has_hook,
+            precopies_gpu: leaves_running && self.overlap.takes_pieces() && self.writer.can_remove_chunks(),
             has_hook,
             // runsc saves file systems safely by itself, and a resume would run a hook that is not due.
             pauses: is_running && (is_sandbox || !leaves_running),
@@ -57,6 +61,7 @@ impl Checkpoint<'_> {
     async fn take(&mut self, step: Step) -> Result<()> {
         match step {
             Step::Precopy => self.await_precopy().await,
+            Step::PrecopyGpu => self.precopy_gpu().await,
             Step::Survey => self.survey.await_answers().await,
             Step::UnblockFifos => self.unblock_fifos(),
             Step::RunHook => self.run_hook().await,
@@ -69,7 +74,7 @@ impl Checkpoint<'_> {
             Step::DisableInterfaces => self.disable_interfaces(),
             Step::Resume => self.resume().await,
             Step::ReleaseCommands => self.release_commands(),
-            Step::AwaitExit => self.await_exit(),
+            Step::AwaitExit => self.await_exit().await,
         }
     }
 
@@ -85,6 +90,13 @@ impl Checkpoint<'_> {
         };
         let overlap = self.overlap.clone();
         Ok(tokio::join!(usage, tokio::task::spawn_blocking(move || overlap.catch_up())).1?)
+    }
+
+    async fn precopy_gpu(&self) -> Result<()> {
+        self.runsc.context.begin_phase("pre-copy GPU", 0);
+        Bundle::run_drop_in(&self.runsc, &self.container.state.id, LEND_FLAG).await;
+        let overlap = self.overlap.clone();
+        Ok(tokio::task::spawn_blocking(move || overlap.await_lent_pieces()).await?)
     }
 
     fn unblock_fifos(&self) -> Result<()> {
@@ -111,6 +123,7 @@ impl Checkpoint<'_> {
         match self.journal.pause(&self.runsc, &self.container.state.id).await {
             Err(error) if Complaint::AlreadyPaused.is_in(&error) => {
                 self.stays_paused = true;
+                self.overlap.refuse_pieces();
                 Ok(self.journal.set_pending_undo(PendingUndo::Nothing)?)
             }
             // runsc pauses the sandbox first, and then notes that. It has no way to undo only the first.
@@ -132,7 +145,9 @@ impl Checkpoint<'_> {
             Kind::Filesystem => self.container.flags.clone(),
         };
         let ended = self.saver.retry_failing_save(self.request.kind, &flags).await;
-        ended.context("the container could not be ended and is still paused; `runsnap resume` lets it go on")
+        ended.context("the container could not be ended and is still paused; `runsnap resume` lets it go on")?;
+        self.overlap.keeper.lock().iter().for_each(Helper::start_killing);
+        Ok(())
     }
 
     fn disable_interfaces(&self) -> Result<()> {
@@ -158,7 +173,12 @@ impl Checkpoint<'_> {
         Ok(())
     }
 
-    fn await_exit(&self) -> Result<()> {
+    async fn await_exit(&self) -> Result<()> {
+        // The GPU is free only once the keeper has ended too.
+        let keeper = self.overlap.keeper.lock().take();
+        if let Some(keeper) = keeper {
+            keeper.wait_at_most(EXIT_TIMEOUT).await;
+        }
         let exited = self.stays_paused || self.exit.as_ref().is_none_or(|exit| exit.exits_within(EXIT_TIMEOUT));
         ensure!(exited, "the sandbox has not exited; delete the container");
         Ok(())

@@ -24,7 +24,8 @@ impl Checkpoint<'_> {
             tool.is_some_and(|tool| tool.as_encoded_bytes().ends_with(DROP_IN.as_bytes())).then(gpu::plain_drop_in)
         };
         let each = gpu::of_processes(&processes, general.is_some());
-        general.into_iter().chain(each).collect()
+        let pieces = gpu::no_hand_over(&processes, &self.overlap.obstacle_to_hand_over()).filter(|_| general.is_none());
+        general.into_iter().chain(each).chain(pieces).collect()
     }
 
     pub(super) fn fallbacks(&self) -> Vec<Fallback> {

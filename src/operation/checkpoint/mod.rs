@@ -150,7 +150,7 @@ impl<'a> Checkpoint<'a> {
         if let (Some(memory), false) = (&memory, container.has_hook) {
             preflight::check_space(&writer, memory)?;
         }
-        let overlap = Arc::new(Overlap::start(&writer, &container, request, memory)?);
+        let overlap = Arc::new(Overlap::start(&runsc, &writer, &container, request, memory)?);
         Ok(Self {
             survey: survey::start(&runsc, request.kind, &container)?,
             runsc,

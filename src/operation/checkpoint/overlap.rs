@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use parking_lot::Mutex;
+use runsc_hooks::tool::device_map::parse_uuid;
 
 use super::preflight::Container;
 use super::{CUDA_FLAGS, Request};
@@ -14,12 +15,20 @@ use crate::error::Fallback;
 use crate::gofer::{Kind, precopy};
 use crate::gpu::bundle::Bundle;
 use crate::gpu::exchange::Exchange;
+use crate::gpu::hand_over::HandOver;
+use crate::gpu::hand_over::receiving::Receiver;
 use crate::gpu::programs;
 use crate::gpu::saving::{Announcement, Settings};
-use crate::gpu::{Buffers, record};
+use crate::gpu::{Buffers, record, topology};
+use crate::operation::helper::Helper;
+use crate::operation::keeper::{self, Task};
+use crate::runsc::Runsc;
 use crate::store::Writer;
 use crate::sys::files::committed_bytes;
 use crate::sys::threads::Background;
+
+/// Its pieces would be away for as long, and no later checkpoint could save them.
+const STAYS_PAUSED: &str = "the container stays paused";
 
 pub struct Overlap {
     context: Context,
@@ -30,10 +39,19 @@ pub struct Overlap {
     memory: Mutex<Option<File>>,
     paused_at: OnceLock<Instant>,
     pub missing_precopy: Option<Fallback>,
+    pub keeper: Mutex<Option<Helper>>,
+    /// Why the sandbox was not asked for its pieces.
+    no_keeper: OnceLock<String>,
 }
 
 impl Overlap {
-    pub fn start(writer: &Arc<Writer>, container: &Container, request: &Request, memory: Option<File>) -> Result<Self> {
+    pub fn start(
+        runsc: &Runsc,
+        writer: &Arc<Writer>,
+        container: &Container,
+        request: &Request,
+        memory: Option<File>,
+    ) -> Result<Self> {
         // With nothing to wait for and no pause to shorten, a pre-copy only hashes everything twice.
         let has_time =
             container.has_hook || container.has_cuda_phase || (request.leave_running && !container.is_paused());
@@ -54,7 +72,7 @@ impl Overlap {
         };
         let is_missing = has_time && precopy.is_none() && request.kind == Kind::Sandbox;
         let missing_precopy = is_missing.then(|| Fallback::new("no_precopy", cause, remedy));
-        let mut gpu = None;
+        let (mut gpu, mut keeper, no_keeper) = (None, None, OnceLock::new());
         if let Some(bundle) = &container.bundle {
             // A GPU that is still suspended comes back as it went.
             if container.has_cuda_phase {
@@ -69,7 +87,27 @@ impl Overlap {
                     paused: container.is_paused(),
                     sentry_pid: container.state.pid,
                 };
-                gpu = Some(Announcement::make(bundle.exchange(), writer.clone(), settings)?);
+                let announcement = gpu.insert(Announcement::make(bundle.exchange(), writer.clone(), settings)?);
+                let likely_gpu = match &topology::of(&container.spec)[..] {
+                    [only] => parse_uuid(&only.uuid),
+                    _ => None,
+                };
+                let start_keeper = || {
+                    let task =
+                        Task::Checkpoint { sentry_pid: container.state.pid, leaves_running: request.leave_running };
+                    let (helper, socket) = keeper::spawn(runsc, &container.state.id, None, &bundle.path, &task)?;
+                    keeper = Some(helper);
+                    Ok(socket)
+                };
+                if container.is_paused() {
+                    no_keeper.get_or_init(|| STAYS_PAUSED.into());
+                } else if container.has_cuda_phase
+                    && request.gpu_buffer_on_host
+                    && bundle.has_pieces()
+                    && let Err(error) = announcement.expect_pieces(likely_gpu, start_keeper)
+                {
+                    no_keeper.get_or_init(|| format!("{error:#}"));
+                }
             }
         }
         let exchange = container.bundle.as_ref().map(Bundle::exchange);
@@ -83,7 +121,38 @@ impl Overlap {
             memory,
             paused_at: OnceLock::new(),
             missing_precopy,
+            keeper: Mutex::new(keeper),
+            no_keeper,
         })
+    }
+
+    fn receiver(&self) -> Option<&Receiver> {
+        self.gpu.as_ref()?.receiver.as_ref()
+    }
+
+    pub fn takes_pieces(&self) -> bool {
+        self.receiver().is_some()
+    }
+
+    /// Blocks until the pieces that the sandbox has lent are stored.
+    pub fn await_lent_pieces(&self) {
+        self.receiver().into_iter().for_each(Receiver::await_pass);
+    }
+
+    /// For a container that its user has paused meanwhile.
+    pub fn refuse_pieces(&self) {
+        self.no_keeper.get_or_init(|| STAYS_PAUSED.into());
+        self.receiver().into_iter().for_each(Receiver::withdraw);
+    }
+
+    /// Why pieces would not have been handed over.
+    pub fn obstacle_to_hand_over(&self) -> String {
+        let known = self.no_keeper.get().cloned().or_else(|| self.receiver()?.obstacle());
+        known.unwrap_or_else(|| "the sandbox could not export its memory, or stop the threads that use it".into())
+    }
+
+    pub fn hand_over(&self) -> Option<HandOver> {
+        self.gpu.as_ref()?.hand_over()
     }
 
     /// Blocks until more pre-copying would not shorten the pause.
@@ -140,7 +209,7 @@ impl Overlap {
     pub fn paused(&self) -> Result<()> {
         self.paused_at.get_or_init(Instant::now);
         self.precopy.lock().take();
-        self.context.begin_phase("save", self.memory_bytes());
+        self.context.begin_phase("save", self.memory_bytes() + self.receiver().map_or(0, Receiver::pending_bytes));
         self.gpu.as_ref().map_or(Ok(()), Announcement::paused)
     }
 

@@ -67,6 +67,11 @@ pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: Stri
     let (mut flags, mut bundle) = (request.flags.clone(), None);
     if request.kind == Kind::Sandbox {
         bundle = Bundle::of(&state)?;
+        ensure!(
+            !bundle.as_ref().is_some_and(|bundle| bundle.exchange().has_pieces_away()),
+            "the GPU memory of {:?} is still with an earlier checkpoint; resume the container first",
+            state.id
+        );
         flags = with_cuda_tool(runsc, &state, &spec, bundle.as_ref(), &flags)?;
         // runsc would find no CUDA process this time, and forget those that it has to toggle back.
         if state.status == Status::Paused && bundle.as_ref().is_some_and(|bundle| bundle.exchange().is_in_use(true)) {

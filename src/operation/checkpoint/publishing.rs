@@ -56,6 +56,7 @@ impl Checkpoint<'_> {
             driver_version: gpus.first().and_then(|_| gpu::driver::version(Path::new("/"))),
             gpus,
             gpu_buffers: self.overlap.gpu_buffers(),
+            gpu_hand_over: self.overlap.hand_over(),
             cuda_sequential: bundle.as_ref().is_some_and(Bundle::is_sequential),
             gpu_fallbacks: self.gpu_fallbacks(),
             contested_network: self.connections.contested.clone(),

@@ -7,6 +7,8 @@ use crate::operation::journal::{Journal, PendingUndo};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
+    /// Have the running workload show its GPU memory to the host, and store that.
+    PrecopyGpu,
     /// Wait until storing the running workload's memory has stopped paying.
     Precopy,
     /// Wait for the answers about the sandbox that a save would disturb.
@@ -38,6 +40,7 @@ pub enum Step {
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub precopies: bool,
+    pub precopies_gpu: bool,
     pub has_hook: bool,
     /// Not a container that was found paused, which stays so.
     pub pauses: bool,
@@ -51,6 +54,7 @@ impl Shape {
         let Self { precopies, has_hook, pauses, leaves_running, .. } = self;
         let (always, ends) = (true, !leaves_running);
         let all = [
+            (Step::PrecopyGpu, self.precopies_gpu),
             (Step::Precopy, precopies),
             (Step::Survey, always),
             (Step::UnblockFifos, has_hook),

@@ -43,7 +43,7 @@ impl Times {
             release: self.seconds(&[Step::KillTasks, Step::DisableInterfaces, Step::Resume, Step::AwaitExit]),
         };
         let hook = if self.seconds(&[Step::RunHook]) > 0.0 { (paused - surveyed).as_secs_f64() } else { 0.0 };
-        (phases, Preparations { precopy: self.seconds(&[Step::Precopy]), hook })
+        (phases, Preparations { precopy: self.seconds(&[Step::PrecopyGpu, Step::Precopy]), hook })
     }
 }
 
@@ -106,8 +106,7 @@ mod tests {
         let phases = Phases { prepare: 0.02, suspend: 7.9, save: 0.4, publish: 0.02, release: 0.07 };
         let with_driver = |seconds| {
             let steps = vec![record::Timing { name: "checkpoint", start_unix_seconds: 1.0, seconds }];
-            let process =
-                record::Process { pid: 1, buffer: "host", buffer_bytes: 0, zero_bytes: 0, steps, fallback: None };
+            let process = record::Process { pid: 1, buffer: "host", steps, ..Default::default() };
             phases.bottleneck(&Preparations::default(), &[process], 0.7)
         };
         assert_eq!(with_driver(0.8), "storage");

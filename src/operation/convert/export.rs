@@ -22,7 +22,7 @@ pub fn export(loader: &Loader, target: &Path) -> Result<Vec<PathBuf>> {
     let (snapshot, target) = (loader.snapshot(), absolute_text_path(target)?);
     let (facts, shown) = (Facts::of(snapshot)?, target.display());
     ensure!(
-        facts.stored_gpu_buffers().is_none(),
+        !facts.has_gpu_state_on_host(),
         Incompatible(format!(
             "{} holds GPU buffers that runsc's files cannot express; restore it, and take a snapshot with --gpu-buffer=sandbox",
             snapshot.path.display()

@@ -70,7 +70,7 @@ fn shapes() -> impl Iterator<Item = Shape> {
     let shape = |bits: u32| {
         let [has_hook, pauses, precopies, cuts_off_network, leaves_running] =
             [1, 2, 4, 8, 16].map(|bit| bits & bit != 0);
-        Shape { has_hook, pauses, precopies, cuts_off_network, leaves_running }
+        Shape { has_hook, pauses, precopies, precopies_gpu: precopies, cuts_off_network, leaves_running }
     };
     // A hook is refused for a container that is found paused, and only one that ends is cut off.
     (0..32)

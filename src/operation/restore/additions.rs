@@ -40,7 +40,9 @@ pub fn from_snapshot(
     let cores = cpu["quota"].as_u64().and_then(|quota| quota.checked_div(cpu["period"].as_u64().unwrap_or(100_000)));
     let moves = (facts.gpus.as_slice(), &*topology::of(spec));
     let cores = cores.map(|cores| cores.max(1));
-    let prepare = |buffers| loading::prepare(&bundle.exchange(), snapshot, buffers, moves, cores, target.loads_first);
+    let prepare = |buffers| {
+        loading::prepare(&bundle.exchange(), snapshot, (buffers, facts.gpu_hand_over), moves, cores, target.loads_first)
+    };
     match facts
         .gpu_buffers
         .iter()

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use super::{Target, VALIDATION_FLAG};
 use crate::error::Incompatible;
 use crate::gpu::driver::{self, Setup};
-use crate::gpu::{stream_name, topology};
+use crate::gpu::{hand_over, stream_name, topology};
 use crate::host::free_swap;
 use crate::operation::facts::Facts;
 use crate::runsc::header::Header;
@@ -93,7 +93,7 @@ pub fn check_gpu_memory(
     facts: &Facts,
     spec: Option<&Spec>,
 ) -> impl Future<Output = Result<()>> + use<> {
-    let bytes = gpu_buffer_bytes(snapshot, facts);
+    let bytes = gpu_buffer_bytes(snapshot, facts).saturating_add(hand_over::sizes(snapshot).0);
     let (path, gpus) = (snapshot.path.clone(), spec.filter(|_| bytes > 0).map(topology::of).unwrap_or_default());
     let free = (!gpus.is_empty()).then(|| driver::free_memory(&gpus));
     async move {

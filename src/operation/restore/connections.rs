@@ -14,8 +14,9 @@ use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns};
 use nix::unistd::getppid;
 
-use super::{Request, Target, helper};
+use super::{Request, Target};
 use crate::error::Fallback;
+use crate::operation::helper;
 use crate::runsc::Runsc;
 use crate::runsc::control::Control;
 use crate::runsc::network::{self, DISCONNECTED_FLAG, KEEP_FLAG, Network};
@@ -116,7 +117,7 @@ pub fn run(words: &[OsString]) -> Result<()> {
     // A new connection, since the earlier one may lead to the kernel that the restore has replaced.
     let outcome = Control::connect(&runsc, &id).and_then(|control| network::reconnect(&control));
     if let Err(error) = outcome {
-        helper::alarm(&runsc).raise(error.context(format!("the clone {id:?} has no network; restore it again")));
+        helper::alarm(&runsc, None).raise(error.context(format!("the clone {id:?} has no network; restore it again")));
     }
     Ok(())
 }

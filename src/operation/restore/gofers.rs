@@ -101,6 +101,15 @@ impl<'a> Gofers<'a> {
         Ok(directory)
     }
 
+    /// Hears the reports of a keeper that loads GPU memory.
+    pub fn listen_to(&mut self, keeper: UnixStream) -> Result<()> {
+        let (connection, is_done) = (Arc::new(OnceLock::from(keeper.try_clone()?)), Arc::<AtomicBool>::default());
+        keeper.set_nonblocking(true)?;
+        let task = tokio::spawn(hear_reports(self.runsc.context.clone(), keeper, is_done.clone()));
+        self.tasks.push(GoferTask { connection, is_done, task });
+        Ok(())
+    }
+
     /// Puts a gofer in the place of a snapshot of file systems.
     pub fn serve_files(&mut self, flags: &Flags) -> Result<Flags> {
         let Some(path) = flags.value(FILESYSTEM_FLAG).filter(|_| Self::restores_files(flags)) else {
@@ -157,6 +166,10 @@ async fn talk_to_gofer(
     // A request is far smaller than the socket's buffer.
     descriptors::send(&gofer, line.as_bytes(), stderr.as_ref().map(AsFd::as_fd).as_slice())?;
     drop(stderr);
+    hear_reports(context, gofer, is_done).await
+}
+
+async fn hear_reports(context: Context, gofer: UnixStream, is_done: Arc<AtomicBool>) -> Result<Vec<Fallback>> {
     let (mut lines, mut outcome) = (BufReader::new(tokio::net::UnixStream::from_std(gofer)?).lines(), Ok(()));
     let mut fallbacks = Vec::new();
     while let Ok(Some(line)) = lines.next_line().await {

@@ -4,7 +4,6 @@ mod additions;
 mod compatibility;
 pub mod connections;
 mod gofers;
-mod helper;
 pub mod server;
 pub mod watcher;
 
@@ -14,15 +13,20 @@ use std::time::Instant;
 
 use anyhow::Result;
 use futures_util::future::BoxFuture;
+use runsc_hooks::tool::device_map::Pair;
 use serde::Serialize;
 
+use crate::context::events;
 use crate::context::meter::Counter;
 use crate::error::Fallback;
 use crate::gofer::{Kind, STATE_FILE};
 use crate::gpu::bundle::{self, Bundle};
-use crate::gpu::{fallbacks as gpu_fallbacks, record};
+use crate::gpu::hand_over::messages;
+use crate::gpu::{fallbacks as gpu_fallbacks, loading, record, topology};
 use crate::host::{Lease, Role, huge_pages};
 use crate::operation::facts::Facts;
+use crate::operation::helper::Helper;
+use crate::operation::keeper::{self, Task};
 use crate::remote::{self, Access, CacheSettings};
 use crate::runsc::flags::Flags;
 use crate::runsc::header::Header;
@@ -95,6 +99,8 @@ struct Checked {
     fallbacks: Vec<Fallback>,
     gpu_buffer_bytes: u64,
     contested_network: Option<Network>,
+    /// If it holds GPU memory that was handed over: where that goes.
+    device_map: Option<Vec<Pair>>,
 }
 
 /// An attached restore may end much later than it knows of a fallback, so `on_fallback` hears of each at once.
@@ -129,10 +135,15 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
     fallbacks.iter().for_each(on_fallback);
     let (buffer_bytes, missed_before) =
         (checked.as_ref().map_or(0, |checked| checked.gpu_buffer_bytes), huge_pages::missed_bytes());
-    let outcome = start(&plan, request, &target, checked, additions.as_ref(), access).await;
+    let mut keeper = None;
+    let outcome = start(&plan, request, &target, checked, additions.as_ref(), access, &mut keeper).await;
+    let has_started = outcome.as_ref().is_ok_and(|(status, _)| status.success());
+    if let Some(keeper) = keeper.filter(|_| !has_started) {
+        keeper.kill().await;
+    }
     let gpu: Vec<_> = additions.iter().flat_map(|bundle| record::read(&bundle.exchange())).collect();
     record::add_to_timeline(context, &gpu);
-    if let Some(bundle) = additions.filter(|_| !outcome.as_ref().is_ok_and(|(status, _)| status.success())) {
+    if let Some(bundle) = additions.filter(|_| !has_started) {
         bundle.remove_unless_used(runsc, id).await;
     }
     let (status, in_gofer) = outcome?;
@@ -169,9 +180,18 @@ async fn check_and_add(runsc: &Runsc, snapshot: Snapshot, target: &Target) -> Re
     };
     let gpu_buffer_bytes = compatibility::gpu_buffer_bytes(&snapshot, &facts);
     let small_pages = gpu_fallbacks::of_huge_pages(gpu_buffer_bytes, u64::MAX);
+    let gpus = spec
+        .filter(|_| {
+            facts.gpu_hand_over.is_some() && spec.and_then(Spec::container_name) == facts.container_name.as_deref()
+        })
+        .map(topology::of);
+    let device_map = gpus.map(|gpus| loading::device_map((&facts.gpus, &gpus)));
     let fallbacks = facts.gpu_fallbacks.into_iter().chain(small_pages).chain(missing_landlock()).collect();
     let contested_network = facts.contested_network;
-    Ok((Checked { path: snapshot.path, gpu_memory, fallbacks, gpu_buffer_bytes, contested_network }, bundle))
+    Ok((
+        Checked { path: snapshot.path, gpu_memory, fallbacks, gpu_buffer_bytes, contested_network, device_map },
+        bundle,
+    ))
 }
 
 async fn start(
@@ -181,6 +201,7 @@ async fn start(
     snapshot: Option<Checked>,
     additions: Option<&Bundle>,
     access: Option<Access>,
+    started_keeper: &mut Option<Helper>,
 ) -> Result<(ExitStatus, Vec<Fallback>)> {
     let Plan { runsc, disconnects, .. } = plan;
     let mut gofers =
@@ -191,9 +212,18 @@ async fn start(
         flags = flags.with("bundle", bundle);
     }
     let is_ours = snapshot.is_some();
-    if let Some(Checked { path, gpu_memory, .. }) = snapshot {
+    if let Some(Checked { path, mut gpu_memory, device_map, .. }) = snapshot {
         let load_request =
             LoadRequest { snapshot: path, gpu_bundle, access, cache: request.cache.clone(), ..LoadRequest::default() };
+        if let Some((device_map, bundle)) = device_map.zip(additions) {
+            let request = Box::new(LoadRequest { wants_timeline: events::wants_timeline(), ..load_request.clone() });
+            let task = Task::Restore { request, device_map };
+            let (helper, socket) = keeper::spawn(runsc, &target.id, gofers.container_stderr(), &bundle.path, &task)?;
+            *started_keeper = Some(helper);
+            gofers.listen_to(socket.try_clone()?)?;
+            // What the keeper allocates must not count as another's. If it has ended, it has said why.
+            gpu_memory = Box::pin(async move { gpu_memory.await.map(|()| drop(messages::send(&socket, &(), None))) });
+        }
         let image_directory = gofers.serve(Kind::Sandbox, load_request, gpu_memory)?;
         // Older releases default otherwise.
         flags = flags.with("image-path", image_directory).with_default("background", "true");

@@ -18,7 +18,7 @@ use crate::gofer::load::Load;
 use crate::gofer::refusal::Unavailable;
 use crate::gofer::{self, Kind};
 use crate::gpu::exchange::Exchange;
-use crate::gpu::{Buffers, loading};
+use crate::gpu::{Buffers, hand_over, loading};
 use crate::host::{Lease, Reservation, Role, huge_pages};
 use crate::log::Timeline;
 use crate::log::alarm::{Alarm, Message};
@@ -31,7 +31,7 @@ use crate::sys::threads::{self, Background};
 
 const READINGS_INTERVAL: Duration = Duration::from_millis(10);
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct LoadRequest {
     pub snapshot: PathBuf,
     pub gpu_bundle: Option<PathBuf>,
@@ -65,7 +65,7 @@ pub fn run(gofer: Gofer) {
         Ok((loader, buffers)) => {
             let gofer = gofer.clone();
             let outcome = context.run("load", request.snapshot.display(), move |context| {
-                let bytes = loader.snapshot().sizes().nonzero_bytes();
+                let bytes = loader.snapshot().sizes().nonzero_bytes() - hand_over::sizes(loader.snapshot()).1;
                 context.begin_phase("load", bytes);
                 let _reserving = reservation.map(|reservation| reserve(context.clone(), reservation, bytes));
                 serve(&gofer, loader, buffers)
@@ -118,7 +118,7 @@ fn open(Gofer { context, kind, request: load_request, alarm, .. }: &Gofer) -> Re
     };
     let facts = Facts::of(&snapshot)?;
     facts.require_kind(kind, &snapshot.path)?;
-    if load_request.gpu_bundle.is_none() && facts.stored_gpu_buffers().is_some() {
+    if load_request.gpu_bundle.is_none() && facts.has_gpu_state_on_host() {
         bail!(Incompatible(format!(
             "{} holds GPU buffers that plain runsc cannot bring back; use `runsnap restore`",
             snapshot.path.display()
@@ -147,7 +147,11 @@ fn serve(gofer: &Gofer, loader: Arc<Loader>, buffers: Option<Buffers>) -> Result
     let gpu = buffers.zip(load_request.gpu_bundle.as_ref()).map(start_gpu).transpose()?;
 
     let (sentry, span) = (OnceLock::new(), context.timeline_span("loading", "state and pages"));
-    let on_client = |pid| drop(process::ExitWatch::new(pid).map(|watch| sentry.set(watch)));
+    let on_client = |pid| {
+        // If this fails, the keeper says so when it needs the sentry.
+        load_request.gpu_bundle.iter().for_each(|bundle| drop(hand_over::note_sentry(bundle, pid)));
+        drop(process::ExitWatch::new(pid).map(|watch| sentry.set(watch)));
+    };
     gofer::serve(
         socket,
         &Load { kind, loader: loader.clone(), on_client: &on_client, on_error: &|error| alarm.raise(error) },

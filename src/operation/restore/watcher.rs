@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::helper;
 use crate::gpu::bundle::Bundle;
+use crate::operation::helper;
 use crate::runsc::messages::{self, Complaint};
 use crate::runsc::{Runsc, Status};
 
@@ -78,7 +78,7 @@ pub fn run(words: &[OsString]) -> Result<()> {
         let Err(error) = wait(&runsc, &id).await else { return Ok(()) };
         // Whoever has deleted the container does not need to hear that it has ended.
         if error.is::<RestoreFailed>() || runsc.existing(&id).await.is_some() {
-            helper::alarm(&runsc).raise(error);
+            helper::alarm(&runsc, None).raise(error);
         }
         Ok(())
     })

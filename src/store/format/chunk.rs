@@ -23,16 +23,12 @@ pub struct Chunk {
 impl Chunk {
     /// Not yet placed.
     pub fn of(content: &[u8]) -> Self {
-        let len = content.len() as u32;
-        Self {
-            hash: blake3::hash(content).into(),
-            pack: 0,
-            offset: 0,
-            len,
-            stored_len: len,
-            codec: Codec::None,
-            crc: 0,
-        }
+        Self::named(blake3::hash(content).into(), content.len() as u32)
+    }
+
+    /// For content that has been hashed elsewhere.
+    pub fn named(hash: [u8; 32], len: u32) -> Self {
+        Self { hash, pack: 0, offset: 0, len, stored_len: len, codec: Codec::None, crc: 0 }
     }
 
     /// If it pays, replaces the content's start with the compressed bytes and their padding.

@@ -14,7 +14,9 @@ pub const FILE_NAME: &str = "manifest.json";
 pub const MAX_LEN: u64 = 1 << 20;
 /// An index takes 61 bytes for a chunk of 256 KiB, so this allows for more than 16 TiB.
 pub const MAX_INDEX: u64 = 4 << 30;
-const VERSION: u32 = 1;
+pub const FIRST_VERSION: u32 = 1;
+/// The files are alike. The number keeps earlier releases from a restore that would leave those streams out.
+pub const VERSION_WITH_BLOCKS: u32 = 2;
 /// Every version starts so. The checksum follows, and covers the rest of the file.
 const PREFIX: &str = "{\n  \"checksum\": \"";
 const CHECKSUM_LEN: usize = 64;
@@ -81,7 +83,7 @@ impl Sizes {
 impl Manifest {
     pub fn new(index: &[u8], lineage: Lineage, facts: RawFacts) -> Self {
         let index_blake3 = blake3::hash(index).to_string();
-        Self { version: VERSION, index_blake3, index_bytes: index.len() as u64, lineage, facts }
+        Self { version: FIRST_VERSION, index_blake3, index_bytes: index.len() as u64, lineage, facts }
     }
 
     /// Decodes while it hashes, so that a false index costs no more memory than its well-formed part.
@@ -117,7 +119,7 @@ impl Manifest {
             version: u32,
         }
         let Versioned { version } = serde_json::from_slice(bytes).map_err(|error| damage(error.to_string()))?;
-        if version != VERSION {
+        if !(FIRST_VERSION..=VERSION_WITH_BLOCKS).contains(&version) {
             let message = format!("{} has format version {version}; upgrade runsnap to open it", path.display());
             return Err(Incompatible(message).into());
         }

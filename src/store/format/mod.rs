@@ -1,5 +1,6 @@
 //! What is on disk. docs/internals/format.md describes it.
 
+pub mod block;
 pub mod chunk;
 pub mod chunker;
 pub mod codec;

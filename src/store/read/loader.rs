@@ -74,6 +74,11 @@ impl Loader {
         &self.pipeline.snapshot
     }
 
+    /// What sinks are written from.
+    pub fn pool(&self) -> &Pool {
+        &self.pipeline.pool
+    }
+
     pub fn io_method(&self) -> IoMethod {
         match &self.pipeline.storage {
             Storage::Memory(_) => IoMethod { engine: "memory".into(), direct: false },

@@ -10,7 +10,6 @@ use super::plan::Read;
 use super::snapshot::Snapshot;
 use crate::disk::{self, Buffer, Direction, DiskFile, Done, Engine, Request, Restrictions, Transfer, TransferError};
 use crate::error::Fallback;
-use crate::store::format::chunk::Chunk;
 use crate::sys::cache::{ReaderLock, cached_share};
 
 pub struct Files {
@@ -62,10 +61,12 @@ impl Files {
         self.engine.submit(Request { direction: Direction::Read, buffer, transfers, done });
     }
 
-    /// Into the start of the buffer.
-    pub fn read_now(&self, chunk: &Chunk, buffer: &mut Buffer) -> Result<(), TransferError> {
-        let read = Read { pack: chunk.pack as usize, offset: chunk.offset.into(), span: 0..chunk.size() };
-        disk::transfer_now(Direction::Read, buffer, &[self.transfer(read)])
+    pub fn read_now(&self, reads: impl IntoIterator<Item = Read>, buffer: &mut Buffer) -> Result<(), TransferError> {
+        disk::transfer_now(
+            Direction::Read,
+            buffer,
+            &reads.into_iter().map(|read| self.transfer(read)).collect::<Vec<_>>(),
+        )
     }
 }
 

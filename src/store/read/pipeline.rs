@@ -12,11 +12,13 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, select_biased, unbou
 use super::fetcher::Fetcher;
 use super::job::{Job, Priority};
 use super::pack_files::Files;
+use super::plan::Read;
 use super::snapshot::Snapshot;
 use crate::context::meter::Counter;
 use crate::disk::{Buffer, Pool, TransferError};
 use crate::error::Damage;
 use crate::host::{Lease, Role};
+use crate::store::format::codec::Codec;
 use crate::store::format::stream::ChunkId;
 use crate::sys::threads::spawn_pool;
 
@@ -135,8 +137,15 @@ impl Pipeline {
 
     /// One chunk at a time, so that each stays in the core's cache from its read to its copy.
     fn read_and_deliver(&self, files: &Files, job: &Job, buffer: &mut Buffer) -> Result<()> {
+        let chunks = &self.snapshot.index.chunks;
+        if self.skips_check(job) {
+            files.read_now(job.plan.reads(chunks, |_| true), buffer).map_err(read_failure)?;
+            return self.deliver(job, buffer);
+        }
         for &(id, _) in &job.plan.chunks {
-            files.read_now(&self.snapshot.index.chunks[id as usize], buffer).map_err(read_failure)?;
+            let chunk = &chunks[id as usize];
+            let read = Read { pack: chunk.pack as usize, offset: chunk.offset.into(), span: 0..chunk.size() };
+            files.read_now([read], buffer).map_err(read_failure)?;
             self.deliver_chunk(job, id, buffer)?;
         }
         self.complete_delivery(job)
@@ -155,8 +164,21 @@ impl Pipeline {
         }
     }
 
+    /// A network is slow enough for our own check, which can also fetch again.
+    fn skips_check(&self, Job { plan, load, .. }: &Job) -> bool {
+        let is_plain = |(id, _): &(ChunkId, usize)| self.snapshot.index.chunks[*id as usize].codec == Codec::None;
+        load.sink.verifies_itself() && !self.snapshot.is_remote() && plan.chunks.iter().all(is_plain)
+    }
+
     fn deliver(&self, job: &Job, buffer: &[u8]) -> Result<()> {
-        job.plan.chunks.iter().try_for_each(|&(id, at)| self.deliver_chunk(job, id, &buffer[at..]))?;
+        if self.skips_check(job) {
+            job.plan
+                .runs()
+                .into_iter()
+                .try_for_each(|(span, position)| job.load.sink.write(position, &buffer[span]))?;
+        } else {
+            job.plan.chunks.iter().try_for_each(|&(id, at)| self.deliver_chunk(job, id, &buffer[at..]))?;
+        }
         self.complete_delivery(job)
     }
 

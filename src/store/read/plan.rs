@@ -67,6 +67,21 @@ impl Plan {
         self.chunks.iter().filter(|(id, _)| is_edge(*id)).map(span).collect()
     }
 
+    /// Where no chunk is compressed: the copies as spans of the buffer, joined where they can be.
+    pub fn runs(&self) -> Vec<(Range<usize>, u64)> {
+        let mut runs = Vec::<(Range<usize>, u64)>::new();
+        for (id, span, position) in &self.copies {
+            let at = self.chunks.iter().find(|(other, _)| other == id).map_or(0, |(_, at)| *at);
+            match runs.last_mut() {
+                Some((last, start)) if last.end == at + span.start && *start + last.len() as u64 == *position => {
+                    last.end += span.len()
+                }
+                _ => runs.push((at + span.start..at + span.end, *position)),
+            }
+        }
+        runs
+    }
+
     /// For the wanted chunks, in the order of the buffer.
     pub fn reads(&self, chunks: &[Chunk], wanted: impl Fn(ChunkId) -> bool) -> Vec<Read> {
         let mut reads = Vec::<Read>::new();

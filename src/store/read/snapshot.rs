@@ -17,6 +17,7 @@ use crate::context::Context;
 use crate::context::watchdog::Wait;
 use crate::disk::Pool;
 use crate::error::{Damage, Incompatible};
+use crate::store::format::block::{BLOCK, HASH_OF_ZEROS, Hash};
 use crate::store::format::chunk::Chunk;
 use crate::store::format::index::{self, Index, Pack};
 use crate::store::format::manifest::{self, Manifest, RawFacts, Sizes};
@@ -159,6 +160,27 @@ impl Snapshot {
                 pack_files[pack].read_exact_at(bytes, offset).map_err(|error| unreadable(&path, error))
             }
         }
+    }
+
+    /// For a range of a stream of blocks.
+    pub fn block_hashes(&self, name: &str, range: Range<u64>) -> Result<Vec<Hash>> {
+        let mut hashes = Vec::new();
+        for Extent { content, len } in self.stream(name)?.extents_in(range) {
+            match content {
+                Content::Zeros if len.is_multiple_of(BLOCK as u64) => {
+                    hashes.extend(std::iter::repeat_n(*HASH_OF_ZEROS, len as usize / BLOCK))
+                }
+                Content::Slice { chunk, offset: 0 } if len == BLOCK as u64 => {
+                    hashes.push(self.index.chunks[chunk as usize].hash)
+                }
+                _ => bail!(Damage::new(
+                    &self.path.join(index::FILE_NAME),
+                    0,
+                    format!("{name} is not made of whole blocks")
+                )),
+            }
+        }
+        Ok(hashes)
     }
 
     pub fn version(&self) -> u32 {

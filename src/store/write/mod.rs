@@ -1,6 +1,7 @@
 //! From a `Source` to a published snapshot: `scan` cuts, `writer` hashes, `compression` compresses, `pack_writer`
 //! places and writes, `pending_writes` follows the writes, and `publish` ends in `staging`.
 
+pub mod blocks;
 pub mod compression;
 pub mod download;
 mod dry_run;

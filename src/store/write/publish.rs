@@ -1,6 +1,7 @@
 //! The end of a writer: a snapshot, or nothing.
 
 use std::collections::HashMap;
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
@@ -90,7 +91,9 @@ impl Writer {
             unread_bytes: if self.parent_verified == Some(true) { 0 } else { inherited_bytes },
         };
         let encoded = index.encode();
-        let manifest = Manifest::new(&encoded, lineage, facts).encode()?;
+        let version =
+            if self.has_blocks.load(SeqCst) { manifest::VERSION_WITH_BLOCKS } else { manifest::FIRST_VERSION };
+        let manifest = Manifest { version, ..Manifest::new(&encoded, lineage, facts) }.encode()?;
         check_readable(&manifest, &encoded)?;
         self.check()?;
         self.output.staging.publish(&encoded, &manifest, &index.packs)?;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context as _, Result, ensure};
 use parking_lot::Mutex;
@@ -68,6 +69,7 @@ pub struct Writer {
     pub(super) parent_verified: Option<bool>,
     unlinked_parent: Option<Fallback>,
     pub(super) mark: Mutex<Mark>,
+    pub(super) has_blocks: AtomicBool,
 }
 
 /// How far the writer was at the moment of `mark`.
@@ -96,6 +98,7 @@ impl Writer {
             parent_verified: parent.as_ref().map(Parent::is_verified),
             unlinked_parent,
             mark: Mutex::default(),
+            has_blocks: AtomicBool::new(false),
         })
     }
 
