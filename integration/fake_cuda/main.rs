@@ -6,12 +6,17 @@
 //! In the target, `FAKE_CUDA_FAULT=<call>:<code or hang>` spoils a call, `FAKE_CUDA_HABIT` chooses a
 //! way of using the buffer, and `FAKE_CUDA_LOG` names a file for the order of calls. While the file
 //! that `FAKE_CUDA_HOLD` names exists, a checkpoint waits between making its buffer and filling it.
-//! `FAKE_CUDA_PACE` slows each transition, and logs when it begins and ends.
+//! `FAKE_CUDA_PACE` slows each transition, and logs when it begins and ends. On the host too, a fault can
+//! spoil `init`, `context`, `create`, `export`, `read` or `peer`, or be `lose-a-byte`.
 
 #![allow(unsafe_code)]
 
 mod buffer;
+mod gate;
+mod memory;
 mod sharing;
+mod symbols;
+mod work;
 
 use std::ffi::{c_char, c_int};
 use std::io::{Read, Write};
@@ -80,27 +85,33 @@ pub extern "C" fn fake_clear_half() {
 /// Shows the contents once the GPU runs, as a CUDA call blocks until then.
 #[unsafe(no_mangle)]
 pub extern "C" fn fake_inspect(show: extern "C" fn(*const u8, usize) -> u64) -> u64 {
-    loop {
-        if let Gpu { state: 0, memory, .. } = &*GPU.lock().unwrap() {
-            return show(memory.as_ptr(), memory.len());
-        }
-        std::thread::sleep(Duration::from_millis(2));
+    gate::pass(|| {
+        let memory = &GPU.lock().unwrap().memory;
+        show(memory.as_ptr(), memory.len())
+    })
+}
+
+/// The code that a call is to fail with.
+fn fault(call: &str) -> Option<c_int> {
+    match std::env::var("FAKE_CUDA_FAULT").ok()?.strip_prefix(call)?.strip_prefix(':')? {
+        "hang" => loop {
+            std::thread::park();
+        },
+        code => code.parse().ok(),
     }
 }
 
 fn serve(call: &str) -> [i32; 2] {
-    let fault = std::env::var("FAKE_CUDA_FAULT").unwrap_or_default();
-    match fault.strip_prefix(call).and_then(|rest| rest.strip_prefix(':')) {
-        Some("hang") => loop {
-            std::thread::park();
-        },
-        Some(code) => return [code.parse().unwrap(), 0],
-        None => {}
+    if let Some(code) = fault(call) {
+        return [code, 0];
     }
     if std::env::var_os("FAKE_CUDA_PACE").is_some() && CALLS[2..].contains(&call) {
         log("call begins");
         std::thread::sleep(Duration::from_millis(300));
         log("call ends");
+    }
+    if call == "lock" {
+        gate::set_closed(true);
     }
     let mut gpu = GPU.lock().unwrap();
     gpu.state = match (call, gpu.state) {
@@ -116,6 +127,7 @@ fn serve(call: &str) -> [i32; 2] {
         _ => return [401, 0],
     };
     log(call);
+    gate::set_closed(gpu.state != 0);
     [0, 0]
 }
 
@@ -127,12 +139,14 @@ impl Gpu {
             std::thread::sleep(Duration::from_millis(5));
         }
         buffer.fill(&std::mem::take(&mut self.memory));
+        memory::state().checkpoint();
         self.buffer = Some(buffer);
         true
     }
 
     fn copy_in(&mut self) -> bool {
-        self.buffer.take().and_then(Buffer::drain).map(|memory| self.memory = memory).is_some()
+        let contents = self.buffer.take().and_then(Buffer::drain).inspect(|_| memory::state().restore());
+        contents.map(|contents| self.memory = contents).is_some()
     }
 }
 
@@ -191,7 +205,7 @@ pub extern "C" fn unlock(pid: c_int) -> c_int {
 #[unsafe(export_name = "cuInit")]
 pub extern "C" fn initialize() -> c_int {
     log("init");
-    0
+    fault("init").unwrap_or(0)
 }
 
 #[unsafe(export_name = "cuDriverGetVersion")]

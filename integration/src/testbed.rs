@@ -26,6 +26,8 @@ pub struct Testbed {
     pub globals: Vec<String>,
     /// Where commands find an S3 server.
     pub s3_port: Option<u16>,
+    /// For every command.
+    pub variables: Vec<(String, PathBuf)>,
 }
 
 /// Its output, if the command succeeds.
@@ -51,7 +53,7 @@ impl Testbed {
         fs::create_dir(directory.path().join("tmp"))?;
         let root = format!("--root={}", directory.path().join("root").display());
         let globals = vec![root, "--network=none".into(), "--ignore-cgroups".into()];
-        Ok(Self { directory, runsc, runsnap: crate::build_directory().join("runsnap"), globals, s3_port: None })
+        Ok(Self { directory, runsc, runsnap: crate::build_directory().join("runsnap"), globals, s3_port: None, variables: Vec::new() })
     }
 
     /// Switches to a copy of runsc that may be changed, and returns its `gvisor-bin/`.
@@ -75,7 +77,7 @@ impl Testbed {
         command
             .env("RUNSNAP_RUNSC", &self.runsc)
             .env("RUNSNAP_STATE_DIR", self.path("state"))
-            .env("TMPDIR", self.path("tmp"));
+            .env("TMPDIR", self.path("tmp")).envs(self.variables.iter().cloned());
         if let Some(port) = self.s3_port {
             crate::S3::grant(&mut command, port);
         }

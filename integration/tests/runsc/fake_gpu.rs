@@ -73,7 +73,12 @@ impl Control {
     pub fn of(sandbox: &Sandbox) -> Self {
         let files = files_in(&own_bundle(sandbox).join("exchange"));
         let path = files.iter().find(|file| file.extension().is_some_and(|kind| kind == "control")).unwrap();
-        Self(fs::File::options().write(true).open(path).unwrap())
+        Self(fs::File::options().read(true).write(true).open(path).unwrap())
+    }
+
+    pub fn get(&self, word: usize) -> u64 {
+        let mut bytes = [0; 8];
+        self.0.read_exact_at(&mut bytes, 8 * word as u64).map(|()| u64::from_ne_bytes(bytes)).unwrap()
     }
 
     pub fn set(&self, word: usize, value: u64) {
@@ -94,4 +99,26 @@ pub fn hold_checkpoint(testbed: &Testbed, sandbox: &Sandbox, name: &str) -> std:
 pub fn run_in(testbed: &Testbed, sandbox: &Sandbox, script: &str) -> String {
     runsnap_integration::succeed(testbed.command(Tool::Runsc, "exec").args([&sandbox.id, "/bin/sh", "-c", script]))
         .unwrap()
+}
+
+/// Gives runsnap on the host the fake driver too, whose memory is in a directory that sandboxes can share.
+pub fn with_fake_on_host(mut testbed: Testbed) -> Testbed {
+    fs::create_dir(testbed.path("gpu-memory")).unwrap();
+    let driver = fake_driver(&testbed, KNOWN_DRIVER);
+    testbed.variables = vec![("LD_LIBRARY_PATH".into(), driver), ("FAKE_CUDA_MEMORY".into(), testbed.path("gpu-memory"))];
+    testbed
+}
+
+/// For a workload with `--allocations`.
+pub fn spec_with_pieces(testbed: &Testbed, flags: &str) -> Spec {
+    let spec = gpu_spec(testbed, &format!("--fake-gpu 16 {flags}"), KNOWN_DRIVER);
+    spec.bind(testbed.path("gpu-memory"), "/gpu-memory", "rw").variable("FAKE_CUDA_MEMORY", "/gpu-memory")
+}
+
+pub fn handed_over(report: &Value) -> Vec<u64> {
+    report["gpu"].as_array().unwrap().iter().map(|process| number(process, "handed_over_bytes") / MIB).collect()
+}
+
+pub fn keepers(testbed: &Testbed) -> Vec<u32> {
+    processes(testbed).into_iter().filter(|pid| has_word(*pid, "runsnap-gpu-keeper")).collect()
 }

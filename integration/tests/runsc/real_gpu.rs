@@ -4,18 +4,26 @@
 //! `RUNSNAP_PYTHON` names a Python with torch, under /usr or /opt. `RUNSNAP_LIBCUDAS` lists
 //! directories with other versions of libcuda, separated by colons.
 
-use runsnap_integration::{Conversation, Spec, Tool, succeed};
+use runsnap_integration::{Conversation, Spec, Testbed, Tool, succeed};
 use serde_json::json;
 
 use crate::fake_gpu::{DRIVER_595, buffer_bytes, places, start_spec};
 use crate::support::*;
 
-/// Runs a test of the PyTorch workload on the host's libcuda and on each of the others, at once.
-fn on_each_libcuda(launcher: &[&str], test: impl Fn(Spec) + Sync) {
-    let (scratch, python) = (testbed(), std::env::var("RUNSNAP_PYTHON").unwrap_or("/usr/bin/python3".into()));
-    std::fs::write(scratch.path("sharing.py"), include_str!("../../sharing.py")).unwrap();
-    let spec = Spec::new(&[launcher, &[&python, "/sharing.py"]].concat()).with_gpu();
-    let spec = spec.bind(scratch.path("sharing.py"), "/sharing.py", "ro");
+/// The script is kept in `scratch`.
+pub fn python_spec(scratch: &Testbed, launcher: &[&str], script: &str, arguments: &[&str]) -> Spec {
+    let python = std::env::var("RUNSNAP_PYTHON").unwrap_or("/usr/bin/python3".into());
+    std::fs::write(scratch.path("script.py"), script).unwrap();
+    let spec = Spec::new(&[launcher, &[&python, "/script.py"], arguments].concat()).with_gpu();
+    spec.bind(scratch.path("script.py"), "/script.py", "ro")
+}
+
+fn sharing(scratch: &Testbed, launcher: &[&str]) -> Spec {
+    python_spec(scratch, launcher, include_str!("../../sharing.py"), &[])
+}
+
+/// Runs a test on the host's libcuda and on each of the others, at once.
+pub fn on_each_libcuda(spec: Spec, test: impl Fn(Spec) + Sync) {
     let others = std::env::var("RUNSNAP_LIBCUDAS").unwrap_or_default();
     let others = others.split_terminator(':').map(|directory| spec.clone().with_libcuda(directory.as_ref()));
     std::thread::scope(|scope| others.chain([spec.clone()]).for_each(|spec| drop(scope.spawn(|| test(spec)))));
@@ -152,7 +160,7 @@ fn a_killed_checkpoint_and_one_that_the_application_starts_keep_the_gpu() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn every_libcuda_takes_the_fast_path_in_a_worker_with_its_own_preload() {
-    on_each_libcuda(&["/usr/bin/env", "LD_PRELOAD=libm.so.6"], |spec| {
+    on_each_libcuda(sharing(&testbed(), &["/usr/bin/env", "LD_PRELOAD=libm.so.6"]), |spec| {
         let mut testbed = testbed();
         testbed.globals.push("--file-access-mounts=exclusive".into());
         let (mut sandbox, expected) = start_spec(&testbed, &spec);
@@ -173,7 +181,7 @@ fn every_libcuda_takes_the_fast_path_in_a_worker_with_its_own_preload() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn shared_memory_is_refused_for_as_long_as_it_is_shared() {
-    on_each_libcuda(&[], |spec| {
+    on_each_libcuda(sharing(&testbed(), &[]), |spec| {
         let testbed = testbed();
         let (mut sandbox, expected) = start_spec(&testbed, &spec);
         for (way, words) in [("tensor", ["has exported", "has opened"]), ("handle", ["has exported", "has imported"])] {
@@ -207,7 +215,7 @@ fn a_cuda_process_from_exec_is_gone_in_the_clone_and_so_is_its_buffer() {
 }
 
 /// An open device is enough for runsc to run its own CUDA phase, here on the fake.
-fn fake_in_runscs_cuda_phase(testbed: &runsnap_integration::Testbed) -> Spec {
+fn fake_in_runscs_cuda_phase(testbed: &Testbed) -> Spec {
     let mut spec = gpu_spec("").with_libcuda(&fake_driver(testbed, DRIVER_595));
     spec.0["process"]["args"] = json!(["/bin/sh", "-c", "exec /workload --fake-gpu 2048 3</dev/nvidiactl"]);
     spec

@@ -9,10 +9,13 @@
 //! - `save checkpoint`, `save fscheckpoint`: starts one itself, and says how it has ended
 //! - `clear`: overwrites half of the fake GPU with zeros
 //! - `cuda dlsym|proc NAME ARGUMENT...`: makes a driver call, and gives `ok` and its result
+//! - `allocations COMMAND`: see `Allocations::answer`
 //! - `child COMMAND`: passes a command on to the first child
 //! - `release`: lets the server answer its clients' `wait`
 //! - `exit N`
 
+#[allow(unsafe_code)]
+mod allocations;
 mod churn;
 #[allow(unsafe_code)]
 mod gpu;
@@ -28,7 +31,8 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use allocations::Allocations;
+use anyhow::{Context, Result, bail};
 use clap::Parser;
 use memory::{MIB, PAGE, Region};
 use runsnap_integration::Conversation;
@@ -59,6 +63,15 @@ struct Options {
     /// MiB on the fake GPU, of which the second quarter is zeros
     #[arg(long, default_value_t = 0)]
     fake_gpu: usize,
+    /// MiB in one GPU allocation, beside three of 16 MiB from cuMemCreate
+    #[arg(long, default_value_t = 0)]
+    allocations: usize,
+    /// On how many GPUs those are made
+    #[arg(long, default_value_t = 1)]
+    gpus: i32,
+    /// Threads that use further such allocations without rest
+    #[arg(long, default_value_t = 0)]
+    busy: usize,
     /// Keep a copy of the random memory in this file too
     #[arg(long)]
     file: Option<PathBuf>,
@@ -92,6 +105,7 @@ struct Workload {
     file: Option<(PathBuf, u64)>,
     churn: Option<churn::Churn>,
     gpus: Vec<Box<dyn gpu::Gpu>>,
+    allocations: Option<Allocations>,
     children: Vec<Conversation>,
 }
 
@@ -114,6 +128,8 @@ fn main() -> Result<()> {
 impl Workload {
     fn build(options: &Options) -> Result<Self> {
         let gpus = gpu::open(options.gpu * MIB, options.fake_gpu * MIB)?;
+        let allocate = || Allocations::new(options.allocations * MIB, options.gpus, options.busy);
+        let allocations = (options.allocations > 0).then(allocate).transpose()?;
         let (dense, stripe) = (options.dense * MIB / PAGE, 64 * MIB / PAGE);
         let mut regions = vec![Region::new(options.stripes * MIB, |page| page / stripe % 2 == 0)?];
         regions.push(Region::new(options.weights * MIB, |_| true)?.into_weights());
@@ -151,6 +167,7 @@ impl Workload {
             file,
             churn: (options.churn > 0).then(|| churn::Churn::start(options.churn * MIB)),
             gpus,
+            allocations,
             children,
         })
     }
@@ -164,6 +181,7 @@ impl Workload {
             ("mutate", percent) => {
                 let percent = percent.parse()?;
                 self.regions.iter_mut().for_each(|region| region.rewrite(percent));
+                self.allocations.iter_mut().try_for_each(|allocations| allocations.rewrite(percent))?;
                 verdict(self.check()?)
             }
             ("clear", _) => {
@@ -171,6 +189,7 @@ impl Workload {
                 verdict(self.check()?)
             }
             ("cuda", call) => format!("ok {}", gpu::call_driver(call)?),
+            ("allocations", line) => format!("ok {}", self.allocations.as_mut().context("there are none")?.answer(line)?),
             ("child", command) if !self.children.is_empty() => self.children[0].ask(command)?,
             ("release", _) => (server::release(), "ok released".into()).1,
             ("count", _) => TICKS.load(Relaxed).to_string(),
@@ -195,6 +214,7 @@ impl Workload {
         for gpu in &self.gpus {
             sums.push(gpu.check()?);
         }
+        sums.extend(self.allocations.as_ref().map(Allocations::check).transpose()?);
         for child in &mut self.children {
             sums.push(child.ask("check")?.strip_prefix("ok ").and_then(|sum| u64::from_str_radix(sum, 16).ok()));
         }
