@@ -122,3 +122,12 @@ pub fn handed_over(report: &Value) -> Vec<u64> {
 pub fn keepers(testbed: &Testbed) -> Vec<u32> {
     processes(testbed).into_iter().filter(|pid| has_word(*pid, "runsnap-gpu-keeper")).collect()
 }
+
+/// The fake cannot tell when exported memory has lost its last user. For when no keeper runs.
+pub fn remove_unused_gpu_memory(testbed: &Testbed) {
+    let files = files_in(&testbed.path("gpu-memory"));
+    let descriptors = processes(testbed).into_iter().flat_map(|pid| files_in(format!("/proc/{pid}/fd").as_ref()));
+    let open: Vec<_> = descriptors.flat_map(fs::metadata).map(|facts| (facts.dev(), facts.ino())).collect();
+    let is_unused = |file: &&PathBuf| file.metadata().is_ok_and(|facts| !open.contains(&(facts.dev(), facts.ino())));
+    files.iter().filter(is_unused).for_each(|file| drop(fs::remove_file(file)));
+}

@@ -1,3 +1,4 @@
+mod blocks;
 mod format;
 mod lineage;
 mod power_cut;

@@ -41,6 +41,7 @@ pub fn measure(
 ) -> Result<()> {
     let has_gpu = spec.0["linux"]["devices"].is_array();
     let mut plans = vec![(name.to_owned(), Tool::Runsc, spec.clone()), (name.to_owned(), Tool::Runsnap, spec.clone())];
+    plans.retain(|(_, tool, _)| !options.alone || *tool == Tool::Runsnap);
     for directory in options.libcuda.iter().filter(|_| has_gpu) {
         let directory = directory.canonicalize()?;
         let name = format!("{name} {}", directory.file_name().unwrap_or_default().display());
@@ -57,17 +58,19 @@ pub fn measure(
         }
         for turn in turns(start, sides.len()).filter(|_| has_gpu) {
             let (side, storage, image) = (&mut sides[turn], &storages[0], storages[0].path("image"));
+            side.keep_timelines(options, "first");
             let samples = side.cycle(storage, &image, &[])?;
             side.report(storage, prefixed("first", samples), table);
+            let samples = side.child_left_running(storage, &image, options)?;
+            side.report(storage, samples, table);
             storage::remove(&image)?;
         }
     }
     for (number, storage) in storages.iter().enumerate() {
-        for round in (0..=options.rounds).filter(|round| *round > 0 || number == 0) {
+        for round in (0..=options.rounds).filter(|round| *round > 0 || (number == 0 && options.rounds > 0)) {
             for turn in turns(round, sides.len()) {
                 let side = &mut sides[turn];
-                let file = format!("{}-{number}-{:?}", side.name, side.tool).to_lowercase().replace(' ', "-");
-                side.timelines = options.timelines.as_ref().map(|directory| directory.join(file).display().to_string());
+                side.keep_timelines(options, &number.to_string());
                 // Watching costs processor time, so it is done in the round that does not count.
                 let samples = match (round, side.tool) {
                     (0, Tool::Runsnap) => vec![(
@@ -110,7 +113,7 @@ fn start_all<'a>(
 
 /// The main measures of a cycle, as those of a variant.
 fn prefixed(prefix: &str, samples: Samples) -> Samples {
-    let is_main = |measure: &str| ["checkpoint", "restore", "written"].iter().any(|word| measure.starts_with(word));
+    let is_main = |measure: &str| ["checkpoint", "restore", "written", "host memory", "fallbacks"].iter().any(|word| measure.starts_with(word));
     let main = samples.into_iter().filter(|(measure, _)| is_main(measure));
     main.map(|(measure, sample)| (format!("{prefix}: {measure}"), sample)).collect()
 }
@@ -123,6 +126,29 @@ impl Side<'_> {
         table.reports.append(&mut self.reports);
     }
 
+    /// For the next cycle.
+    fn keep_timelines(&mut self, options: &Options, label: &str) {
+        let file = format!("{}-{label}-{:?}", self.name, self.tool).to_lowercase().replace(' ', "-");
+        self.timelines = options.timelines.as_ref().map(|directory| directory.join(file).display().to_string());
+    }
+
+    fn child_left_running(&mut self, storage: &Storage, parent: &Path, options: &Options) -> Result<Samples> {
+        if self.tool != Tool::Runsnap || !options.children {
+            return Ok(Vec::new());
+        }
+        self.expected = self.sandbox.confirm("mutate 1")?;
+        self.keep_timelines(options, "child");
+        let (child, parent) = (storage.path("other"), format!("--parent={}", parent.display()));
+        let timeline = self.timelines.take().map(|start| format!("--timeline={start}.json"));
+        let report = self.sandbox.snapshot(&child, &[&["--leave-running", &parent], timeline.as_deref().as_slice()].concat())?;
+        ensure!(self.sandbox.confirm("check")? == self.expected, "the workload's answer has changed");
+        storage::remove(&child)?;
+        let sample = |(measure, field)| Some((format!("child, left running: {measure} (s)"), report[field].as_f64()?));
+        let samples = [("pause", "pause_seconds"), ("checkpoint", "seconds")].into_iter().filter_map(sample).collect();
+        self.reports.push(report);
+        Ok(samples)
+    }
+
     fn own_work(&mut self) -> Result<f64> {
         seconds(|| self.sandbox.confirm("check")).map(|(time, _)| time * 1e3)
     }
@@ -130,6 +156,7 @@ impl Side<'_> {
     fn round(&mut self, storage: &Storage, options: &Options) -> Result<Samples> {
         let (image, other) = (storage.path("image"), storage.path("other"));
         let mut samples = self.cycle(storage, &image, &[])?;
+        samples.extend(self.child_left_running(storage, &image, options)?);
         let mut add = |prefix, more| samples.extend(prefixed(prefix, more));
         if self.tool == Tool::Runsnap && options.children {
             self.expected = self.sandbox.confirm("mutate 1")?;
@@ -154,6 +181,7 @@ impl Side<'_> {
         let (testbed, mut samples) = (self.testbed, Vec::new());
         let timelines = self.timelines.take();
         let flag_for = |verb| timelines.as_ref().map(|start| format!("--timeline={start}-{verb}.json"));
+        let host_memory = || host_memory() - storage.gigabytes_in_memory();
         let before = host_memory();
         let mut take = || match self.tool {
             Tool::Runsc => {
@@ -172,8 +200,7 @@ impl Side<'_> {
                 Ok(["prepare", "suspend"].iter().filter_map(|phase| report["phases"][phase].as_f64()).sum())
             }
         };
-        // On a tmpfs the image would count too.
-        let (most, (checkpoint, until_suspended)) = if self.has_gpu && !storage.is_tmpfs {
+        let (most, (checkpoint, until_suspended)) = if self.has_gpu {
             peak(host_memory, || seconds(&mut take)).map(|(most, taken)| (Some(most), taken))?
         } else {
             (None, seconds(&mut take)?)

@@ -74,6 +74,8 @@ enum Scenario {
     Llm,
     /// The driver's cycle for 8 GiB, outside a sandbox
     Driver,
+    /// What an application pays for a loop of allocating and freeing GPU memory
+    GpuAllocations,
 }
 
 /// Measures runsnap beside stock runsc with its best flags
@@ -84,8 +86,8 @@ pub struct Options {
     directories: Vec<PathBuf>,
     #[arg(long, value_enum, value_delimiter = ',', default_value = "storage,cores,dense,sparse,hook")]
     scenarios: Vec<Scenario>,
-    /// Measured rounds, after one that warms up
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    /// Measured rounds, after one that warms up; with 0, gpu-dense and llm take only first checkpoints
+    #[arg(long, default_value_t = 5)]
     rounds: u16,
     /// MiB of host memory in dense and gpu-dense; the other sizes follow from it
     #[arg(long, default_value_t = 4096)]
@@ -93,12 +95,15 @@ pub struct Options {
     /// MiB of GPU memory in gpu-dense, by default twice --size; llm fills it with further weights
     #[arg(long)]
     gpu_size: Option<u64>,
-    /// In dense, gpu-dense and llm, also take a child after a restore and a 1% change
+    /// In dense, gpu-dense and llm, also take children after a restore and a 1% change, left running and not
     #[arg(long)]
     children: bool,
     /// In the same, also run with --compression=none
     #[arg(long)]
     uncompressed: bool,
+    /// In the same, leave stock runsc out, as for a size whose buffer and image the host cannot hold
+    #[arg(long)]
+    alone: bool,
     /// NVIDIA's cuda-checkpoint, for the stock side of the GPU scenarios
     #[arg(long)]
     cuda_checkpoint: Option<PathBuf>,
@@ -180,6 +185,7 @@ fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &
         Scenario::Fuse => return remote::fuse(&testbed, options, table),
         Scenario::Small => ("small", Spec::workload("--dense 64")),
         Scenario::Driver => return driver::measure(&testbed, options, table),
+        Scenario::GpuAllocations => return overheads::gpu_allocations(&testbed, options, table),
         Scenario::Dense => ("dense", Spec::workload(&format!("--dense {size}"))),
         Scenario::GpuDense => (
             "gpu-dense",

@@ -57,3 +57,18 @@ pub fn wrapping(_: &Testbed, options: &Options, storage: &Storage, table: &mut T
     }
     Ok(())
 }
+
+/// Under stock runsc the allocations are the driver's own, and under runsnap those of 16 MiB and more are pieces.
+pub fn gpu_allocations(testbed: &Testbed, options: &Options, table: &mut Table) -> Result<()> {
+    let spec = Spec::workload("--allocations 16").with_gpu();
+    let mut sides = [testbed.start(Tool::Runsnap, &spec)?, testbed.start(Tool::Runsc, &spec)?];
+    for (round, tool) in options.turns() {
+        for mib in [2, 16, 256, 2048] {
+            let answer = sides[usize::from(tool == Tool::Runsc)].confirm(&format!("allocations time {mib}"))?;
+            if round > 0 {
+                table.add(["gpu", "", &format!("allocate and free {mib} MiB (ms)")], tool, answer[3..].parse::<f64>()? * 1e3);
+            }
+        }
+    }
+    Ok(())
+}

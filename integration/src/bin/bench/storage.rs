@@ -53,6 +53,12 @@ impl Storage {
         })
     }
 
+    /// What its files take of the host's memory for good.
+    pub fn gigabytes_in_memory(&self) -> f64 {
+        let facts = self.is_tmpfs.then(|| nix::sys::statvfs::statvfs(&self.path("")).ok()).flatten();
+        facts.map_or(0.0, |facts| ((facts.blocks() - facts.blocks_free()) * facts.fragment_size()) as f64 / 1e9)
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.scratch.path().join(name)
     }

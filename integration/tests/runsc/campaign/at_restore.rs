@@ -4,9 +4,10 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
-use runsnap_integration::{Spec, Tool, files_in};
+use runsnap_integration::{Spec, Testbed, Tool, files_in};
 
 use super::Trial;
+use crate::fake_gpu::keepers;
 use crate::support::*;
 
 /// `harm` gets a file of a copy of the snapshot, and its length.
@@ -86,14 +87,22 @@ pub fn oversized(trial: &mut Trial) -> &'static str {
 }
 
 pub fn killed_loader(trial: &mut Trial) -> &'static str {
+    kill_during_restore(trial, gofers, 120)
+}
+
+pub fn killed_keeper(trial: &mut Trial) -> &'static str {
+    kill_during_restore(trial, keepers, 600)
+}
+
+fn kill_during_restore(trial: &mut Trial, victims: fn(&Testbed) -> Vec<u32>, within_milliseconds: u64) -> &'static str {
     let subject = &trial.subject;
     let mut clone = trial
         .testbed
         .launch_restore(Tool::Runsnap, &subject.reference, &subject.sandbox.bundle, &["--detach"])
         .unwrap();
-    while gofers(trial.testbed).is_empty() && clone.launcher.try_wait().unwrap().is_none() {}
-    std::thread::sleep(std::time::Duration::from_millis(trial.dice.u64(..120)));
-    gofers(trial.testbed).into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
+    while victims(trial.testbed).is_empty() && clone.launcher.try_wait().unwrap().is_none() {}
+    std::thread::sleep(std::time::Duration::from_millis(trial.dice.u64(..within_milliseconds)));
+    victims(trial.testbed).into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
     let answer = clone.ask_or_end("check").unwrap();
     assert!(answer.as_ref().is_none_or(|answer| *answer == subject.expected), "{answer:?}");
     exit_code(&mut clone.launcher);

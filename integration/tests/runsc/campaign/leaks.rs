@@ -3,7 +3,7 @@ use std::path::Path;
 
 use runsnap_integration::{Sandbox, Testbed, Tool, files_in, succeed};
 
-use crate::fake_gpu::{TOGGLE, gpu_spec};
+use crate::fake_gpu::{TOGGLE, keepers, remove_unused_gpu_memory, spec_with_pieces, with_fake_on_host};
 use crate::support::*;
 
 fn tree(path: &Path) -> (usize, u64) {
@@ -18,7 +18,8 @@ fn tree(path: &Path) -> (usize, u64) {
 /// Processes, mounts, files, and then the sandbox's descriptors and KiB on the disk, which vary a little.
 fn census(testbed: &Testbed, sandbox: &Sandbox) -> ([usize; 3], [u64; 2]) {
     succeed(testbed.command(Tool::Runsc, "wait").args(["--restore", &sandbox.id])).unwrap();
-    eventually("the loader has ended", || gofers(testbed).is_empty());
+    eventually("the loader has ended", || gofers(testbed).is_empty() && keepers(testbed).is_empty());
+    remove_unused_gpu_memory(testbed);
     let root = testbed.path("");
     let mounts =
         lines(Path::new("/proc/self/mounts")).iter().filter(|line| line.contains(root.to_str().unwrap())).count();
@@ -32,9 +33,9 @@ fn census(testbed: &Testbed, sandbox: &Sandbox) -> ([usize; 3], [u64; 2]) {
 
 #[test]
 fn cycles_leak_no_descriptor_mount_process_or_disk_space() {
-    let testbed = testbed();
+    let testbed = with_fake_on_host(testbed());
     let mut sandbox =
-        testbed.start(Tool::Runsnap, &gpu_spec(&testbed, "--dense 16 --fake-gpu 16", KNOWN_DRIVER)).unwrap();
+        testbed.start(Tool::Runsnap, &spec_with_pieces(&testbed, "--dense 16 --allocations 16")).unwrap();
     let (expected, snapshot, mut first) = (sandbox.confirm("check").unwrap(), testbed.path("snapshot"), None);
     for cycle in 0..super::setting("RUNSNAP_CYCLES", 6) {
         sandbox.snapshot(&snapshot, &[TOGGLE, "--leave-running"]).unwrap();

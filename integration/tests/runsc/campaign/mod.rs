@@ -13,14 +13,14 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use runsnap_integration::{Sandbox, Spec, Testbed, Tool, files_in, succeed};
 
-use crate::fake_gpu::{TOGGLE, buffer_bytes, gpu_spec};
+use crate::fake_gpu::{TOGGLE, buffer_bytes, keepers, remove_unused_gpu_memory, spec_with_pieces, with_fake_on_host};
 use crate::support::*;
 use crate::veth::{ADDRESS, Client, Veth, networked_testbed};
 
 /// Returns how the fault came out.
 type Fault = fn(&mut Trial) -> &'static str;
 
-const FAULTS: [(&str, Fault); 21] = [
+const FAULTS: [(&str, Fault); 22] = [
     ("full disk", at_checkpoint::full_disk),
     ("I/O error and power cut", at_checkpoint::power_cut),
     ("frozen storage", at_checkpoint::frozen_storage),
@@ -41,6 +41,7 @@ const FAULTS: [(&str, Fault); 21] = [
     ("oversized file", at_restore::oversized),
     ("killed loader", at_restore::killed_loader),
     ("changed spec", at_restore::changed_spec),
+    ("killed keeper", at_restore::killed_keeper),
     ("hostile client", hostile_client::flood),
 ];
 
@@ -104,6 +105,8 @@ impl Trial<'_, '_> {
         assert!(network.as_mut().is_none_or(|(_, client)| client.is_intact()), "the connection is lost");
         assert_eq!((status(sandbox).as_str(), &sandbox.confirm("check").unwrap()), ("running", &*expected));
         eventually("no gofer is left", || gofers(self.testbed).is_empty());
+        eventually("no keeper is left", || keepers(self.testbed).is_empty());
+        remove_unused_gpu_memory(self.testbed);
         eventually("the GPU buffer is freed", || flags.is_empty() || buffer_bytes(sandbox) == 0);
         assert_eq!(
             [files_in(&self.testbed.path("root/runsnap")), files_in(&self.testbed.path("tmp"))].concat(),
@@ -116,7 +119,7 @@ impl Trial<'_, '_> {
 
 #[test]
 fn no_fault_loses_the_workload_serves_a_bad_byte_or_hangs() {
-    let (testbed, seed) = (networked_testbed(), setting("RUNSNAP_FAULT_SEED", 1));
+    let (testbed, seed) = (with_fake_on_host(networked_testbed()), setting("RUNSNAP_FAULT_SEED", 1));
     let veth = Veth::new(ADDRESS);
     let mut subjects = [
         Subject::start(
@@ -129,7 +132,7 @@ fn no_fault_loses_the_workload_serves_a_bad_byte_or_hangs() {
         Subject::start(
             &testbed,
             "gpu",
-            &gpu_spec(&testbed, "--dense 16 --fake-gpu 48", KNOWN_DRIVER),
+            &spec_with_pieces(&testbed, "--dense 16 --allocations 16 --busy 1"),
             vec![TOGGLE],
             None,
         ),
@@ -138,9 +141,9 @@ fn no_fault_loses_the_workload_serves_a_bad_byte_or_hangs() {
     let only = std::env::var("RUNSNAP_FAULT_KIND").unwrap_or_default();
     let faults: Vec<_> = FAULTS.into_iter().filter(|(name, _)| name.contains(&only)).collect();
     assert!(!faults.is_empty(), "RUNSNAP_FAULT_KIND={only:?} is in none of {:?}", FAULTS.map(|(name, _)| name));
-    for number in 0..setting("RUNSNAP_FAULTS", 42) {
+    for number in 0..setting("RUNSNAP_FAULTS", 44) {
         let (mut dice, (name, fault)) = (Rng::with_seed(seed << 32 | number), faults[number as usize % faults.len()]);
-        let subject = &mut subjects[usize::from(dice.bool())];
+        let subject = &mut subjects[usize::from(dice.bool() || name.contains("keeper"))];
         println!("fault {number} of seed {seed}: {name}, on {}", subject.reference.display());
         let mut trial = Trial { testbed: &testbed, subject, dice };
         *counts.entry(name).or_default().entry(fault(&mut trial)).or_default() += 1;
