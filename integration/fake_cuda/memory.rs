@@ -69,9 +69,11 @@ fn new_file() -> (File, String) {
 /// # Safety
 /// The range must be the fake's own.
 unsafe fn place(address: usize, len: usize, file: Option<&File>) {
-    let (access, flags) = if file.is_some() { (libc::PROT_READ | libc::PROT_WRITE, MAP_SHARED) } else { (PROT_NONE, UNMAPPED) };
+    let (access, flags) =
+        if file.is_some() { (libc::PROT_READ | libc::PROT_WRITE, MAP_SHARED) } else { (PROT_NONE, UNMAPPED) };
     // SAFETY: the caller's promise.
-    let placed = unsafe { libc::mmap(address as _, len, access, flags | MAP_FIXED, file.map_or(-1, File::as_raw_fd), 0) };
+    let placed =
+        unsafe { libc::mmap(address as _, len, access, flags | MAP_FIXED, file.map_or(-1, File::as_raw_fd), 0) };
     assert_eq!(placed as usize, address);
 }
 
@@ -174,7 +176,9 @@ pub extern "C" fn retain(handle: &mut u64, address: usize) -> c_int {
 }
 
 pub extern "C" fn describe(properties: &mut Properties, handle: u64) -> c_int {
-    let Some(device) = gate::pass(|| state().physical.get(&handle).map(|physical| physical.device)) else { return INVALID_VALUE };
+    let Some(device) = gate::pass(|| state().physical.get(&handle).map(|physical| physical.device)) else {
+        return INVALID_VALUE;
+    };
     *properties = Properties { kind: 1, handle_types: 1, location: [1, device], rest: [0; 2] };
     0
 }
@@ -220,7 +224,12 @@ pub extern "C" fn unmap(address: usize, len: usize) -> c_int {
 }
 
 pub extern "C" fn set_access(address: usize, len: usize, [_, device, access]: &[u32; 3]) -> c_int {
-    gate::pass(|| state().mappings.range_mut(address..address + len).for_each(|(_, mapping)| mapping.access[*device as usize] = *access));
+    gate::pass(|| {
+        state()
+            .mappings
+            .range_mut(address..address + len)
+            .for_each(|(_, mapping)| mapping.access[*device as usize] = *access)
+    });
     0
 }
 
@@ -232,8 +241,10 @@ pub extern "C" fn get_access(access: &mut u64, [_, device]: &[u32; 2], address: 
 pub unsafe extern "C" fn export(descriptor: *mut c_int, handle: u64) -> c_int {
     gate::pass(|| {
         let mut state = state();
-        // SAFETY: the tests that export a mere name give room for a word.
-        let Some(physical) = state.physical.get_mut(&handle) else { return sharing::make(unsafe { &mut *descriptor.cast() }) };
+        let Some(physical) = state.physical.get_mut(&handle) else {
+            // SAFETY: the tests that export a mere name give room for a word.
+            return sharing::make(unsafe { &mut *descriptor.cast() });
+        };
         fault("export").unwrap_or_else(|| {
             let (mut file, name) = new_file();
             write!(file, "{EXPORT_MAGIC} {} {} ", physical.name, physical.device).unwrap();
@@ -253,14 +264,22 @@ pub extern "C" fn import(handle: &mut u64, descriptor: c_int, kind: u32) -> c_in
     // SAFETY: the API promises an open descriptor.
     let exported = File::from(unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned().unwrap());
     // The sentry has further descriptors of a file, which it cannot write to.
-    let is_writable = nix::fcntl::fcntl(&exported, nix::fcntl::FcntlArg::F_GETFL).is_ok_and(|flags| flags & libc::O_RDWR != 0);
+    let is_writable =
+        nix::fcntl::fcntl(&exported, nix::fcntl::FcntlArg::F_GETFL).is_ok_and(|flags| flags & libc::O_RDWR != 0);
     let (mut bytes, mut text) = ([0; 64], String::new());
-    let count = if is_writable && exported.metadata().is_ok_and(|facts| facts.is_file()) { exported.read_at(&mut bytes, 0).unwrap_or(0) } else { 0 };
+    let count = if is_writable && exported.metadata().is_ok_and(|facts| facts.is_file()) {
+        exported.read_at(&mut bytes, 0).unwrap_or(0)
+    } else {
+        0
+    };
     let _ = (&bytes[..count]).read_to_string(&mut text);
     let [EXPORT_MAGIC, name, device, ..] = text.split(' ').collect::<Vec<_>>()[..] else { return UNKNOWN };
     let file = File::options().read(true).write(true).open(directory().join(name)).unwrap();
     let (len, device) = (file.metadata().unwrap().len() as usize, device.parse().unwrap());
-    gate::pass(|| state().add(handle, Physical { name: name.into(), file: Ok(file), len, device, references: 1, is_exported: true }))
+    gate::pass(|| {
+        state()
+            .add(handle, Physical { name: name.into(), file: Ok(file), len, device, references: 1, is_exported: true })
+    })
 }
 
 pub fn plain(device: u32) -> Properties {

@@ -54,4 +54,3 @@ pub extern "C" fn reset() -> c_int {
     MANAGED.lock().unwrap().clear();
     0
 }
-

@@ -106,7 +106,8 @@ pub extern "C" fn range_of(base: &mut usize, len: Option<&mut usize>, address: u
 fn on_gpu(ranges: &[(usize, usize, u32)], work: impl FnOnce()) -> c_int {
     let Some(device) = current_device() else { return INVALID_CONTEXT };
     gate::pass(|| {
-        let is_allowed = ranges.iter().all(|&(address, len, access)| memory::state().allows(address, len, device, access));
+        let is_allowed =
+            ranges.iter().all(|&(address, len, access)| memory::state().allows(address, len, device, access));
         is_allowed.then(work).map_or(ILLEGAL_ADDRESS, |()| 0)
     })
 }
@@ -138,7 +139,18 @@ pub extern "C" fn give_name(name: &mut u64) -> c_int {
 }
 
 /// Whatever kernel is meant, it hashes blocks.
-pub extern "C" fn launch(_: usize, blocks: u32, _: u32, _: u32, _: u32, _: u32, _: u32, _: u32, _: usize, arguments: &[&usize; 2]) -> c_int {
+pub extern "C" fn launch(
+    _: usize,
+    blocks: u32,
+    _: u32,
+    _: u32,
+    _: u32,
+    _: u32,
+    _: u32,
+    _: u32,
+    _: usize,
+    arguments: &[&usize; 2],
+) -> c_int {
     let (blocks, [input, output]) = (blocks as usize, arguments.map(|address| *address));
     on_gpu(&[(input, blocks * BLOCK, READ), (output, blocks * 32, READ_WRITE)], || {
         for block in 0..blocks {

@@ -53,7 +53,14 @@ impl Testbed {
         fs::create_dir(directory.path().join("tmp"))?;
         let root = format!("--root={}", directory.path().join("root").display());
         let globals = vec![root, "--network=none".into(), "--ignore-cgroups".into()];
-        Ok(Self { directory, runsc, runsnap: crate::build_directory().join("runsnap"), globals, s3_port: None, variables: Vec::new() })
+        Ok(Self {
+            directory,
+            runsc,
+            runsnap: crate::build_directory().join("runsnap"),
+            globals,
+            s3_port: None,
+            variables: Vec::new(),
+        })
     }
 
     /// Switches to a copy of runsc that may be changed, and returns its `gvisor-bin/`.
@@ -77,7 +84,8 @@ impl Testbed {
         command
             .env("RUNSNAP_RUNSC", &self.runsc)
             .env("RUNSNAP_STATE_DIR", self.path("state"))
-            .env("TMPDIR", self.path("tmp")).envs(self.variables.iter().cloned());
+            .env("TMPDIR", self.path("tmp"))
+            .envs(self.variables.iter().cloned());
         if let Some(port) = self.s3_port {
             crate::S3::grant(&mut command, port);
         }

@@ -105,7 +105,8 @@ pub fn run_in(testbed: &Testbed, sandbox: &Sandbox, script: &str) -> String {
 pub fn with_fake_on_host(mut testbed: Testbed) -> Testbed {
     fs::create_dir(testbed.path("gpu-memory")).unwrap();
     let driver = fake_driver(&testbed, KNOWN_DRIVER);
-    testbed.variables = vec![("LD_LIBRARY_PATH".into(), driver), ("FAKE_CUDA_MEMORY".into(), testbed.path("gpu-memory"))];
+    testbed.variables =
+        vec![("LD_LIBRARY_PATH".into(), driver), ("FAKE_CUDA_MEMORY".into(), testbed.path("gpu-memory"))];
     testbed
 }
 

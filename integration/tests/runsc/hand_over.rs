@@ -48,7 +48,8 @@ fn allocations_and_own_handles_come_back_in_the_original_and_in_its_clones() {
 fn threads_that_never_rest_notice_nothing_in_three_processes_on_several_gpus() {
     let testbed = fake_host();
     let child = "--child=--fake-gpu,16,--allocations,32";
-    let (mut sandbox, expected) = start_pieces(&testbed, &format!("--gpus 3 --busy 3 --churn 8 {child} {child},--busy,1"));
+    let (mut sandbox, expected) =
+        start_pieces(&testbed, &format!("--gpus 3 --busy 3 --churn 8 {child} {child},--busy,1"));
     for cycle in 0..6 {
         let snapshot = testbed.path(&cycle.to_string());
         let report = sandbox.snapshot(&snapshot, &[TOGGLE, "--leave-running"]).unwrap();
@@ -86,7 +87,9 @@ fn what_cannot_be_handed_over_goes_through_the_driver_and_the_report_says_why() 
     ];
     for (variable, value, words) in obstacles {
         let snapshot = testbed.path(value);
-        let report = json(sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &[TOGGLE, "--leave-running"]).env(variable, value));
+        let report = json(
+            sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &[TOGGLE, "--leave-running"]).env(variable, value),
+        );
         assert_eq!((handed_over(&report), own_fallbacks(&report)), (vec![0], vec!["no_hand_over"]), "{report}");
         assert!(report["fallbacks"][0]["cause"].as_str().unwrap().contains(words), "{report}");
         assert_eq!(testbed.report("inspect", &snapshot).unwrap()["format_version"], 1);
@@ -101,7 +104,8 @@ fn the_annotation_turns_it_off_and_gpus_that_are_no_peers_keep_the_drivers_alloc
     let testbed = fake_host();
     let spec = spec_with_pieces(&testbed, "--allocations 32 --gpus 2");
     let off = spec.clone().annotate("dev.runsnap.gpu-hand-over", "off");
-    for (name, spec, handed) in [("off", off, 0), ("apart", spec.clone().variable("FAKE_CUDA_FAULT", "peer:1"), 6 * 16)] {
+    for (name, spec, handed) in [("off", off, 0), ("apart", spec.clone().variable("FAKE_CUDA_FAULT", "peer:1"), 6 * 16)]
+    {
         let (sandbox, expected) = start_spec(&testbed, &spec);
         let report = sandbox.snapshot(&testbed.path(name), &[TOGGLE]).unwrap();
         assert_eq!((handed_over(&report), own_fallbacks(&report)), (vec![handed], vec![]), "{report}");
@@ -173,7 +177,11 @@ fn pieces_that_are_still_away_stop_the_next_checkpoint_and_end_with_the_sandbox(
     let testbed = fake_host();
     let (sandbox, _) = start_pieces(&testbed, "");
     sandbox.snapshot(&testbed.path("first"), &["--leave-running", &format!("{TOGGLE} --skip resume")]).unwrap();
-    fails(&mut sandbox.checkpoint_command(Tool::Runsnap, &testbed.path("second"), &[TOGGLE]), 128, &["resume the container"]);
+    fails(
+        &mut sandbox.checkpoint_command(Tool::Runsnap, &testbed.path("second"), &[TOGGLE]),
+        128,
+        &["resume the container"],
+    );
     assert_eq!(keepers(&testbed).len(), 1);
     drop(sandbox);
     eventually("the keeper has ended", || keepers(&testbed).is_empty());
@@ -182,13 +190,19 @@ fn pieces_that_are_still_away_stop_the_next_checkpoint_and_end_with_the_sandbox(
 #[test]
 fn wrong_bytes_on_the_disk_or_on_the_gpu_never_reach_the_application() {
     let testbed = fake_host();
-    let (sandbox, snapshot) = (start_spec(&testbed, &spec_with_pieces(&testbed, "--allocations 300")).0, testbed.path("snapshot"));
+    let (sandbox, snapshot) =
+        (start_spec(&testbed, &spec_with_pieces(&testbed, "--allocations 300")).0, testbed.path("snapshot"));
     sandbox.snapshot(&snapshot, &[TOGGLE, "--compression=none"]).unwrap();
     let attempt = |fault: &str, status, words: &str| {
         let mut restore = testbed.command(Tool::Runsnap, "restore");
         restore.env("FAKE_CUDA_FAULT", fault).arg("--image-path").arg(&snapshot);
         let mut clone = testbed.launch_command(&mut restore, &sandbox.bundle).unwrap();
-        assert_eq!((clone.ask_or_end("check").unwrap(), exit_code(&mut clone.launcher)), (None, Some(status)), "{}", clone.errors());
+        assert_eq!(
+            (clone.ask_or_end("check").unwrap(), exit_code(&mut clone.launcher)),
+            (None, Some(status)),
+            "{}",
+            clone.errors()
+        );
         assert!(clone.errors().contains(words), "{}", clone.errors());
     };
     attempt("lose-a-byte:1", 128, "does not hold what was copied");
@@ -223,9 +237,12 @@ fn requests_that_make_no_sense_are_refused_and_lose_nothing() {
     let (mut sandbox, expected) = start_holding(&testbed);
     let mut checkpoint = hold_checkpoint(&testbed, &sandbox, "snapshot");
     let control = Control::of(&sandbox);
-    let requests = [(99, 0), (Request::Offer as u64, u64::MAX), (Request::Return as u64, u64::MAX), (Request::Accept as u64, 0)];
+    let requests =
+        [(99, 0), (Request::Offer as u64, u64::MAX), (Request::Return as u64, u64::MAX), (Request::Accept as u64, 0)];
     for (serial, (request, argument)) in (1000..).zip(requests) {
-        [(Header::Request, request), (Header::Argument, argument), (Header::Asked, serial)].into_iter().for_each(|(word, value)| control.set(word.word(), value));
+        [(Header::Request, request), (Header::Argument, argument), (Header::Asked, serial)]
+            .into_iter()
+            .for_each(|(word, value)| control.set(word.word(), value));
         eventually("the keeper answers", || control.get(Header::Replied.word()) == serial);
         assert_ne!(control.get(Header::Reply.word()), runsc_hooks::hand_over::Reply::Done as u64);
     }

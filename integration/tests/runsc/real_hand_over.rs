@@ -14,10 +14,13 @@ fn framework(scratch: &Testbed, name: &str) -> Spec {
 /// Each cycle leaves the workload running, and the last goes on in a clone. Every process hands over at least `mib`.
 fn survives(spec: &Spec, cycles: usize, mib: u64) {
     let testbed = testbed();
-    let ((mut sandbox, expected), snapshot) = (start_spec(&testbed, spec), mount(&testbed, "tmpfs", "huge=never").join("snapshot"));
+    let ((mut sandbox, expected), snapshot) =
+        (start_spec(&testbed, spec), mount(&testbed, "tmpfs", "huge=never").join("snapshot"));
     for _ in 0..cycles {
         let _ = std::fs::remove_dir_all(&snapshot);
-        let report = sandbox.snapshot(&snapshot, &["--leave-running"]).unwrap_or_else(|error| panic!("{error}: {}", sandbox.errors()));
+        let report = sandbox
+            .snapshot(&snapshot, &["--leave-running"])
+            .unwrap_or_else(|error| panic!("{error}: {}", sandbox.errors()));
         assert!(handed_over(&report).iter().min() >= Some(&mib) && own_fallbacks(&report).is_empty(), "{report}");
         assert_eq!(sandbox.confirm("check").unwrap_or_else(|error| panic!("{error}: {}", sandbox.errors())), expected);
     }

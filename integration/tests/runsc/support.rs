@@ -101,7 +101,9 @@ pub fn fake_driver(testbed: &Testbed, version: &str) -> PathBuf {
     let (directory, name) = (testbed.path(&format!("driver-{version}")), format!("libcuda.so.{version}"));
     if fs::create_dir(&directory).is_ok() {
         fs::copy(build_directory().join("examples/libfake_cuda.so"), directory.join(&name)).unwrap();
-        ["libcuda.so.1", "libcuda.so"].iter().for_each(|link| std::os::unix::fs::symlink(&name, directory.join(link)).unwrap());
+        ["libcuda.so.1", "libcuda.so"]
+            .iter()
+            .for_each(|link| std::os::unix::fs::symlink(&name, directory.join(link)).unwrap());
     }
     directory
 }

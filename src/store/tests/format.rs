@@ -62,7 +62,7 @@ fn any_flipped_cut_or_removed_file_is_named() {
 #[test]
 fn a_later_format_is_incompatible_not_damaged() {
     let directory = scratch();
-    std::fs::write(directory.path().join(MANIFEST_FILE), crate::store::format::manifest::seal(r#"{"version": 2}"#))
+    std::fs::write(directory.path().join(MANIFEST_FILE), crate::store::format::manifest::seal(r#"{"version": 3}"#))
         .unwrap();
     assert!(Snapshot::open(&Context::default(), directory.path()).err().unwrap().is::<Incompatible>());
 }

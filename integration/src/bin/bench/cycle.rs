@@ -113,7 +113,9 @@ fn start_all<'a>(
 
 /// The main measures of a cycle, as those of a variant.
 fn prefixed(prefix: &str, samples: Samples) -> Samples {
-    let is_main = |measure: &str| ["checkpoint", "restore", "written", "host memory", "fallbacks"].iter().any(|word| measure.starts_with(word));
+    let is_main = |measure: &str| {
+        ["checkpoint", "restore", "written", "host memory", "fallbacks"].iter().any(|word| measure.starts_with(word))
+    };
     let main = samples.into_iter().filter(|(measure, _)| is_main(measure));
     main.map(|(measure, sample)| (format!("{prefix}: {measure}"), sample)).collect()
 }
@@ -140,7 +142,8 @@ impl Side<'_> {
         self.keep_timelines(options, "child");
         let (child, parent) = (storage.path("other"), format!("--parent={}", parent.display()));
         let timeline = self.timelines.take().map(|start| format!("--timeline={start}.json"));
-        let report = self.sandbox.snapshot(&child, &[&["--leave-running", &parent], timeline.as_deref().as_slice()].concat())?;
+        let report =
+            self.sandbox.snapshot(&child, &[&["--leave-running", &parent], timeline.as_deref().as_slice()].concat())?;
         ensure!(self.sandbox.confirm("check")? == self.expected, "the workload's answer has changed");
         storage::remove(&child)?;
         let sample = |(measure, field)| Some((format!("child, left running: {measure} (s)"), report[field].as_f64()?));

@@ -66,7 +66,11 @@ pub fn gpu_allocations(testbed: &Testbed, options: &Options, table: &mut Table) 
         for mib in [2, 16, 256, 2048] {
             let answer = sides[usize::from(tool == Tool::Runsc)].confirm(&format!("allocations time {mib}"))?;
             if round > 0 {
-                table.add(["gpu", "", &format!("allocate and free {mib} MiB (ms)")], tool, answer[3..].parse::<f64>()? * 1e3);
+                table.add(
+                    ["gpu", "", &format!("allocate and free {mib} MiB (ms)")],
+                    tool,
+                    answer[3..].parse::<f64>()? * 1e3,
+                );
             }
         }
     }

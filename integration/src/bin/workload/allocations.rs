@@ -90,9 +90,11 @@ struct Holdings {
 impl Holdings {
     fn new(device: i32, len: usize) -> Result<Self> {
         enter(device)?;
-        let (plain, [aliased, released, asleep]) = (allocate(len)?, [create(device)?, create(device)?, create(device)?]);
+        let (plain, [aliased, released, asleep]) =
+            (allocate(len)?, [create(device)?, create(device)?, create(device)?]);
         write(plain, Region::new(len, |page| page * 4 / (len / PAGE) != 1)?.bytes())?;
-        let addresses = [map(aliased, device, READ_WRITE)?, map(released, device, READ_WRITE)?, map(asleep, device, READ_WRITE)?];
+        let addresses =
+            [map(aliased, device, READ_WRITE)?, map(released, device, READ_WRITE)?, map(asleep, device, READ_WRITE)?];
         addresses.iter().try_for_each(|address| write(*address, Region::new(OWN, |_| true)?.bytes()))?;
         call!(cuMemRelease(released));
         unmap(addresses[2])?;
@@ -101,7 +103,8 @@ impl Holdings {
     }
 
     fn sum(&self) -> Result<u64> {
-        let (&Self { device, plain, aliased: (handle, [writable, readable]), .. }, mut retained, mut access) = (self, 0, 0);
+        let (&Self { device, plain, aliased: (handle, [writable, readable]), .. }, mut retained, mut access) =
+            (self, 0, 0);
         enter(device)?;
         ensure!(range_at(plain.0 + plain.1 as u64 - 1)? == plain, "the allocation's range has changed");
         call!(cuMemRetainAllocationHandle(&mut retained, readable as _));
@@ -187,7 +190,9 @@ impl Allocations {
                 call!(cuIpcOpenMemHandle_v2(self.opened.insert(0), handle, 1));
                 "opened".into()
             }
-            ("peek", _) => range_at(self.opened.unwrap_or(address)).and_then(|(start, len)| sum_of(start, len))?.to_string(),
+            ("peek", _) => {
+                range_at(self.opened.unwrap_or(address)).and_then(|(start, len)| sum_of(start, len))?.to_string()
+            }
             ("close", _) => {
                 let opened = self.opened.take().context("nothing is open")?;
                 call!(cuIpcCloseMemHandle(opened));
@@ -206,8 +211,16 @@ fn describe(start: u64, len: usize) -> String {
         api::cuCtxGetCurrent(&mut context);
         let attribute = |number: u32| {
             let mut value = 0u64;
-            let code = api::cuPointerGetAttribute((&raw mut value).cast(), std::mem::transmute::<u32, api::CUpointer_attribute>(number), address);
-            let base = match number { 1 => context as u64, 3 | 11 | 19 => start, _ => 0 };
+            let code = api::cuPointerGetAttribute(
+                (&raw mut value).cast(),
+                std::mem::transmute::<u32, api::CUpointer_attribute>(number),
+                address,
+            );
+            let base = match number {
+                1 => context as u64,
+                3 | 11 | 19 => start,
+                _ => 0,
+            };
             format!("{number}:{code:?}:{}", value.wrapping_sub(base))
         };
         let attributes = [1, 2, 3, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19].map(attribute).join(",");

@@ -189,7 +189,9 @@ impl Workload {
                 verdict(self.check()?)
             }
             ("cuda", call) => format!("ok {}", gpu::call_driver(call)?),
-            ("allocations", line) => format!("ok {}", self.allocations.as_mut().context("there are none")?.answer(line)?),
+            ("allocations", line) => {
+                format!("ok {}", self.allocations.as_mut().context("there are none")?.answer(line)?)
+            }
             ("child", command) if !self.children.is_empty() => self.children[0].ask(command)?,
             ("release", _) => (server::release(), "ok released".into()).1,
             ("count", _) => TICKS.load(Relaxed).to_string(),

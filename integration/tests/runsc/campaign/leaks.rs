@@ -34,8 +34,7 @@ fn census(testbed: &Testbed, sandbox: &Sandbox) -> ([usize; 3], [u64; 2]) {
 #[test]
 fn cycles_leak_no_descriptor_mount_process_or_disk_space() {
     let testbed = with_fake_on_host(testbed());
-    let mut sandbox =
-        testbed.start(Tool::Runsnap, &spec_with_pieces(&testbed, "--dense 16 --allocations 16")).unwrap();
+    let mut sandbox = testbed.start(Tool::Runsnap, &spec_with_pieces(&testbed, "--dense 16 --allocations 16")).unwrap();
     let (expected, snapshot, mut first) = (sandbox.confirm("check").unwrap(), testbed.path("snapshot"), None);
     for cycle in 0..super::setting("RUNSNAP_CYCLES", 6) {
         sandbox.snapshot(&snapshot, &[TOGGLE, "--leave-running"]).unwrap();
