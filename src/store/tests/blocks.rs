@@ -30,9 +30,6 @@ fn write_blocks(directory: &Path, options: Options, bytes: &[u8]) -> usize {
 #[test]
 fn the_kept_snapshot_of_format_2_opens_whole() {
     let (kept, bytes) = (Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/src/store/tests/format-2")), sample());
-    if !kept.exists() {
-        write_blocks(kept, Options { compression: Compression::Zstd, ..Options::default() }, &bytes);
-    }
     let loader = loader(kept).unwrap();
     assert!(loader.snapshot().version() == 2 && verify(&loader).unwrap().is_empty());
     assert_eq!(loader.snapshot().block_hashes("blocks", 0..bytes.len() as u64).unwrap(), hashes_of(&bytes));
