@@ -57,7 +57,9 @@ pub fn fill(
     let (hashes, stream) = (Pool::new(1, HUGE_PAGE)?, loader.snapshot().stream(MEMORY_STREAM)?);
     let mut gpus = Gpus::new(driver, 1, 0, vec![hashes.clone(), loader.pool().clone()]);
     let unusable = |error| Incompatible(format!("{error:#}; end what uses the GPU, or choose another"));
+    let opening = loader.snapshot().context.timeline_span("GPU memory", "open the GPU");
     entries.first().map(|entry| gpus.open_by_uuid(entry.gpu)).transpose().map_err(unusable)?;
+    drop(opening);
     await_permission()?;
     let _span = loader.snapshot().context.timeline_span("GPU memory", "load and verify");
     let (mut waiting, mut under_way, mut end) = (entries.iter(), VecDeque::<Loading>::new(), 0);

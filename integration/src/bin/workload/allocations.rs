@@ -19,7 +19,7 @@ macro_rules! call {
     ($function:ident($($argument:expr),*)) => {{
         // SAFETY: the pointers are to locals, or to buffers of the given length.
         let code = unsafe { api::$function($($argument),*) };
-        ensure!(code == CUresult::CUDA_SUCCESS, "{} gave {code:?}", stringify!($function));
+        ensure!(code == CUresult::CUDA_SUCCESS, "{} gave {code:?}", stringify!($function($($argument),*)));
     }};
 }
 
@@ -112,14 +112,19 @@ impl Holdings {
         call!(cuMemGetAccess(&mut access, [1, device].as_ptr().cast(), readable));
         ensure!((retained, access) == (handle, READ.into()), "a handle or its access has changed");
         // Shows that the two are still one memory.
-        let before = sum_of(readable, OWN)?;
+        let before = sum_of(readable, OWN).context("in the second mapping")?;
         let mut first = [0u8; 8];
         call!(cuMemcpyDtoH_v2(first.as_mut_ptr().cast(), readable, 8));
         write(writable, &first.map(|byte| !byte))?;
         ensure!(sum_of(readable, OWN)? != before, "two mappings have come apart");
         write(writable, &first)?;
         let awake = map(self.asleep, device, READ)?;
-        let sums = [before, sum_of(plain.0, plain.1)?, sum_of(self.released, OWN)?, sum_of(awake, OWN)?];
+        let sums = [
+            before,
+            sum_of(plain.0, plain.1).context("in the plain allocation")?,
+            sum_of(self.released, OWN).context("in the released handle")?,
+            sum_of(awake, OWN).context("in the handle that was unmapped")?,
+        ];
         unmap(awake).map(|()| sums.into_iter().fold(0, |all: u64, sum| all.rotate_left(7) ^ sum))
     }
 }
