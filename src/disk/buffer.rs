@@ -58,6 +58,11 @@ impl Pool {
         }
     }
 
+    /// Takes the page faults now.
+    pub fn populate(&self) {
+        self.0.state.lock().free.iter().for_each(|memory| drop(memory.advise(Advice::PopulateWrite)));
+    }
+
     /// The addresses of the buffers that are not lent out. They stay valid unless the pool is shared with others.
     pub fn regions(&self) -> Vec<Range<usize>> {
         let region = |memory: &MmapMut| memory.as_ptr() as usize..memory.as_ptr() as usize + memory.len();

@@ -120,7 +120,11 @@ impl Restore {
         let (path, access, cache) = (path.clone(), access.clone().unwrap_or_default(), cache.clone());
         let open = move |context: &Context| {
             let snapshot = remote::open(context, &path, &access, cache.as_ref())?;
-            Ok((table::read(&snapshot)?, Loader::start(snapshot.into(), Restrictions::from_settings(context)?)?))
+            let (entries, restrictions) = (table::read(&snapshot)?, Restrictions::from_settings(context)?);
+            let loader = Loader::start(snapshot.into(), restrictions)?;
+            // While the driver starts, since pinning would do it afterwards.
+            loader.pool().populate();
+            Ok((entries, loader))
         };
         let (opened, driver) = std::thread::scope(|scope| {
             let driver = scope.spawn(Driver::start);

@@ -45,7 +45,7 @@ enum Effect {
 }
 
 /// By the names without their versions.
-const WATCHED: [(&str, Effect, Call); 28] = [
+const WATCHED: [(&str, Effect, Call); 29] = [
     ("cuGetProcAddress", Effect::LooksUp, Call::Other),
     ("cuMemAlloc", Effect::None, Call::Allocate),
     ("cuMemAllocManaged", Effect::MakesPointer(Special::Managed), Call::Other),
@@ -62,6 +62,7 @@ const WATCHED: [(&str, Effect, Call); 28] = [
     ("cuMemRelease", Effect::ReleasesHandle, Call::Release),
     ("cuMemMap", Effect::Maps, Call::Map),
     ("cuMemUnmap", Effect::Unmaps, Call::Unmap),
+    ("cuMemSetAccess", Effect::None, Call::SetAccess),
     ("cuMemRetainAllocationHandle", Effect::None, Call::Retain),
     ("cuMemGetAllocationPropertiesFromHandle", Effect::None, Call::GetProperties),
     ("cuMemExportToShareableHandle", Effect::ExportsHandle, Call::Export),
@@ -101,7 +102,7 @@ macro_rules! wrappers {
     };
 }
 static WRAPPERS: [[Function; VERSIONS]; WATCHED.len()] =
-    wrappers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27);
+    wrappers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28);
 
 fn number_of(name: &CStr) -> Option<usize> {
     let plain = name.to_bytes().split(|byte| *byte == b'_').next()?;

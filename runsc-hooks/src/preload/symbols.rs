@@ -129,5 +129,5 @@ export_driver_calls!(
     cuMemPoolImportFromShareableHandle cuMemPoolDestroy cuMulticastCreate cuCtxDestroy_v2 cuDevicePrimaryCtxReset_v2
     cuMemAlloc_v2 cuMemGetAddressRange_v2 cuPointerGetAttribute cuPointerGetAttributes cuPointerSetAttribute
     cuMemCreate cuMemRetainAllocationHandle cuMemGetAllocationPropertiesFromHandle cuMulticastBindMem
-    cuMulticastBindMem_v2 cuCtxEnablePeerAccess cuDevicePrimaryCtxRelease_v2
+    cuMulticastBindMem_v2 cuMemSetAccess cuCtxEnablePeerAccess cuDevicePrimaryCtxRelease_v2
 );

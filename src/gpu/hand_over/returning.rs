@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, anyhow, bail};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 
-use crate::sys::MIB;
 use crate::sys::cuda::{Context, Driver, Handle, Memory};
 use crate::sys::threads::spawn_pool;
 
-/// The application is parked from the first return on, so that waits until only this much is still to be loaded.
-const NEARLY_LOADED: u64 = 4096 * MIB as u64;
+/// The application is parked from the first return on. So that begins only this long before the loading is likely to end.
+const LEAD: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(10);
 const WAIT_FOR_ROOM: Duration = Duration::from_secs(30);
 /// Each holds a piece twice until it has copied it.
@@ -23,7 +22,9 @@ pub type Supply = Receiver<Result<Arc<Memory>>>;
 
 pub struct Returns {
     supply: Supply,
-    unsupplied_bytes: u64,
+    began: Instant,
+    bytes: u64,
+    supplied_bytes: u64,
     /// None for those that have gone back.
     ready: Vec<Option<Arc<Memory>>>,
     copies: Sender<(Arc<Memory>, Handle)>,
@@ -79,7 +80,9 @@ impl Returns {
         })?;
         Ok(Self {
             supply,
-            unsupplied_bytes: bytes,
+            began: Instant::now(),
+            bytes,
+            supplied_bytes: 0,
             ready: Vec::new(),
             copies,
             outcomes,
@@ -100,7 +103,7 @@ impl Returns {
         while !is_enough(self) {
             match self.supply.recv_timeout(POLL) {
                 Ok(Ok(piece)) => {
-                    self.unsupplied_bytes = self.unsupplied_bytes.saturating_sub(piece.len());
+                    self.supplied_bytes += piece.len();
                     self.ready.push(Some(piece));
                 }
                 Ok(Err(error)) => self.check(Err(error))?,
@@ -116,7 +119,11 @@ impl Returns {
     }
 
     pub fn await_loading(&mut self, on_wait: &dyn Fn()) -> Result<()> {
-        self.await_supply(|returns| returns.unsupplied_bytes <= NEARLY_LOADED, on_wait)
+        let is_nearly_done = |returns: &Self| {
+            let remaining = returns.bytes.saturating_sub(returns.supplied_bytes) as f64;
+            remaining * returns.began.elapsed().as_secs_f64() <= returns.supplied_bytes as f64 * LEAD.as_secs_f64()
+        };
+        self.await_supply(is_nearly_done, on_wait)
     }
 
     /// Starts copying a piece into `new`, and then frees it.

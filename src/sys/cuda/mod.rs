@@ -64,8 +64,8 @@ impl Device {
 
     /// Not the primary context, which a program that embeds us may be using.
     pub fn open(self) -> Result<Arc<Context>> {
-        let flags =
-            std::env::var("XFLAGS").map_or(api::CUctx_flags::CU_CTX_SCHED_BLOCKING_SYNC as u32, |x| x.parse().unwrap());
+        // Our waits last microseconds, and sleeping through them has made a restore a fifth slower.
+        let flags = api::CUctx_flags::CU_CTX_SCHED_YIELD as u32;
         // SAFETY: it stores its result.
         let raw = unsafe { get("open a context on the GPU", |raw| api::cuCtxCreate_v2(raw, flags, self.0)) }?;
         Ok(Arc::new(Context { raw: raw as usize, device: self, pinned: Mutex::default() }))

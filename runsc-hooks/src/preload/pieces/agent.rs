@@ -133,15 +133,8 @@ impl Table {
     }
 
     fn release_offered(&mut self) -> Result {
-        let devices = driver::device_count();
         for piece in self.pieces.iter_mut() {
             let Place::Offered(number) = piece.place else { continue };
-            for mapping in self.mappings.iter_mut().filter(|mapping| mapping.piece == piece.name) {
-                let bits = |device| {
-                    driver::access(mapping.address, device).map(|access| u64::from(access & 3) << (2 * device))
-                };
-                mapping.access = (0..devices).map(bits).sum::<Result<u64>>()?;
-            }
             // If this fails halfway, `take_back` maps it again.
             piece.place = Place::Unsettled;
             channel(Word::AwayBytes).fetch_add(piece.len as u64, SeqCst);

@@ -26,11 +26,17 @@ impl Table {
         let device = driver::device()?;
         if self.devices_in_use & 1 << device == 0 {
             self.devices_in_use |= 1 << device;
-            for allocation in self.allocations.iter() {
-                let _ = driver::set_access(allocation.address, allocation.reserved_len(), device, READ_WRITE);
+            for number in 0..self.allocations.len() {
+                let _ = self.grant(self.allocations[number], device);
             }
         }
         Ok(device)
+    }
+
+    fn grant(&mut self, allocation: Allocation, device: u32) -> Result {
+        let (address, len) = (allocation.address, allocation.reserved_len());
+        driver::set_access(address, len, device, READ_WRITE)
+            .map(|()| self.note_access(address, len, device, READ_WRITE))
     }
 
     /// In the current context. `make` gives the driver's handle of a piece of some length.
@@ -51,9 +57,10 @@ impl Table {
             self.mappings.push(Mapping { address, piece, access: 0 });
             self.release_name(piece)
         });
-        let mut users = (0..u32::BITS).filter(|device| self.devices_in_use & 1 << device != 0);
-        let grant = |device| driver::set_access(address, allocation.reserved_len(), device, READ_WRITE);
-        mapped.and_then(|()| users.try_for_each(grant)).inspect_err(|_| _ = self.dismantle(allocation))?;
+        let in_use = self.devices_in_use;
+        let mut users = (0..u32::BITS).filter(|device| in_use & 1 << device != 0);
+        let granted = mapped.and_then(|()| users.try_for_each(|device| self.grant(allocation, device)));
+        granted.inspect_err(|_| _ = self.dismantle(allocation))?;
         self.allocations.push(allocation);
         Ok(allocation)
     }

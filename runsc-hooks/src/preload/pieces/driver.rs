@@ -17,7 +17,7 @@ pub const OPERATING_SYSTEM: Code = 304;
 pub const INVALID_HANDLE: Code = 400;
 
 const PINNED: u32 = 1;
-const ON_DEVICE: u32 = 1;
+pub const ON_DEVICE: u32 = 1;
 pub const BY_DESCRIPTOR: u32 = 1;
 pub const READ_WRITE: u32 = 3;
 
@@ -70,7 +70,6 @@ functions! {
     Map = c"cuMemMap",
     Unmap = c"cuMemUnmap",
     SetAccess = c"cuMemSetAccess",
-    GetAccess = c"cuMemGetAccess",
     Export = c"cuMemExportToShareableHandle",
     Import = c"cuMemImportFromShareableHandle",
     GetContext = c"cuCtxGetCurrent",
@@ -152,10 +151,6 @@ wrap! {
     pub fn set_access(address: usize, len: usize, device: u32, access: u32) -> Result = {
         let description = [ON_DEVICE, device, access];
         call(Function::SetAccess, [address, len, description.as_ptr() as usize, 1])
-    };
-    pub fn access(address: usize, device: u32) -> Result<u32> = {
-        let location = [ON_DEVICE, device];
-        get(Function::GetAccess, [location.as_ptr() as usize, address]).map(|access| access as u32)
     };
     pub fn export(handle: usize) -> Result<File> = get(Function::Export, [handle, BY_DESCRIPTOR as usize, 0]).map(File);
     pub fn import(file: &File) -> Result<usize> = get(Function::Import, [file.0, BY_DESCRIPTOR as usize]);

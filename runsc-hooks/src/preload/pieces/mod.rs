@@ -42,6 +42,7 @@ pub enum Call {
     Release,
     Map,
     Unmap,
+    SetAccess,
     Retain,
     GetProperties,
     Export,
@@ -229,6 +230,15 @@ unsafe fn on_handles(
                 let mut table = TABLE.lock();
                 table.mappings.iter().find(|mapping| mapping.address.wrapping_sub(a) < b)?;
                 pass_on(arguments).map(|()| table.forget_mappings(a, b))
+            }
+            Call::SetAccess => {
+                let mut table = TABLE.lock();
+                pass_on(arguments).map(|()| {
+                    let descriptions = (0..d).map(|number| *(c as *const [u32; 3]).add(number));
+                    for [_, device, access] in descriptions.filter(|[kind, ..]| *kind == driver::ON_DEVICE) {
+                        table.note_access(a, b, device, access);
+                    }
+                })
             }
             Call::Retain => {
                 let mut table = TABLE.lock();

@@ -59,7 +59,7 @@ pub enum Place {
 pub struct Mapping {
     pub address: usize,
     pub piece: usize,
-    /// Two bits for each GPU, noted while the piece is away.
+    /// Two bits for each GPU, as they were granted. The driver's own answer is wrong after its restore.
     pub access: u64,
 }
 
@@ -111,6 +111,14 @@ impl Table {
             channel(Word::PieceBytes).fetch_sub(piece.len as u64, SeqCst);
             driver::release(piece.handle)
         })
+    }
+
+    /// For access that the driver has granted.
+    pub fn note_access(&mut self, address: usize, len: usize, device: u32, access: u32) {
+        let shift = 2 * (device % u32::BITS);
+        for mapping in self.mappings.iter_mut().filter(|mapping| mapping.address.wrapping_sub(address) < len) {
+            mapping.access = mapping.access & !(3 << shift) | u64::from(access & 3) << shift;
+        }
     }
 
     /// For a range that the driver has unmapped.
