@@ -111,6 +111,12 @@ fn serve(call: &str) -> [i32; 2] {
         log("call ends");
     }
     if call == "lock" {
+        static LOCKS: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
+        // The first process is spared, so that its pieces are away when another fails.
+        let is_spoiled = LOCKS.fetch_add(1, std::sync::atomic::Ordering::SeqCst) == 1 && std::process::id() > 1;
+        if let Some(code) = fault("second-lock").filter(|_| is_spoiled) {
+            return [code, 0];
+        }
         gate::set_closed(true);
     }
     let mut gpu = GPU.lock().unwrap();

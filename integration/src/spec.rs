@@ -18,8 +18,9 @@ impl Spec {
             "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, {"destination": "/dev/shm", "type": "tmpfs", "source": "shm"}],
             "linux": {"namespaces": [{"type": "pid"}, {"type": "network"}, {"type": "ipc"}, {"type": "uts"}, {"type": "mount"}]},
         }));
-        let borrowed =
-            ["/usr", "/lib", "/lib64", "/bin", "/etc", "/opt"].into_iter().filter(|path| Path::new(path).exists());
+        let borrowed = ["/usr", "/lib", "/lib64", "/bin", "/sbin", "/etc", "/opt"]
+            .into_iter()
+            .filter(|path| Path::new(path).exists());
         borrowed.fold(spec, |spec, path| spec.bind(path, path, "ro"))
     }
 

@@ -250,3 +250,13 @@ fn requests_that_make_no_sense_are_refused_and_lose_nothing() {
     assert_eq!((exit_code(&mut checkpoint), &sandbox.confirm("check").unwrap()), (Some(0), &expected));
     restored(&testbed, &testbed.path("snapshot"), &sandbox.bundle, &expected);
 }
+
+#[test]
+fn a_driver_that_cannot_be_locked_again_gets_the_pieces_back_and_copies_them() {
+    let testbed = fake_host();
+    let spec = spec_with_pieces(&testbed, "--allocations 32 --child=--fake-gpu,16,--allocations,32");
+    let (sandbox, expected) = start_spec(&testbed, &spec.variable("FAKE_CUDA_FAULT", "second-lock:600"));
+    let report = sandbox.snapshot(&testbed.path("snapshot"), &[TOGGLE]).unwrap();
+    assert_eq!((handed_over(&report), own_fallbacks(&report)), (vec![0, 0], vec!["no_hand_over"]), "{report}");
+    restored(&testbed, &testbed.path("snapshot"), &sandbox.bundle, &expected);
+}

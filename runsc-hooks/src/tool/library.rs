@@ -15,6 +15,7 @@ pub struct Library {
     channel: usize,
     /// Where libcuda is loaded.
     pub driver: Range<u64>,
+    pub libc: Range<u64>,
 }
 
 /// The addresses in a line of a process's map.
@@ -31,8 +32,11 @@ pub fn maps_driver(pid: u64) -> bool {
 impl Library {
     pub fn find(pid: u64) -> Option<Self> {
         let maps = os::read_text(format_args!("/proc/{pid}/maps"))?;
-        let driver = maps.lines().filter(|line| line.contains("/libcuda.so")).filter_map(range_of);
-        let driver = driver.reduce(|first, last| first.start..last.end).unwrap_or(0..0);
+        let extent = |names: &[&str]| {
+            let ranges = maps.lines().filter(|line| names.iter().any(|name| line.contains(name))).filter_map(range_of);
+            ranges.reduce(|first, last| first.start..last.end).unwrap_or(0..0)
+        };
+        let (driver, libc) = (extent(&["/libcuda.so"]), extent(&["/libc.so", "/libc-2.", "/libpthread", "/ld-musl"]));
         let search = |line: &str| {
             let Range { start, end } = range_of(line).filter(|_| line.contains(" rw"))?;
             let mut words = alloc::vec![0; (end - start).min(1 << 20) as usize / 8];
@@ -40,7 +44,7 @@ impl Library {
             Some(start as usize + 8 * words.iter().position(|word| *word == channel::MAGIC)?)
         };
         let channel = maps.lines().filter(|line| line.contains(crate::control::LIBRARY)).find_map(search)?;
-        Some(Self { pid, channel, driver })
+        Some(Self { pid, channel, driver, libc })
     }
 
     pub fn special_memory(&self) -> Vec<Special> {

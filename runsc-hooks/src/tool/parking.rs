@@ -7,11 +7,14 @@ use core::ops::Range;
 use core::time::Duration;
 
 use super::os;
-use super::tracing::Thread;
+use super::tracing::{Registers, Thread};
 use crate::sys::{self, number};
 
 /// A thread that takes longer is in the kernel, and stops when it comes out.
 const TIME_TO_STOP: Duration = Duration::from_millis(200);
+const TRIES_IN_DRIVER: usize = 200;
+/// Fewer, since a thread that copies memory is in libc for good.
+const TRIES_IN_LIBC: usize = 8;
 const STEPS_PER_NUDGE: usize = 400;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 
@@ -29,7 +32,7 @@ fn is_drivers(name: &str) -> bool {
 
 impl Parked {
     /// All threads but the driver's and those that are `spared`. None if one cannot be traced.
-    pub fn all_of(pid: u64, spared: &[u64], driver: Range<u64>) -> Option<Self> {
+    pub fn all_of(pid: u64, spared: &[u64], driver: Range<u64>, libc: Range<u64>) -> Option<Self> {
         let (mut parked, mut seen) = (Self { pid, driver, threads: Vec::new() }, spared.to_vec());
         loop {
             let listed = os::list(format_args!("/proc/{pid}/task")).into_iter().filter_map(|name| name.parse().ok());
@@ -52,7 +55,31 @@ impl Parked {
                 }
             }
             seen.extend(new);
-            sys::poll_until(TIME_TO_STOP, || parked.threads.iter_mut().all(Thread::has_stopped));
+            parked.settle(&libc);
+        }
+    }
+
+    /// A thread that is on its way to the driver's lock may hold a part of that. It gets there, and sleeps, if it runs on.
+    fn settle(&mut self, libc: &Range<u64>) {
+        for round in 0..=TRIES_IN_DRIVER {
+            sys::poll_until(TIME_TO_STOP, || self.threads.iter_mut().all(Thread::has_stopped));
+            let is_unsettled = |at: Registers| {
+                let tries = if self.driver.contains(&at.instruction) {
+                    TRIES_IN_DRIVER
+                } else if libc.contains(&at.instruction) {
+                    TRIES_IN_LIBC
+                } else {
+                    0
+                };
+                round < tries && !is_waiting(self.pid, &at)
+            };
+            let unsettled = self
+                .threads
+                .iter_mut()
+                .filter_map(|thread| thread.registers().is_some_and(is_unsettled).then_some(thread));
+            if unsettled.map(Thread::run_briefly).count() == 0 {
+                return;
+            }
         }
     }
 
@@ -63,7 +90,7 @@ impl Parked {
             for _ in 0..STEPS_PER_NUDGE {
                 if !thread
                     .registers()
-                    .is_some_and(|at| !self.driver.contains(&at.instruction) && may_step(self.pid, &at))
+                    .is_some_and(|at| !self.driver.contains(&at.instruction) && !is_waiting(self.pid, &at))
                 {
                     break;
                 }
@@ -74,19 +101,20 @@ impl Parked {
     }
 }
 
-fn may_step(pid: u64, at: &super::tracing::Registers) -> bool {
+/// Whether it was stopped in a system call that may block, or just before one.
+fn is_waiting(pid: u64, at: &Registers) -> bool {
     const BRK: usize = 12;
     const FUTEX_WAKE: u64 = 1;
     const OF_ALLOCATORS: [usize; 6] =
         [number::MMAP, number::MPROTECT, number::MUNMAP, BRK, number::MREMAP, number::MADVISE];
     let mut code = [0];
     if !os::read_remote(pid, (at.instruction as usize).wrapping_sub(2), &mut code) {
-        return false;
+        return true;
     }
     let (code, call) = (code[0].to_le_bytes(), at.accumulator as usize);
     let was_interrupted = code[..2] == SYSCALL && matches!(at.accumulator as i64, -4 | -516..=-512);
     let is_brief = OF_ALLOCATORS.contains(&call) || (call == number::FUTEX && at.second_argument & 0x7f == FUTEX_WAKE);
-    !was_interrupted && (code[2..4] != SYSCALL || is_brief)
+    was_interrupted || (code[2..4] == SYSCALL && !is_brief)
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use crate::sys::{self, number};
 
+const CONTINUE: usize = 7;
 const SINGLE_STEP: usize = 9;
 const GET_REGISTERS: usize = 12;
 const DETACH: usize = 17;
@@ -74,6 +75,14 @@ impl Thread {
             && self.state == State::Stopped
             && request(GET_REGISTERS, self.id, all.as_mut_ptr() as usize))
         .then(|| Registers { instruction: all[16], accumulator: all[10], second_argument: all[13] })
+    }
+
+    /// Lets a stopped thread run for a moment.
+    pub fn run_briefly(&mut self) {
+        if request(CONTINUE, self.id, 0) {
+            sys::sleep(core::time::Duration::from_micros(100));
+            self.state = if request(INTERRUPT, self.id, 0) { State::Stopping } else { State::Ended };
+        }
     }
 
     /// Lets it run one instruction.

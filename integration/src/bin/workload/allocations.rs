@@ -151,7 +151,9 @@ impl Allocations {
     fn sum(&self) -> Result<u64> {
         // Each GPU can read the others' plain allocations, as with the driver's own.
         for (reader, owner) in self.gpus.iter().zip(self.gpus.iter().rev()) {
-            enter(reader.device).and_then(|()| sum_of(owner.plain.0, PAGE))?;
+            enter(reader.device)
+                .and_then(|()| sum_of(owner.plain.0, PAGE))
+                .context("at the start of the plain allocation")?;
         }
         self.gpus.iter().try_fold(0, |all: u64, gpu| Ok(all.rotate_left(1) ^ gpu.sum()?))
     }

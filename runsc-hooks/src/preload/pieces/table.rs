@@ -59,7 +59,7 @@ pub enum Place {
 pub struct Mapping {
     pub address: usize,
     pub piece: usize,
-    /// Two bits for each GPU, as they were granted. The driver's own answer is wrong after its restore.
+    /// Two bits for each GPU, as they were granted.
     pub access: u64,
 }
 

@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::cell::Cell;
 use core::time::Duration;
 
-use super::{Cycle, DEFAULT_LOCK_TIMEOUT_MS, Failure, Member, TIMEOUT_MS, ask, timeout};
+use super::{Cycle, Failure, Member, TIMEOUT_MS, ask, timeout};
 use crate::channel::{Command, Word};
 use crate::control::Step;
 use crate::hand_over::Request;
@@ -18,6 +18,8 @@ use crate::tool::host::Host;
 use crate::tool::library::Library;
 use crate::tool::parking::Parked;
 
+/// For a process that has no work on the GPU.
+const IDLE_LOCK_TIMEOUT_MS: u32 = 5000;
 /// About 20 ms of a call's polling.
 const POLLS_BEFORE_NUDGE: u32 = 20;
 
@@ -59,7 +61,7 @@ impl Cycle<'_> {
         self.libraries(state).filter(|(_, library)| is_wanted(library)).map(|(member, _)| member.slot).collect()
     }
 
-    /// Whatever goes wrong before a piece is released only leaves the memory to the driver.
+    /// Whatever goes wrong with the pieces only leaves the memory to the driver.
     pub(super) fn lock_and_hand_over(&mut self) -> Result<(), Failure> {
         let (began, givers) = (sys::nanoseconds(), self.numbers(RUNNING, Library::has_pieces));
         let Some(host) = Host::find().filter(|host| self.host.is_some() && host.takes_pieces() && !givers.is_empty())
@@ -79,7 +81,17 @@ impl Cycle<'_> {
         }
         let released = givers.iter().try_for_each(|number| self.release(&host, *number, began));
         self.members.iter().for_each(|member| drop(member.parked.take()));
-        released
+        if released.is_err() {
+            self.resolve_doubts();
+            self.take_back()?;
+            if self.members.iter().any(Member::has_pieces_away) {
+                return released;
+            }
+            givers.iter().for_each(|number| host.record_pieces(*number, Step::HandOver, began, 0));
+            self.thaw();
+            return self.lock();
+        }
+        Ok(())
     }
 
     fn release(&mut self, host: &Host, number: usize, began: u64) -> Result<(), Failure> {
@@ -88,7 +100,11 @@ impl Cycle<'_> {
             .call_parked(number, Call::Unlock, RUNNING)
             .and_then(|()| self.command_parked(number, Command::Release, host));
         let outcome = released.and_then(|()| self.lock_parked(number));
-        if outcome.is_err() && released != Err(HUNG) && self.members[number].has_pieces_away() {
+        if outcome.is_err()
+            && released != Err(HUNG)
+            && self.members[number].has_pieces_away()
+            && host.ask_keeper(Request::AwaitLoading)
+        {
             let _ = self.command_parked(number, Command::TakeBack, host);
         }
         let member = &self.members[number];
@@ -163,12 +179,14 @@ impl Cycle<'_> {
         let Member { pid, library, parked, .. } = &self.members[number];
         let library = library.as_ref().ok_or(NOT_TRACED)?;
         let spared = [ask(self.driver, Call::Thread, *pid)?.into(), library.get(Word::Agent)];
-        parked.replace(Some(Parked::all_of(*pid, &spared, library.driver.clone()).ok_or(NOT_TRACED)?));
+        parked.replace(Some(
+            Parked::all_of(*pid, &spared, library.driver.clone(), library.libc.clone()).ok_or(NOT_TRACED)?,
+        ));
         Ok(())
     }
 
     fn lock_parked(&mut self, number: usize) -> Result<(), Code> {
-        self.call_parked(number, Call::Lock { timeout_ms: DEFAULT_LOCK_TIMEOUT_MS }, LOCKED)
+        self.call_parked(number, Call::Lock { timeout_ms: IDLE_LOCK_TIMEOUT_MS }, LOCKED)
     }
 
     fn call_parked(&mut self, number: usize, call: Call, to: u32) -> Result<(), Code> {
