@@ -1,28 +1,39 @@
-//! The driver's lock: calls that reach the GPU wait while a process is not running, and locking waits for them.
+//! The driver's lock. As in a real one it is a pthread rwlock, so calls that wait for it own it once it is opened.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Duration;
+use std::cell::UnsafeCell;
+use std::ffi::c_int;
+use std::time::{Duration, SystemTime};
 
-static IS_CLOSED: AtomicBool = AtomicBool::new(false);
-static INSIDE: AtomicUsize = AtomicUsize::new(0);
+use nix::libc::{self, pthread_rwlock_t, timespec};
 
-pub fn set_closed(is_closed: bool) {
-    IS_CLOSED.store(is_closed, SeqCst);
-    while is_closed && INSIDE.load(SeqCst) > 0 {
-        std::thread::sleep(Duration::from_millis(1));
-    }
+const TIMEOUT: Duration = Duration::from_secs(20);
+
+struct Lock(UnsafeCell<pthread_rwlock_t>);
+// SAFETY: only pthread's functions touch it.
+unsafe impl Sync for Lock {}
+static LOCK: Lock = Lock(UnsafeCell::new(libc::PTHREAD_RWLOCK_INITIALIZER));
+
+unsafe extern "C" {
+    fn pthread_rwlock_timedwrlock(lock: *mut pthread_rwlock_t, deadline: &timespec) -> c_int;
+}
+
+/// Whether the calls under way have ended in time.
+pub fn close() -> bool {
+    let deadline = (SystemTime::UNIX_EPOCH.elapsed().unwrap() + TIMEOUT).as_secs();
+    // SAFETY: the lock is static.
+    unsafe { pthread_rwlock_timedwrlock(LOCK.0.get(), &timespec { tv_sec: deadline as i64, tv_nsec: 0 }) == 0 }
+}
+
+/// On the thread that has closed it.
+pub fn open() {
+    // SAFETY: the lock is static, and ours.
+    unsafe { libc::pthread_rwlock_unlock(LOCK.0.get()) };
 }
 
 pub fn pass<T>(call: impl FnOnce() -> T) -> T {
-    loop {
-        if !IS_CLOSED.load(SeqCst) {
-            INSIDE.fetch_add(1, SeqCst);
-            if !IS_CLOSED.load(SeqCst) {
-                return (call(), INSIDE.fetch_sub(1, SeqCst)).0;
-            }
-            INSIDE.fetch_sub(1, SeqCst);
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    // SAFETY: the lock is static.
+    unsafe { libc::pthread_rwlock_rdlock(LOCK.0.get()) };
+    let outcome = call();
+    open();
+    outcome
 }

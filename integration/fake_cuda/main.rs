@@ -117,7 +117,11 @@ fn serve(call: &str) -> [i32; 2] {
         if let Some(code) = fault("second-lock").filter(|_| is_spoiled) {
             return [code, 0];
         }
-        gate::set_closed(true);
+        // Not under `GPU`'s own lock, which a call that has passed may wait for.
+        let is_running = GPU.lock().unwrap().state == 0;
+        if is_running && !gate::close() {
+            return [600, 0];
+        }
     }
     let mut gpu = GPU.lock().unwrap();
     gpu.state = match (call, gpu.state) {
@@ -133,7 +137,9 @@ fn serve(call: &str) -> [i32; 2] {
         _ => return [401, 0],
     };
     log(call);
-    gate::set_closed(gpu.state != 0);
+    if call == "unlock" {
+        gate::open();
+    }
     [0, 0]
 }
 

@@ -70,7 +70,7 @@ export! {
     "cuLaunchKernel" = work::launch,
     "cuDevicePrimaryCtxRelease_v2" = work::succeed,
     "cuCtxDestroy_v2" = work::succeed,
-    "cuCtxSynchronize" = work::succeed,
+    "cuCtxSynchronize" = work::synchronize,
     "cuStreamSynchronize" = work::succeed,
     "cuMemHostRegister_v2" = work::succeed,
     "cuThreadExchangeStreamCaptureMode" = work::succeed,

@@ -7,7 +7,6 @@ use crate::{fault, gate, memory, sharing};
 
 const INVALID_VALUE: c_int = 1;
 const INVALID_CONTEXT: c_int = 201;
-const ILLEGAL_ADDRESS: c_int = 700;
 const READ: u32 = 1;
 const READ_WRITE: u32 = 3;
 const BLOCK: usize = 512 << 10;
@@ -23,6 +22,10 @@ fn current_device() -> Option<u32> {
 
 pub extern "C" fn succeed() -> c_int {
     0
+}
+
+pub extern "C" fn synchronize() -> c_int {
+    gate::pass(|| 0)
 }
 
 pub extern "C" fn give_one(answer: &mut c_int) -> c_int {
@@ -105,11 +108,9 @@ pub extern "C" fn range_of(base: &mut usize, len: Option<&mut usize>, address: u
 /// Each range is one of the GPU's, with the access that the work needs.
 fn on_gpu(ranges: &[(usize, usize, u32)], work: impl FnOnce()) -> c_int {
     let Some(device) = current_device() else { return INVALID_CONTEXT };
-    gate::pass(|| {
-        let is_allowed =
-            ranges.iter().all(|&(address, len, access)| memory::state().allows(address, len, device, access));
-        is_allowed.then(work).map_or(ILLEGAL_ADDRESS, |()| 0)
-    })
+    // A real driver, too, looks an address up before it waits for its lock.
+    let is_allowed = ranges.iter().all(|&(address, len, access)| memory::state().allows(address, len, device, access));
+    is_allowed.then(|| gate::pass(work)).map_or(INVALID_VALUE, |()| 0)
 }
 
 fn copy(target: usize, source: usize, len: usize) {

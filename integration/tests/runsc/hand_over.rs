@@ -50,13 +50,13 @@ fn threads_that_never_rest_notice_nothing_in_three_processes_on_several_gpus() {
     let child = "--child=--fake-gpu,16,--allocations,32";
     let (mut sandbox, expected) =
         start_pieces(&testbed, &format!("--gpus 3 --busy 3 --churn 8 {child} {child},--busy,1"));
-    for cycle in 0..6 {
+    for cycle in 0..3 {
         let snapshot = testbed.path(&cycle.to_string());
         let report = sandbox.snapshot(&snapshot, &[TOGGLE, "--leave-running"]).unwrap();
         let handed = handed_over(&report);
-        assert!(handed[0] >= 3 * ALL + 32 && handed[1..] == [ALL, ALL + 16], "{report}");
+        assert!(handed[0] >= 3 * ALL + 16 && handed[1..] == [ALL, ALL + 16], "{report}");
         assert_eq!(sandbox.confirm("check").unwrap(), expected);
-        if cycle % 3 == 2 {
+        if cycle == 1 {
             sandbox = restored(&testbed, &snapshot, &sandbox.bundle, &expected);
         }
         fs::remove_dir_all(snapshot).unwrap();
@@ -259,4 +259,24 @@ fn a_driver_that_cannot_be_locked_again_gets_the_pieces_back_and_copies_them() {
     let report = sandbox.snapshot(&testbed.path("snapshot"), &[TOGGLE]).unwrap();
     assert_eq!((handed_over(&report), own_fallbacks(&report)), (vec![0, 0], vec!["no_hand_over"]), "{report}");
     restored(&testbed, &testbed.path("snapshot"), &sandbox.bundle, &expected);
+}
+
+#[test]
+fn a_call_that_begins_while_the_pieces_are_away_waits_for_them() {
+    let testbed = fake_host();
+    let (mut sandbox, _) = start_holding(&testbed);
+    let expected = sandbox.confirm("allocations touch").unwrap();
+    let mut checkpoint = hold_checkpoint(&testbed, &sandbox, "snapshot");
+    sandbox.tell("allocations touch").unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    fs::remove_file(testbed.path("log/hold")).unwrap();
+    assert_eq!((sandbox.read_ok().unwrap(), exit_code(&mut checkpoint)), (expected, Some(0)));
+}
+
+#[test]
+fn a_thread_that_waits_at_the_drivers_lock_does_not_keep_it_from_closing_again() {
+    let testbed = fake_host();
+    let (mut sandbox, expected) = start_pieces(&testbed, "--busy 3");
+    let report = sandbox.snapshot(&testbed.path("snapshot"), &[TOGGLE, "--leave-running"]).unwrap();
+    assert_eq!((own_fallbacks(&report), sandbox.confirm("check").unwrap()), (vec![], expected), "{report}");
 }

@@ -34,7 +34,7 @@ fn survives(spec: &Spec, cycles: usize, mib: u64) {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn three_busy_processes_with_handles_of_their_own() {
-    let flags = "--allocations 600 --busy 3 --child=--allocations,64,--busy,2 --child=--gpu,512";
+    let flags = "--allocations 600 --busy 3 --child=--allocations,64,--busy,2 --child=--allocations,100";
     on_each_libcuda(Spec::workload(flags).with_gpu(), |spec| survives(&spec, 3, 112));
 }
 

@@ -173,13 +173,14 @@ impl Allocations {
         self.sum().map(|sum| self.expected = sum)
     }
 
-    /// `describe`, `time`, and for the first plain allocation `export`, `open HANDLE`, `peek` and `close`.
+    /// `describe`, `time`, and for the first plain allocation `touch`, `export`, `open HANDLE`, `peek` and `close`.
     pub fn answer(&mut self, line: &str) -> Result<String> {
         let (address, len) = self.gpus[0].plain;
         enter(0)?;
         let mut handle = api::CUipcMemHandle { reserved: [0; 64] };
         Ok(match line.split_once(' ').unwrap_or((line, "")) {
             ("describe", _) => describe(address, len),
+            ("touch", _) => sum_of(address, PAGE)?.to_string(),
             ("time", mib) => {
                 let began = Instant::now();
                 for _ in 0..200 {
@@ -235,12 +236,17 @@ fn describe(start: u64, len: usize) -> String {
     }
 }
 
-/// It writes and reads back without rest, and every other one allocates and frees as well. A fault ends the process.
+/// It writes and reads back without rest, and every other one allocates and frees as well. The third only
+/// waits for the GPU, in a call that runsnap does not stand in front of. A fault ends the process.
 fn start_busy_thread(number: usize) -> Arc<AtomicU64> {
     let rounds = Arc::new(AtomicU64::new(0));
     let counter = rounds.clone();
     let work = move || -> Result<()> {
         enter(0)?;
+        while number == 2 && counter.fetch_add(1, SeqCst) < u64::MAX {
+            call!(cuCtxSynchronize());
+            std::thread::sleep(Duration::from_micros(100));
+        }
         let (mut address, mut expected) = (allocate(OWN)?, None);
         loop {
             ensure!(expected.is_none() || expected == Some(sum_of(address, PAGE)?), "a write was lost");
