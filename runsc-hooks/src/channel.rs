@@ -56,6 +56,8 @@ pub enum Word {
     PieceBytes,
     /// Of the pieces that exist only on the host.
     AwayBytes,
+    /// Written by the drop-in: 1 while calls are to wait in front of the driver.
+    Gate,
     /// Written by the drop-in: a `Command`.
     Command,
     /// Written by the drop-in: names the control file, for that command.

@@ -9,10 +9,10 @@ use core::mem::transmute;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::SeqCst;
 
-use super::channel;
 use super::loader::{self, RTLD_DEFAULT, RTLD_NEXT};
 use super::pieces::{self, Call};
 use super::special_memory::{self, Name};
+use super::{channel, gate};
 use crate::channel::{Special, Word};
 
 const NOT_INITIALIZED: u32 = 3;
@@ -112,7 +112,9 @@ fn number_of(name: &CStr) -> Option<usize> {
 /// What to hand out in place of the function of that name at `address`.
 fn wrap(name: &CStr, address: usize) -> usize {
     let Some(number) = number_of(name).filter(|_| address != 0 && !loader::is_in_this_library(address)) else {
-        return address;
+        let is_gated =
+            address != 0 && number_of(name).is_none() && gate::applies_to(name.to_bytes()) && pieces::are_wanted();
+        return if is_gated { gate::stub_for(address) } else { address };
     };
     let claim = |target: &AtomicUsize| {
         target.compare_exchange(0, address, SeqCst, SeqCst).err().is_none_or(|old| old == address)
@@ -126,9 +128,8 @@ fn wrap(name: &CStr, address: usize) -> usize {
 /// `name` must be NUL-terminated.
 pub unsafe extern "C" fn route_dlsym(library: usize, name: *const c_char) -> usize {
     // SAFETY: the caller's promise. Sanitizers come here before libc's `strlen` can be called.
-    let is_watched = unsafe {
-        *name == b'c' as c_char && *name.add(1) == b'u' as c_char && number_of(CStr::from_ptr(name)).is_some()
-    };
+    let name = unsafe { (*name == b'c' as c_char && *name.add(1) == b'u' as c_char).then(|| CStr::from_ptr(name)) };
+    let is_watched = name.is_some_and(|name| number_of(name).is_some() || gate::applies_to(name.to_bytes()));
     if is_watched && library != RTLD_NEXT { look_up as *const () as usize } else { loader::real_dlsym() }
 }
 

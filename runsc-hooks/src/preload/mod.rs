@@ -5,6 +5,7 @@ mod backing;
 mod buffer;
 pub mod children;
 pub mod cuda;
+mod gate;
 mod guard;
 mod list;
 pub mod loader;
@@ -50,6 +51,7 @@ fn in_phase(phase: Phase) -> bool {
 /// Runs as a constructor.
 pub extern "C" fn start() {
     mappings::find_next_definitions();
+    gate::find_next_definitions();
     children::start();
     loader::call_in_forked_children(buffer::forget_after_fork);
     loader::call_in_forked_children(pieces::forget_after_fork);

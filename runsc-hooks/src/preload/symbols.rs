@@ -7,7 +7,7 @@ use core::sync::atomic::AtomicUsize;
 
 use crate::preload::children::{self, Strings, own_environment, start_program};
 use crate::preload::cuda::{self, IpcHandle};
-use crate::preload::{self, mappings};
+use crate::preload::{self, gate, mappings};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -35,6 +35,7 @@ export! {
     fn mprotect(address: usize, len: usize, access: c_int) -> c_int = mappings::protect(address, len, access);
     fn mremap(address: usize, len: usize, new_len: usize, flags: c_int, target: usize) -> usize =
         mappings::remap(address, len, new_len, flags, target);
+    fn pthread_rwlock_rdlock(lock: usize) -> c_int = gate::read_lock(lock);
 
     fn execve(path: usize, words: usize, variables: usize) -> usize =
         start_program(&children::EXECVE, [path, words, variables, 0, 0, 0], 2);
@@ -130,4 +131,22 @@ export_driver_calls!(
     cuMemAlloc_v2 cuMemGetAddressRange_v2 cuPointerGetAttribute cuPointerGetAttributes cuPointerSetAttribute
     cuMemCreate cuMemRetainAllocationHandle cuMemGetAllocationPropertiesFromHandle cuMulticastBindMem
     cuMulticastBindMem_v2 cuMemSetAccess cuCtxEnablePeerAccess cuDevicePrimaryCtxRelease_v2
+);
+// These only wait at the gate.
+export_driver_calls!(
+    cuMemcpy cuMemcpy_ptds cuMemcpyPeer cuMemcpyPeer_ptds cuMemcpy3DPeer cuMemcpy3DPeer_ptds cuMemcpyHtoD_v2
+    cuMemcpyHtoD_v2_ptds cuMemcpyDtoH_v2 cuMemcpyDtoH_v2_ptds cuMemcpyDtoD_v2 cuMemcpyDtoD_v2_ptds cuMemcpy2D_v2
+    cuMemcpy2D_v2_ptds cuMemcpy2DUnaligned_v2 cuMemcpy2DUnaligned_v2_ptds cuMemcpy3D_v2 cuMemcpy3D_v2_ptds
+    cuMemsetD8_v2 cuMemsetD8_v2_ptds cuMemsetD16_v2 cuMemsetD16_v2_ptds cuMemsetD32_v2 cuMemsetD32_v2_ptds
+    cuMemsetD2D8_v2 cuMemsetD2D8_v2_ptds cuMemsetD2D16_v2 cuMemsetD2D16_v2_ptds cuMemsetD2D32_v2 cuMemsetD2D32_v2_ptds
+    cuMemcpyAsync cuMemcpyAsync_ptsz cuMemcpyPeerAsync cuMemcpyPeerAsync_ptsz cuMemcpy3DPeerAsync
+    cuMemcpy3DPeerAsync_ptsz cuMemcpyHtoDAsync_v2 cuMemcpyHtoDAsync_v2_ptsz cuMemcpyDtoHAsync_v2
+    cuMemcpyDtoHAsync_v2_ptsz cuMemcpyDtoDAsync_v2 cuMemcpyDtoDAsync_v2_ptsz cuMemcpy2DAsync_v2
+    cuMemcpy2DAsync_v2_ptsz cuMemcpy3DAsync_v2 cuMemcpy3DAsync_v2_ptsz cuMemsetD8Async cuMemsetD8Async_ptsz
+    cuMemsetD16Async cuMemsetD16Async_ptsz cuMemsetD32Async cuMemsetD32Async_ptsz cuMemsetD2D8Async
+    cuMemsetD2D8Async_ptsz cuMemsetD2D16Async cuMemsetD2D16Async_ptsz cuMemsetD2D32Async cuMemsetD2D32Async_ptsz
+    cuStreamWriteValue32_v2 cuStreamWriteValue32_v2_ptsz cuStreamWriteValue64_v2 cuStreamWriteValue64_v2_ptsz
+    cuStreamWaitValue32_v2 cuStreamWaitValue32_v2_ptsz cuStreamWaitValue64_v2 cuStreamWaitValue64_v2_ptsz
+    cuTensorMapEncodeTiled cuTensorMapEncodeIm2col cuTexObjectCreate cuGraphAddMemcpyNode cuGraphAddMemsetNode
+    cuMemGetAccess
 );

@@ -16,6 +16,7 @@ pub struct Library {
     /// Where libcuda is loaded.
     pub driver: Range<u64>,
     pub libc: Range<u64>,
+    pub own: Range<u64>,
 }
 
 /// The addresses in a line of a process's map.
@@ -44,7 +45,7 @@ impl Library {
             Some(start as usize + 8 * words.iter().position(|word| *word == channel::MAGIC)?)
         };
         let channel = maps.lines().filter(|line| line.contains(crate::control::LIBRARY)).find_map(search)?;
-        Some(Self { pid, channel, driver, libc })
+        Some(Self { pid, channel, driver, libc, own: extent(&[crate::control::LIBRARY]) })
     }
 
     pub fn special_memory(&self) -> Vec<Special> {

@@ -20,7 +20,8 @@ const SYSCALL: [u8; 2] = [0x0f, 0x05];
 
 pub struct Parked {
     pid: u64,
-    driver: Range<u64>,
+    /// The code of libcuda, and of our library in front of it.
+    driver: [Range<u64>; 2],
     threads: Vec<Thread>,
 }
 
@@ -32,7 +33,7 @@ fn is_drivers(name: &str) -> bool {
 
 impl Parked {
     /// All threads but the driver's and those that are `spared`. None if one cannot be traced.
-    pub fn all_of(pid: u64, spared: &[u64], driver: Range<u64>, libc: Range<u64>) -> Option<Self> {
+    pub fn all_of(pid: u64, spared: &[u64], driver: [Range<u64>; 2], libc: Range<u64>) -> Option<Self> {
         let (mut parked, mut seen) = (Self { pid, driver, threads: Vec::new() }, spared.to_vec());
         loop {
             let listed = os::list(format_args!("/proc/{pid}/task")).into_iter().filter_map(|name| name.parse().ok());
@@ -64,7 +65,7 @@ impl Parked {
         for round in 0..=TRIES_IN_DRIVER {
             sys::poll_until(TIME_TO_STOP, || self.threads.iter_mut().all(Thread::has_stopped));
             let is_unsettled = |at: Registers| {
-                let tries = if self.driver.contains(&at.instruction) {
+                let tries = if self.driver.iter().any(|code| code.contains(&at.instruction)) {
                     TRIES_IN_DRIVER
                 } else if libc.contains(&at.instruction) {
                     TRIES_IN_LIBC
@@ -88,10 +89,9 @@ impl Parked {
     pub fn nudge(&mut self) {
         for thread in &mut self.threads {
             for _ in 0..STEPS_PER_NUDGE {
-                if !thread
-                    .registers()
-                    .is_some_and(|at| !self.driver.contains(&at.instruction) && !is_waiting(self.pid, &at))
-                {
+                if !thread.registers().is_some_and(|at| {
+                    !self.driver.iter().any(|code| code.contains(&at.instruction)) && !is_waiting(self.pid, &at)
+                }) {
                     break;
                 }
                 thread.step();

@@ -28,7 +28,7 @@ pub fn start() -> bool {
 
 pub fn forget_after_fork() {
     IS_STARTED.store(false, SeqCst);
-    for word in [Word::Agent, Word::PieceBytes, Word::AwayBytes, Word::Commanded, Word::Completed] {
+    for word in [Word::Agent, Word::Gate, Word::PieceBytes, Word::AwayBytes, Word::Commanded, Word::Completed] {
         channel(word).store(0, SeqCst);
     }
 }

@@ -65,13 +65,22 @@ fn known_coverage() -> Option<Coverage> {
         .find(|known| *known as u8 == COVERAGE.load(SeqCst))
 }
 
+/// Whether the container has the hand-over turned on.
+pub fn are_wanted() -> bool {
+    static ANSWER: AtomicU8 = AtomicU8::new(0);
+    if ANSWER.load(SeqCst) == 0 {
+        ANSWER.store(1 + u8::from(sys::is_readable(PIECES_PATH)), SeqCst);
+    }
+    ANSWER.load(SeqCst) == 2
+}
+
 /// Decided at the first allocation after `cuInit`.
 fn coverage() -> Coverage {
     const EXPORTS_BY_DESCRIPTOR: usize = 103;
     if let Some(known) = known_coverage() {
         return known;
     }
-    let coverage = match (sys::is_readable(PIECES_PATH) && driver::load()).then(driver::device_count) {
+    let coverage = match (are_wanted() && driver::load()).then(driver::device_count) {
         Some(0) => return Coverage::Nothing,
         Some(count)
             if count as usize <= MAX_GPUS && (0..count).all(|gpu| driver::device_has(EXPORTS_BY_DESCRIPTOR, gpu)) =>

@@ -70,6 +70,8 @@ impl Cycle<'_> {
         };
         self.refuse_special_memory()?;
         let libraries: Vec<_> = givers.iter().flat_map(|number| &self.members[*number].library).collect();
+        // Early, so that the calls that are under way end before the lock.
+        libraries.iter().for_each(|library| library.set(Word::Gate, 1));
         let is_offered = offer(&host, &libraries);
         let locked = self.lock().and_then(|()| self.refuse_special_memory());
         let is_accepted = is_offered && locked.is_ok() && host.ask_keeper(Request::Accept);
@@ -165,9 +167,10 @@ impl Cycle<'_> {
         }
     }
 
-    /// Lets the processes that have their pieces allocate again.
+    /// Lets the processes that have their pieces call the driver again.
     pub(super) fn thaw(&self) {
         for (_, library) in self.libraries_where(|member| !member.has_pieces_away()) {
+            library.set(Word::Gate, 0);
             if library.get(Word::Commanded) != 0 && library.get(Word::Command) != Command::Thaw as u64 {
                 // An agent that is stuck finds the command when it comes loose.
                 let _ = library.command(Command::Thaw, 0, Duration::from_millis(100), &mut || ());
@@ -180,7 +183,8 @@ impl Cycle<'_> {
         let library = library.as_ref().ok_or(NOT_TRACED)?;
         let spared = [ask(self.driver, Call::Thread, *pid)?.into(), library.get(Word::Agent)];
         parked.replace(Some(
-            Parked::all_of(*pid, &spared, library.driver.clone(), library.libc.clone()).ok_or(NOT_TRACED)?,
+            Parked::all_of(*pid, &spared, [library.driver.clone(), library.own.clone()], library.libc.clone())
+                .ok_or(NOT_TRACED)?,
         ));
         Ok(())
     }
