@@ -5,7 +5,7 @@ mod backing;
 mod buffer;
 pub mod children;
 pub mod cuda;
-mod gate;
+pub mod gate;
 mod guard;
 mod list;
 pub mod loader;
