@@ -40,6 +40,12 @@ def graphs() -> Computation:
         output = network(batch.repeat(16, 1))[:256]
 
     def compute() -> bytes:
+        # Memory that is freed must stay until the work that is queued for it has ended.
+        doomed = torch.empty(64 << 20, device="cuda")
+        torch.cuda._sleep(200_000_000)
+        doomed.fill_(1)
+        del doomed
+        torch.cuda.empty_cache()
         output.zero_()
         graph.replay()
         return bytes_of(output) + bytes_of(compiled(batch))

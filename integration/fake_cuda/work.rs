@@ -24,7 +24,7 @@ pub extern "C" fn succeed() -> c_int {
     0
 }
 
-pub extern "C" fn synchronize() -> c_int {
+pub extern "C" fn pass_the_lock() -> c_int {
     gate::pass(|| 0)
 }
 

@@ -20,7 +20,7 @@ pub const MAX_PIECES: usize = 1 << 15;
 /// The length of every piece is a multiple of this.
 pub const GRANULE: usize = 2 << 20;
 
-const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Request {

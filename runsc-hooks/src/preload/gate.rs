@@ -15,8 +15,9 @@ use super::{CHANNEL, channel};
 use crate::channel::Word;
 use crate::sys;
 
-/// The calls that may take an address on a GPU.
-const FAMILIES: [&str; 8] = ["cuMem", "cuPointer", "cuGraph", "cuStream", "cuLaunch", "cuTensorMap", "cuTex", "cuIpc"];
+/// The calls that may take an address on a GPU. And one that fails under libcuda 595 if it meets any checkpoint.
+const FAMILIES: [&str; 9] =
+    ["cuMem", "cuPointer", "cuGraph", "cuStream", "cuLaunch", "cuTensorMap", "cuTex", "cuIpc", "cuCtxSynchronize"];
 /// Several times as many as those have versions.
 const STUBS: usize = 2048;
 const STUB_BYTES: usize = 16;

@@ -149,4 +149,5 @@ export_driver_calls!(
     cuStreamWaitValue32_v2 cuStreamWaitValue32_v2_ptsz cuStreamWaitValue64_v2 cuStreamWaitValue64_v2_ptsz
     cuTensorMapEncodeTiled cuTensorMapEncodeIm2col cuTexObjectCreate cuGraphAddMemcpyNode cuGraphAddMemsetNode
     cuMemGetAccess
+    cuCtxSynchronize
 );

@@ -208,7 +208,7 @@ impl Keeper {
                 self.tell(&News::Cancel)?;
             }
             (Request::AwaitLoading, Holding::Returning(returns), _) => returns.await_loading(&on_wait)?,
-            (Request::Return, Holding::Returning(returns), Some((_, new))) => {
+            (Request::Return, Holding::Returning(returns), Some(new)) => {
                 returns.give_back(argument as usize, new, &on_wait)?
             }
             (Request::AwaitCopies, Holding::Returning(returns), _) => returns.await_copies()?,

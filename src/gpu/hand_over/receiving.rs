@@ -66,7 +66,7 @@ impl Receiver {
     /// Blocks until the pieces that have come so far are stored.
     pub fn await_pass(&self) {
         // The pass stays where a cancellation finds it.
-        while self.shared.state.lock().pass.as_ref().is_some_and(|pass| !pass.is_finished()) {
+        while self.shared.has_pass_under_way() {
             std::thread::sleep(POLL);
         }
     }
@@ -132,44 +132,53 @@ impl Shared {
         let mut opened = self.or_note(self.open_gpus(likely));
         // None once a piece of this round could not be mapped.
         let mut pieces = Some(Vec::new());
+        // How many have been stored while the rest were on their way. That pays only in the first round.
+        let mut early = self.writer.can_remove_chunks().then_some(0);
         while let Ok((news, descriptor)) = messages::receive(&self.keeper) {
-            match news {
-                News::Piece(len) => {
-                    let gpus = opened.as_mut().filter(|_| pieces.is_some()).map(|(gpus, _)| gpus);
-                    match (gpus.and_then(|gpus| self.or_note(import(gpus, descriptor, len))), &mut pieces) {
-                        (Some(piece), Some(pieces)) => pieces.push(piece),
-                        _ => pieces = None,
+            match (news, opened.as_mut().zip(pieces.as_mut())) {
+                (News::Obstacle(obstacle), _) => self.note(obstacle),
+                (News::Piece(_), None) => {}
+                (News::Piece(len), Some(((gpus, pool), list))) => {
+                    let Some(piece) = self.or_note(import(gpus, descriptor, len)) else {
+                        pieces = None;
+                        continue;
+                    };
+                    list.push(Arc::new(piece));
+                    if let Some(early) = early.as_mut().filter(|_| !self.has_pass_under_way()) {
+                        let new = &list[std::mem::replace(early, list.len())..];
+                        // The sandbox needs cores to go on exporting.
+                        self.or_note(self.start_pass(new, pool, Writer::threads().div_ceil(2), false));
                     }
                 }
-                News::Obstacle(obstacle) => self.note(obstacle),
-                News::Precopy | News::Accept | News::Cancel => {
-                    let round =
-                        pieces.replace(Vec::new()).zip(opened.as_ref()).filter(|_| !matches!(news, News::Cancel));
-                    let is_final = matches!(news, News::Accept);
-                    let start =
-                        |(pieces, (_, pool)): (_, &(_, Pool))| self.or_note(self.start_pass(pieces, pool, is_final));
-                    let has_started = round.and_then(start).is_some();
+                (news, round) => {
+                    let (is_final, is_question) = (matches!(news, News::Accept), !matches!(news, News::Cancel));
+                    let has_started = round.filter(|_| is_question).is_some_and(|((_, pool), list)| {
+                        let start = || self.start_pass(list, pool, Writer::threads(), is_final);
+                        self.or_note(check_room(list).and_then(|()| start())).is_some()
+                    });
                     self.state.lock().pass.iter().filter(|_| !has_started).for_each(Pass::cancel);
-                    if !matches!(news, News::Cancel) {
+                    if is_question {
                         let _ = messages::send(&self.keeper, &has_started, None);
                     }
-                    if is_final {
-                        // The contexts now end with the pass.
-                        opened = None;
-                    }
+                    // The contexts end with the final pass.
+                    (pieces, early, opened) = (Some(Vec::new()), None, opened.filter(|_| !is_final));
                 }
             }
         }
     }
 
-    fn start_pass(&self, pieces: Vec<Piece>, pool: &Pool, is_final: bool) -> Result<()> {
-        check_room(&pieces)?;
+    fn has_pass_under_way(&self) -> bool {
+        self.state.lock().pass.as_ref().is_some_and(|pass| !pass.is_finished())
+    }
+
+    fn start_pass(&self, pieces: &[Arc<Piece>], pool: &Pool, threads: usize, is_final: bool) -> Result<()> {
         // An earlier pass must have left the scratch memory.
         let earlier = self.state.lock().pass.take();
         drop(earlier);
         let mut state = self.state.lock();
         ensure!(!state.has_ended, "the checkpoint has ended");
-        (state.pass, state.is_final) = (Some(Pass::start(pieces, self.writer.clone(), pool.clone())?), is_final);
+        (state.pass, state.is_final) =
+            (Some(Pass::start(pieces, self.writer.clone(), pool.clone(), threads)?), is_final);
         Ok(())
     }
 }
@@ -181,8 +190,8 @@ fn import(gpus: &mut Gpus, descriptor: Option<OwnedFd>, len: u64) -> Result<Piec
 }
 
 /// A piece goes back as a copy, so each GPU must have room for its largest twice.
-fn check_room(pieces: &[Piece]) -> Result<()> {
-    let mut by_gpu: Vec<&Piece> = pieces.iter().collect();
+fn check_room(pieces: &[Arc<Piece>]) -> Result<()> {
+    let mut by_gpu: Vec<_> = pieces.iter().collect();
     by_gpu.sort_by_key(|piece| piece.gpu.uuid);
     for pieces in by_gpu.chunk_by(|a, b| a.gpu.uuid == b.gpu.uuid) {
         let (lens, (free, total)) =

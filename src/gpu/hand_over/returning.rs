@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, anyhow, bail};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 
+use super::sentry::Exported;
 use crate::sys::cuda::{Context, Driver, Handle, Memory};
 use crate::sys::threads::spawn_pool;
 
@@ -27,7 +28,7 @@ pub struct Returns {
     supplied_bytes: u64,
     /// None for those that have gone back.
     ready: Vec<Option<Arc<Memory>>>,
-    copies: Sender<(Arc<Memory>, Handle)>,
+    copies: Sender<(Arc<Memory>, Exported)>,
     outcomes: Receiver<Result<()>>,
     copies_under_way: usize,
     /// After this, some piece will never be right.
@@ -70,9 +71,10 @@ fn copy(original: &Memory, new: Handle) -> Result<()> {
 
 impl Returns {
     pub fn new(supply: Supply, bytes: u64) -> Result<Self> {
-        let ((copies, queue), (report, outcomes)) = (bounded::<(Arc<Memory>, Handle)>(0), unbounded());
+        let ((copies, queue), (report, outcomes)) = (bounded::<(Arc<Memory>, Exported)>(0), unbounded());
         spawn_pool("gpu-return", COPIERS, move || {
-            for (original, new) in queue {
+            // Whoever closes a descriptor last takes the time for that, and the sandbox has less to spare.
+            for (original, (_descriptor, new)) in queue {
                 let outcome = copy(&original, new);
                 drop(original);
                 let _ = report.send(outcome);
@@ -127,7 +129,7 @@ impl Returns {
     }
 
     /// Starts copying a piece into `new`, and then frees it.
-    pub fn give_back(&mut self, number: usize, new: Handle, on_wait: &dyn Fn()) -> Result<()> {
+    pub fn give_back(&mut self, number: usize, new: Exported, on_wait: &dyn Fn()) -> Result<()> {
         self.await_supply(|returns| returns.ready.len() > number, on_wait)?;
         self.copies.send((self.ready[number].take().context("the sandbox has asked for a piece twice")?, new))?;
         self.copies_under_way += 1;

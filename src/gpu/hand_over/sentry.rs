@@ -22,6 +22,8 @@ pub fn note_sentry(bundle: &Path, pid: i32) -> std::io::Result<()> {
     std::fs::write(bundle.join(PID_FILE), format!("{pid}\n"))
 }
 
+pub type Exported = (OwnedFd, Handle);
+
 pub struct Sentry {
     pid: i32,
     watch: ExitWatch,
@@ -54,7 +56,7 @@ impl Sentry {
     }
 
     /// None unless there is exactly one.
-    pub fn new_piece(&self, driver: Driver) -> Result<Option<(OwnedFd, Handle)>> {
+    pub fn new_piece(&self, driver: Driver) -> Result<Option<Exported>> {
         let mut found = Vec::new();
         for number in self.descriptors()?.filter(|number| !self.known.contains(number)) {
             let copy = match self.watch.copy_descriptor(number) {

@@ -35,10 +35,10 @@ pub struct Pass {
 }
 
 impl Pass {
-    pub fn start(pieces: Vec<Piece>, writer: Arc<Writer>, pool: Pool) -> Result<Self> {
+    pub fn start(pieces: &[Arc<Piece>], writer: Arc<Writer>, pool: Pool, threads: usize) -> Result<Self> {
         let entries = pieces.iter().map(|piece| Entry { len: piece.memory.len(), gpu: piece.gpu.uuid }).collect();
         let mut queue = VecDeque::new();
-        for piece in pieces.into_iter().map(Arc::new) {
+        for piece in pieces {
             ranges::split(&(0..piece.memory.len()), BATCH)
                 .for_each(|range| queue.push_back((queue.len(), piece.clone(), range)));
         }
@@ -48,7 +48,7 @@ impl Pass {
             let _span = writer.context().timeline_span("GPU memory", "hash and store");
             let work = |worker| store_batches(&batches, &writer, &pool, worker).inspect_err(|_| batches.lock().clear());
             let mut stored = BTreeMap::new();
-            for part in in_parallel(Writer::threads(), work) {
+            for part in in_parallel(threads, work) {
                 stored.extend(part?);
             }
             ensure!(stored.len() == count, "the sandbox has taken its GPU memory back before it was stored");

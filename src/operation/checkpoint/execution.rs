@@ -94,6 +94,8 @@ impl Checkpoint<'_> {
 
     async fn precopy_gpu(&self) -> Result<()> {
         self.runsc.context.begin_phase("pre-copy GPU", 0);
+        // So that the survey does not list the drop-in among the processes that `exec` has started.
+        self.survey.await_answers().await?;
         Bundle::run_drop_in(&self.runsc, &self.container.state.id, LEND_FLAG).await;
         let overlap = self.overlap.clone();
         Ok(tokio::task::spawn_blocking(move || overlap.await_lent_pieces()).await?)

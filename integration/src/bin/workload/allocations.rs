@@ -237,14 +237,14 @@ fn describe(start: u64, len: usize) -> String {
 }
 
 /// It writes and reads back without rest, and every other one allocates and frees as well. The third only
-/// waits for the GPU, in a call that runsnap does not stand in front of. A fault ends the process.
+/// makes a call that runsnap does not stand in front of. A fault ends the process.
 fn start_busy_thread(number: usize) -> Arc<AtomicU64> {
     let rounds = Arc::new(AtomicU64::new(0));
     let counter = rounds.clone();
     let work = move || -> Result<()> {
         enter(0)?;
         while number == 2 && counter.fetch_add(1, SeqCst) < u64::MAX {
-            call!(cuCtxSynchronize());
+            call!(cuCtxGetLimit(&mut 0, api::CUlimit::CU_LIMIT_STACK_SIZE));
             std::thread::sleep(Duration::from_micros(100));
         }
         let (mut address, mut expected) = (allocate(OWN)?, None);
@@ -256,6 +256,7 @@ fn start_busy_thread(number: usize) -> Arc<AtomicU64> {
             }
             let bytes = counter.fetch_add(1, SeqCst).to_ne_bytes().repeat(PAGE / 8);
             write(address, &bytes)?;
+            call!(cuCtxSynchronize());
             expected = Some(checksum(&bytes));
         }
     };
