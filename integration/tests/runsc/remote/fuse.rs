@@ -1,14 +1,14 @@
 //! Mounted object storage as the image directory.
 
 use super::*;
-use crate::fake_gpu::{TOGGLE, gpu_spec};
+use crate::fake_gpu::{TOGGLE, spec_with_pieces};
 
 #[test]
 fn rclone_mounts_take_snapshots_with_and_without_their_own_cache() {
     let cloud = Cloud::new();
     let testbed = &cloud.testbed;
     let mut sandbox =
-        testbed.start(Tool::Runsnap, &gpu_spec(testbed, "--dense 160 --churn 8 --fake-gpu 32", KNOWN_DRIVER)).unwrap();
+        testbed.start(Tool::Runsnap, &spec_with_pieces(testbed, "--dense 160 --churn 8 --allocations 16")).unwrap();
     let expected = sandbox.confirm("check").unwrap();
     for mode in ["off", "writes"] {
         let mount = cloud.s3.mount(&testbed.path(mode), &["--vfs-cache-mode", mode, "--vfs-write-back=0"]).unwrap();

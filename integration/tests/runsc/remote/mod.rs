@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use runsnap_integration::{Fault, Link, Proxy, S3, Testbed, Tool, succeed};
 
+use crate::fake_gpu::with_fake_on_host;
 use crate::support::*;
 
 struct Cloud {
@@ -25,7 +26,7 @@ impl Cloud {
         let mut shared = SERVER.lock().unwrap();
         let s3 = shared.upgrade().unwrap_or_else(|| Arc::new(S3::start().unwrap()));
         *shared = Arc::downgrade(&s3);
-        let (mut testbed, proxy) = (testbed(), Proxy::start(s3.port, Link::default()).unwrap());
+        let (mut testbed, proxy) = (with_fake_on_host(testbed()), Proxy::start(s3.port, Link::default()).unwrap());
         testbed.s3_port = Some(proxy.port);
         Self { testbed, proxy, s3 }
     }

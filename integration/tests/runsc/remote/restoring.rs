@@ -3,7 +3,7 @@ use std::fs;
 use runsnap_integration::{Sandbox, Spec, bytes_in, files_in};
 
 use super::*;
-use crate::fake_gpu::{TOGGLE, gpu_spec};
+use crate::fake_gpu::{TOGGLE, spec_with_pieces};
 
 /// Pushes a snapshot of the workload to the URL `a`.
 fn pushed<'a>(cloud: &'a Cloud, spec: &Spec, flags: &[&str]) -> (Sandbox<'a>, String) {
@@ -47,7 +47,7 @@ fn the_workload_answers_while_its_pages_arrive_and_no_secret_gets_out() {
 fn restores_share_one_download_through_a_cache_that_heals_and_has_a_limit() {
     let cloud = Cloud::new();
     let (testbed, url, cache) = (&cloud.testbed, cloud.url("a"), cloud.testbed.path("cache"));
-    let (original, expected) = pushed(&cloud, &gpu_spec(testbed, "--dense 96 --fake-gpu 64", KNOWN_DRIVER), &[TOGGLE]);
+    let (original, expected) = pushed(&cloud, &spec_with_pieces(testbed, "--dense 96 --allocations 16"), &[TOGGLE]);
     let launch = |flag| {
         testbed
             .launch_restore(
