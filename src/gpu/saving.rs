@@ -34,6 +34,8 @@ pub struct Settings {
     pub on_host: bool,
     pub keep: bool,
     pub paused: bool,
+    /// Whether anything may be written before the sandbox is paused.
+    pub writes_early: bool,
     pub sentry_pid: i32,
 }
 
@@ -52,6 +54,7 @@ pub struct Announcement {
     final_pass: Mutex<Option<Background<Result<Vec<usize>>>>>,
     stored: Mutex<Vec<usize>>,
     is_new: bool,
+    writes_early: bool,
     /// For the pieces.
     pub receiver: Option<Receiver>,
     hand_over: OnceLock<HandOver>,
@@ -81,7 +84,9 @@ impl Announcement {
             // If either fails, the checkpoint only gets slower.
             let (granting, streaming) = (shared.clone(), shared.clone());
             helpers.push(Background::spawn("grant", move |stop| drop(granting.answer_requests(settings, stop)))?);
-            helpers.push(Background::spawn("stream", move |stop| drop(streaming.stream(stop)))?);
+            if settings.writes_early {
+                helpers.push(Background::spawn("stream", move |stop| drop(streaming.stream(stop)))?);
+            }
         }
         Ok(Self {
             shared,
@@ -89,6 +94,7 @@ impl Announcement {
             final_pass: Mutex::default(),
             stored: Mutex::default(),
             is_new,
+            writes_early: settings.writes_early,
             receiver: None,
             hand_over: OnceLock::new(),
         })
@@ -103,8 +109,15 @@ impl Announcement {
         if self.is_new {
             let Shared { control, writer, .. } = &*self.shared;
             control.set(Header::Keeper.word(), 1)?;
-            let start =
-                || Receiver::start(start_keeper()?, Control(control.0.try_clone()?), writer.clone(), likely_gpu);
+            let start = || {
+                Receiver::start(
+                    start_keeper()?,
+                    Control(control.0.try_clone()?),
+                    writer.clone(),
+                    likely_gpu,
+                    self.writes_early,
+                )
+            };
             self.receiver = Some(start().inspect_err(|_| drop(control.set(Header::Keeper.word(), 0)))?);
         }
         Ok(())
@@ -113,6 +126,7 @@ impl Announcement {
     /// Starts the pass that counts. The sentry never submits these files.
     pub fn paused(&self) -> Result<()> {
         self.helpers.lock().clear();
+        self.receiver.iter().for_each(Receiver::allow_writing);
         let shared = self.shared.clone();
         *self.final_pass.lock() = Some(Background::spawn("gpu-scan", move |stop| shared.store_held_buffers(stop))?);
         Ok(())

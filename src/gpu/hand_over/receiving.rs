@@ -4,6 +4,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -35,6 +36,7 @@ struct State {
 struct Shared {
     keeper: UnixStream,
     writer: Arc<Writer>,
+    may_write: Arc<AtomicBool>,
     state: Mutex<State>,
 }
 
@@ -50,8 +52,10 @@ impl Receiver {
         control: Control,
         writer: Arc<Writer>,
         likely: Option<Uuid>,
+        may_write: bool,
     ) -> Result<Self> {
-        let shared = Arc::new(Shared { keeper, writer, state: Mutex::default() });
+        let shared =
+            Arc::new(Shared { keeper, writer, may_write: Arc::new(may_write.into()), state: Mutex::default() });
         let theirs = shared.clone();
         let thread = Background::spawn("gpu-receive", move |_| {
             theirs.listen(likely);
@@ -69,6 +73,10 @@ impl Receiver {
         while self.shared.has_pass_under_way() {
             std::thread::sleep(POLL);
         }
+    }
+
+    pub fn allow_writing(&self) {
+        self.shared.may_write.store(true, SeqCst);
     }
 
     pub fn pending_bytes(&self) -> u64 {
@@ -178,7 +186,7 @@ impl Shared {
         let mut state = self.state.lock();
         ensure!(!state.has_ended, "the checkpoint has ended");
         (state.pass, state.is_final) =
-            (Some(Pass::start(pieces, self.writer.clone(), pool.clone(), threads)?), is_final);
+            (Some(Pass::start(pieces, self.writer.clone(), pool.clone(), threads, self.may_write.clone())?), is_final);
         Ok(())
     }
 }

@@ -5,6 +5,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
@@ -15,7 +17,7 @@ use super::table::{self, Entry};
 use crate::disk::Pool;
 use crate::store::{StoredBlock, Writer};
 use crate::sys::cuda::Memory;
-use crate::sys::threads::{Background, in_parallel};
+use crate::sys::threads::{self, Background, in_parallel};
 use crate::sys::{MIB, ranges};
 
 pub const BATCH: u64 = 16 * MIB as u64;
@@ -35,7 +37,14 @@ pub struct Pass {
 }
 
 impl Pass {
-    pub fn start(pieces: &[Arc<Piece>], writer: Arc<Writer>, pool: Pool, threads: usize) -> Result<Self> {
+    /// It begins once `may_write` is set.
+    pub fn start(
+        pieces: &[Arc<Piece>],
+        writer: Arc<Writer>,
+        pool: Pool,
+        threads: usize,
+        may_write: Arc<AtomicBool>,
+    ) -> Result<Self> {
         let entries = pieces.iter().map(|piece| Entry { len: piece.memory.len(), gpu: piece.gpu.uuid }).collect();
         let mut queue = VecDeque::new();
         for piece in pieces {
@@ -44,7 +53,8 @@ impl Pass {
         }
         let (count, queue) = (queue.len(), Arc::new(Mutex::new(queue)));
         let batches = queue.clone();
-        let thread = Background::spawn("gpu-store", move |_| {
+        let thread = Background::spawn("gpu-store", move |stop| {
+            while !may_write.load(SeqCst) && !threads::sleep(stop, Duration::from_millis(2)) {}
             let _span = writer.context().timeline_span("GPU memory", "hash and store");
             let work = |worker| store_batches(&batches, &writer, &pool, worker).inspect_err(|_| batches.lock().clear());
             let mut stored = BTreeMap::new();

@@ -85,6 +85,8 @@ impl Overlap {
                     on_host: request.gpu_buffer_on_host,
                     keep: request.keep_gpu_buffer,
                     paused: container.is_paused(),
+                    // After a hook we start `runsc pause`, and any child of ours ends the files that can only be appended to.
+                    writes_early: writer.can_remove_chunks() || !container.has_hook,
                     sentry_pid: container.state.pid,
                 };
                 let announcement = gpu.insert(Announcement::make(bundle.exchange(), writer.clone(), settings)?);
