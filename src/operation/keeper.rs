@@ -121,6 +121,8 @@ impl Restore {
         let open = move |context: &Context| {
             let snapshot = remote::open(context, &path, &access, cache.as_ref())?;
             let (entries, restrictions) = (table::read(&snapshot)?, Restrictions::from_settings(context)?);
+            // The loader fills all cores, and each of the many small steps of a hand-back must get one at once.
+            crate::sys::process::lower_priority();
             let loader = Loader::start(snapshot.into(), restrictions)?;
             // While the driver starts, since pinning would do it afterwards.
             loader.pool().populate();

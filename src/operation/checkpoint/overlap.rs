@@ -56,9 +56,11 @@ impl Overlap {
         let has_time =
             container.has_hook || container.has_cuda_phase || (request.leave_running && !container.is_paused());
         let (caught_up, catching_up) = crossbeam_channel::bounded(0);
+        // Beside a pre-copy's page faults, opening a GPU takes twice as long, and more waits for that.
+        let (opening_gpu, go) = crossbeam_channel::bounded(0);
         let precopy = match &memory {
             Some(memory) if has_time && writer.can_remove_chunks() => {
-                Some(precopy::start(writer.clone(), memory.try_clone()?, !container.has_cuda_phase, caught_up)?)
+                Some(precopy::start(writer.clone(), memory.try_clone()?, !container.has_cuda_phase, go, caught_up)?)
             }
             _ => None,
         };
@@ -106,7 +108,8 @@ impl Overlap {
                 } else if container.has_cuda_phase
                     && request.gpu_buffer_on_host
                     && bundle.has_pieces()
-                    && let Err(error) = announcement.expect_pieces(likely_gpu, start_keeper)
+                    && let Err(error) =
+                        announcement.expect_pieces(likely_gpu.map(|uuid| (uuid, opening_gpu)), start_keeper)
                 {
                     no_keeper.get_or_init(|| format!("{error:#}"));
                 }
