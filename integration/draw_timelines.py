@@ -12,7 +12,7 @@ WIDTH, LEFT, RIGHT, ROW = 880, 170, 70, 22
 # Each row's label, its colour, and the slices that it shows: by the start of their track, and by name.
 ROWS = [
     ("GPU checkpoint", "#5b9a1b", [("CUDA", "checkpoint")]),
-    ("hashing", "#7d5bbe", [("hashing", "read and hash")]),
+    ("hashing", "#7d5bbe", [("hashing", "read and hash"), ("GPU memory", "hash and store")]),
     ("writing and syncing", "#2f7ed8", [("storage", "write"), ("sync", "sync")]),
 ]
 

@@ -31,6 +31,8 @@ use crate::sys::descriptors;
 
 /// Our `argv[0]` in that role.
 pub const NAME: &str = "runsnap-gpu-keeper";
+/// Not that of the gofers, which read the other streams.
+const LOADER_GROUP: u64 = 1;
 
 #[derive(Serialize, Deserialize)]
 pub enum Task {
@@ -123,7 +125,7 @@ impl Restore {
             let (entries, restrictions) = (table::read(&snapshot)?, Restrictions::from_settings(context)?);
             // The loader fills all cores, and each of the many small steps of a hand-back must get one at once.
             crate::sys::process::lower_priority();
-            let loader = Loader::start(snapshot.into(), restrictions)?;
+            let loader = Loader::start_in_group(snapshot.into(), restrictions, LOADER_GROUP)?;
             // While the driver starts, since pinning would do it afterwards.
             loader.pool().populate();
             Ok((entries, loader))

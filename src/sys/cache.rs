@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::libc;
@@ -28,17 +29,17 @@ pub fn cached_share(file: &File) -> f64 {
 }
 
 /// A read lock that only says "I am reading this". It ends with its process, however that ends.
-pub struct ReaderLock(File);
-
-const FIRST_BYTE: std::ops::Range<u64> = 0..1;
+pub struct ReaderLock(File, Range<u64>);
 
 impl ReaderLock {
-    pub fn join(file: File) -> Self {
-        locks::try_share(&file, &FIRST_BYTE);
-        Self(file)
+    /// Only the readers of one group see each other.
+    pub fn join(file: File, group: u64) -> Self {
+        let byte = group..group + 1;
+        locks::try_share(&file, &byte);
+        Self(file, byte)
     }
 
     pub fn has_others(&self) -> bool {
-        locks::other_holder(&self.0, &FIRST_BYTE).is_some()
+        locks::other_holder(&self.0, &self.1).is_some()
     }
 }

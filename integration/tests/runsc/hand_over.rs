@@ -280,3 +280,15 @@ fn a_thread_that_waits_at_the_drivers_lock_does_not_keep_it_from_closing_again()
     let report = sandbox.snapshot(&testbed.path("snapshot"), &[TOGGLE, "--leave-running"]).unwrap();
     assert_eq!((own_fallbacks(&report), sandbox.confirm("check").unwrap()), (vec![], expected), "{report}");
 }
+
+#[test]
+fn the_keeper_and_the_gofer_do_not_take_each_other_for_clones_and_fill_the_page_cache() {
+    let testbed = fake_host();
+    let (sandbox, expected) = start_spec(&testbed, &spec_with_pieces(&testbed, "--dense 256 --allocations 256"));
+    let snapshot = testbed.path("snapshot");
+    sandbox.snapshot(&snapshot, &[TOGGLE]).unwrap();
+    restored(&testbed, &snapshot, &sandbox.bundle, &expected);
+    let cached = succeed(std::process::Command::new("fincore").args(["-bno", "RES"]).args(packs(&snapshot))).unwrap();
+    let cached: u64 = cached.split_whitespace().map(|bytes| bytes.parse::<u64>().unwrap()).sum();
+    assert!(cached < 32 * MIB, "{cached}");
+}

@@ -40,10 +40,15 @@ pub struct Loader {
 
 impl Loader {
     pub fn start(snapshot: Arc<Snapshot>, restrictions: Restrictions) -> Result<Self> {
+        Self::start_in_group(snapshot, restrictions, 0)
+    }
+
+    /// Loaders of one group read the same streams, and so share the page cache when they run at once.
+    pub fn start_in_group(snapshot: Arc<Snapshot>, restrictions: Restrictions, group: u64) -> Result<Self> {
         let room = || own_headroom().unwrap_or(u64::MAX).saturating_sub(snapshot.sizes().nonzero_bytes());
         let (storage, shape, buffers, workers) = match &snapshot.location {
             PackLocation::Directory { index_file, .. } => {
-                let files = Files::open(&snapshot, index_file, restrictions)?;
+                let files = Files::open(&snapshot, index_file, restrictions, group)?;
                 let shape = Shape { buffer: BUFFER, one_pack: files.engine.is_ordered() };
                 let storage = if files.in_memory { Storage::Memory(files.into()) } else { Storage::Disk(files.into()) };
                 let buffers = budget(Self::threads() * BUDGET_PER_CORE, room) / BUFFER;

@@ -23,12 +23,12 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn open(snapshot: &Snapshot, index_file: &File, restrictions: Restrictions) -> Result<Self> {
+    pub fn open(snapshot: &Snapshot, index_file: &File, restrictions: Restrictions, group: u64) -> Result<Self> {
         let engine = Engine::for_directory(&snapshot.context, index_file, restrictions)?;
         let adopt = |(number, file): (u32, &Arc<File>)| engine.adopt(file.clone(), snapshot.pack_path(number));
         let packs: Vec<_> = (0..).zip(snapshot.pack_files()).map(adopt).collect();
         let in_memory = engine.is_inline() || is_mostly_cached(&packs);
-        let reader_lock = ReaderLock::join(index_file.try_clone()?);
+        let reader_lock = ReaderLock::join(index_file.try_clone()?, group);
         let files = Self { engine, in_memory, packs, reader_lock, prefers_cache: AtomicBool::new(false) };
         if in_memory {
             files.go_buffered();
