@@ -18,7 +18,7 @@ use super::restore::server::LoadRequest;
 use crate::context::Context;
 use crate::disk::Restrictions;
 use crate::error::Incompatible;
-use crate::gpu::hand_over::keeper::{self, Keeper};
+use crate::gpu::hand_over::keeper::{self, ControlFile, Keeper};
 use crate::gpu::hand_over::messages::{self, News};
 use crate::gpu::hand_over::table;
 use crate::log::Timeline;
@@ -74,11 +74,13 @@ pub fn run(words: &[OsString]) -> Result<()> {
     crate::sys::files::grow_descriptor_table();
     let command = UnixStream::from(descriptors::inherited(0)?);
     let (bundle, task): (PathBuf, Task) = messages::receive(&command)?.0;
-    let outcome = match task {
+    let control = ControlFile::open(bundle);
+    match task {
         Task::Checkpoint { sentry_pid, leaves_running } => {
             let serve = || {
+                let control = control?;
                 let alarm = helper::alarm(&helper::arguments(words)?.0, None);
-                let keeper = Keeper::for_checkpoint(&bundle, sentry_pid, leaves_running, command.try_clone()?)?;
+                let keeper = Keeper::for_checkpoint(&control, sentry_pid, leaves_running, command.try_clone()?)?;
                 serve_and_leave(keeper, &alarm)
             };
             serve().or_else(|error| messages::send(&command, &News::Obstacle(format!("{error:#}")), None))
@@ -95,11 +97,9 @@ pub fn run(words: &[OsString]) -> Result<()> {
                 command,
                 timeline,
             };
-            restore.serve(&bundle).map_err(|error| alarm.raise(error)).or(Ok(()))
+            control.and_then(|control| restore.serve(&control)).map_err(|error| alarm.raise(error)).or(Ok(()))
         }
-    };
-    keeper::resign(&bundle);
-    outcome
+    }
 }
 
 /// Our exit frees the GPU faster than the driver's calls would.
@@ -117,7 +117,7 @@ struct Restore {
 }
 
 impl Restore {
-    fn serve(self, bundle: &Path) -> Result<()> {
+    fn serve(self, control: &ControlFile) -> Result<()> {
         let LoadRequest { snapshot: path, access, cache, .. } = &self.request;
         let (path, access, cache) = (path.clone(), access.clone().unwrap_or_default(), cache.clone());
         let open = move |context: &Context| {
@@ -147,7 +147,7 @@ impl Restore {
             entry.gpu = self.device_map.iter().find(|[old, _]| *old == entry.gpu).map_or(entry.gpu, |[_, new]| *new);
         }
         let ((pieces, supply), alarm) = (crossbeam_channel::unbounded(), self.alarm.clone());
-        let keeper = Keeper::for_restore(driver, bundle, supply, entries.iter().map(|entry| entry.len).sum())?;
+        let keeper = Keeper::for_restore(driver, control, supply, entries.iter().map(|entry| entry.len).sum())?;
         let load = move || {
             let (command, verified) = (self.command.try_clone(), pieces.clone());
             let outcome = self.context.run("load GPU memory", self.request.snapshot.display(), move |_| {

@@ -70,10 +70,13 @@ pub fn suspended<'a>(testbed: &'a Testbed) -> (Sandbox<'a>, String) {
 pub struct Control(fs::File);
 
 impl Control {
-    pub fn of(sandbox: &Sandbox) -> Self {
+    pub fn path(sandbox: &Sandbox) -> PathBuf {
         let files = files_in(&own_bundle(sandbox).join("exchange"));
-        let path = files.iter().find(|file| file.extension().is_some_and(|kind| kind == "control")).unwrap();
-        Self(fs::File::options().read(true).write(true).open(path).unwrap())
+        files.into_iter().find(|file| file.extension().is_some_and(|kind| kind == "control")).unwrap()
+    }
+
+    pub fn of(sandbox: &Sandbox) -> Self {
+        Self(fs::File::options().read(true).write(true).open(Self::path(sandbox)).unwrap())
     }
 
     pub fn get(&self, word: usize) -> u64 {

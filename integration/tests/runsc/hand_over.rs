@@ -292,3 +292,18 @@ fn the_keeper_and_the_gofer_do_not_take_each_other_for_clones_and_fill_the_page_
     let cached: u64 = cached.split_whitespace().map(|bytes| bytes.parse::<u64>().unwrap()).sum();
     assert!(cached < 32 * MIB, "{cached}");
 }
+
+#[test]
+fn a_keeper_that_ends_late_leaves_the_next_checkpoints_control_file_alone() {
+    let testbed = fake_host();
+    let (sandbox, _) = start_pieces(&testbed, "");
+    sandbox.snapshot(&testbed.path("first"), &["--leave-running", &format!("{TOGGLE} --skip resume")]).unwrap();
+    // As the next checkpoint replaces it, but with the old file emptied last, which is what ends the keeper.
+    let (old, path) = (Control::of(&sandbox), Control::path(&sandbox));
+    fs::remove_file(&path).and_then(|()| fs::write(&path, "")).unwrap();
+    let new = Control::of(&sandbox);
+    new.set(Header::Keeper.word(), 1);
+    old.set(Header::Version.word(), 0);
+    eventually("the keeper has ended", || keepers(&testbed).is_empty());
+    assert_eq!(new.get(Header::Keeper.word()), 1);
+}

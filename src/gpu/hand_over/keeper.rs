@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -51,18 +51,29 @@ pub struct Keeper {
     heartbeats: Cell<u64>,
 }
 
-fn control_of(bundle: &Path) -> Result<Control> {
-    Ok(Exchange::in_bundle(bundle).control().context("the GPU's control file is gone")?.1)
+/// Opened once, at the keeper's start. By its name, a keeper that ends late would find the next checkpoint's.
+pub struct ControlFile {
+    bundle: PathBuf,
+    control: Control,
 }
 
-/// For a keeper that cannot begin, so that the sandbox does not wait for it.
-pub fn resign(bundle: &Path) {
-    let _ = control_of(bundle).map(|control| control.set(Header::Keeper.word(), 0));
+impl ControlFile {
+    pub fn open(bundle: PathBuf) -> Result<Self> {
+        let (_, control) = Exchange::in_bundle(&bundle).control().context("the GPU's control file is gone")?;
+        Ok(Self { bundle, control })
+    }
+}
+
+impl Drop for ControlFile {
+    /// So that the sandbox does not wait for a keeper that has ended, or could not begin.
+    fn drop(&mut self) {
+        let _ = self.control.set(Header::Keeper.word(), 0);
+    }
 }
 
 impl Keeper {
-    fn new(driver: Driver, bundle: &Path, holding: Holding) -> Result<Self> {
-        let (control, bundle) = (control_of(bundle)?, bundle.into());
+    fn new(driver: Driver, file: &ControlFile, holding: Holding) -> Result<Self> {
+        let (control, bundle) = (Control(file.control.0.try_clone()?), file.bundle.clone());
         Ok(Self {
             driver,
             bundle,
@@ -75,16 +86,21 @@ impl Keeper {
         })
     }
 
-    pub fn for_checkpoint(bundle: &Path, sentry_pid: i32, leaves_running: bool, command: UnixStream) -> Result<Self> {
+    pub fn for_checkpoint(
+        file: &ControlFile,
+        sentry_pid: i32,
+        leaves_running: bool,
+        command: UnixStream,
+    ) -> Result<Self> {
         command.set_read_timeout(Some(COMMAND_TIMEOUT)).and(command.set_write_timeout(Some(COMMAND_TIMEOUT)))?;
         let sentry = Some(Sentry::new(sentry_pid)?);
-        let keeper = Self::new(Driver::start()?, bundle, Holding::Offered(Vec::new()))?;
+        let keeper = Self::new(Driver::start()?, file, Holding::Offered(Vec::new()))?;
         Ok(Self { sentry, command: Some(command), leaves_running, ..keeper })
     }
 
     /// `supply` brings pieces of that many bytes.
-    pub fn for_restore(driver: Driver, bundle: &Path, supply: Supply, bytes: u64) -> Result<Self> {
-        Self::new(driver, bundle, Holding::Returning(Returns::new(supply, bytes)?))
+    pub fn for_restore(driver: Driver, file: &ControlFile, supply: Supply, bytes: u64) -> Result<Self> {
+        Self::new(driver, file, Holding::Returning(Returns::new(supply, bytes)?))
     }
 
     /// Returns once no piece needs us any more. `report` hears why one could not go back.
@@ -110,7 +126,7 @@ impl Keeper {
                 beat(&self.control, &self.heartbeats);
                 std::thread::sleep(if last_request.elapsed() < IDLE_AFTER { POLL } else { IDLE_POLL });
             } else {
-                return Ok(self.control.set(Header::Keeper.word(), 0)?);
+                return Ok(());
             }
         }
     }
