@@ -39,7 +39,7 @@ impl Control {
         self.read().is_ok_and(|words| {
             let is_pending = is_set(&words, Header::Claimed.word()) && !is_set(&words, Header::Finished.word());
             (paused && is_pending)
-                || self.processes_away() > 0
+                || is_set(&words, Header::ProcessesAway.word())
                 || (0..MAX_PROCESSES).any(|slot| is_set(&words, Slot::Held.word(slot)))
         })
     }

@@ -119,8 +119,7 @@ impl Exchange {
 
     /// Or pieces.
     pub fn holds_buffers(&self) -> bool {
-        self.has_pieces_away()
-            || self.control().is_some_and(|(_, control)| control.held_slots().is_ok_and(|slots| !slots.is_empty()))
+        self.is_in_use(false)
     }
 
     /// Gives the memory back. `keep_buffers` leaves those that the next cycle can use again.

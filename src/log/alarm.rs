@@ -9,6 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::Timeline;
 use super::destination::{one_line, write_if_ready};
 use crate::context::events::Interval;
 use crate::context::meter::Readings;
@@ -50,6 +51,13 @@ impl Alarm {
     pub fn tell(&self, message: &Message) -> bool {
         let line = serde_json::to_string(message).unwrap_or_default() + "\n";
         self.command.as_ref().is_some_and(|command| command.lock().write_all(line.as_bytes()).is_ok())
+    }
+
+    pub fn tell_timeline(&self, timeline: Option<&Timeline>) {
+        // The command has the phases.
+        let intervals =
+            timeline.into_iter().flat_map(Timeline::take_intervals).filter(|interval| interval.track != "phase");
+        self.tell(&Message::Timeline(intervals.collect()));
     }
 
     /// Only the first failure is told: the others follow from it.

@@ -160,9 +160,7 @@ impl Restore {
                 self.alarm.raise(error);
                 let _ = pieces.send(Err(anyhow!(text)));
             }
-            let intervals =
-                self.timeline.iter().flat_map(Timeline::take_intervals).filter(|interval| interval.track != "phase");
-            self.alarm.tell(&Message::Timeline(intervals.collect()));
+            self.alarm.tell_timeline(self.timeline.as_ref());
             self.alarm.tell(&Message::Done);
             self.command.shutdown(Shutdown::Write)
         };

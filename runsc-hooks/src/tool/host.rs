@@ -171,10 +171,10 @@ impl Host {
     pub fn release_unmapped_buffers(&self) {
         let mut unmapped: Vec<usize> = (0..MAX_PROCESSES).filter(|slot| self.is_held(*slot)).collect();
         let (mut has_seen_itself, own) = (false, sys::pid());
-        let mut has_pieces_away = false;
+        let (is_counted_away, mut has_pieces_away) = (self.control.get(Header::ProcessesAway.word()) != 0, false);
         for pid in os::process_ids() {
             has_seen_itself |= pid == own;
-            has_pieces_away |= Library::find(pid).is_some_and(|library| library.has_pieces_away());
+            has_pieces_away |= is_counted_away && Library::find(pid).is_some_and(|library| library.has_pieces_away());
             match os::read_text(format_args!("/proc/{pid}/maps")) {
                 Some(maps) => unmapped.retain(|slot| {
                     let name = alloc::format!("/{}", self.file_name(*slot));
@@ -184,7 +184,8 @@ impl Host {
                 None => return,
             }
         }
-        if has_seen_itself && !has_pieces_away && self.control.word(Header::ProcessesAway.word()).swap(0, SeqCst) != 0 {
+        if has_seen_itself && is_counted_away && !has_pieces_away {
+            self.control.set(Header::ProcessesAway.word(), 0);
             self.control.set(Header::Finished.word(), 1);
         }
         for slot in unmapped.into_iter().filter(|_| has_seen_itself) {

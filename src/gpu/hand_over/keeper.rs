@@ -131,10 +131,16 @@ impl Keeper {
         }
     }
 
-    fn is_needed(&mut self, last_request: Instant) -> Result<bool> {
+    /// At a restore it is unknown at first.
+    fn look_for_sentry(&mut self) -> Result<()> {
         if self.sentry.is_none() {
             self.sentry = Sentry::noted_pid(&self.bundle).map(Sentry::new).transpose()?;
         }
+        Ok(())
+    }
+
+    fn is_needed(&mut self, last_request: Instant) -> Result<bool> {
+        self.look_for_sentry()?;
         let words = self.control.read()?;
         let has_sandbox = match &self.sentry {
             Some(sentry) => !sentry.has_ended(),
@@ -156,7 +162,7 @@ impl Keeper {
     }
 
     fn sentry(&mut self) -> Result<&mut Sentry> {
-        self.is_needed(Instant::now())?;
+        self.look_for_sentry()?;
         self.sentry.as_mut().context("the gofer has not said which process the sandbox is")
     }
 

@@ -120,9 +120,12 @@ impl Drop for Receiver {
 }
 
 impl Shared {
+    /// Only the first counts, or is logged: the sandbox can cause any number.
     fn note(&self, obstacle: String) {
-        tracing::debug!(parent: &self.writer.context().span(), "no hand-over: {obstacle}");
-        self.state.lock().obstacle.get_or_insert(obstacle);
+        self.state.lock().obstacle.get_or_insert_with(|| {
+            tracing::debug!(parent: &self.writer.context().span(), "no hand-over: {obstacle}");
+            obstacle
+        });
     }
 
     fn or_note<T>(&self, outcome: Result<T>) -> Option<T> {

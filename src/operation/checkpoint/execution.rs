@@ -10,7 +10,6 @@ use super::steps::{Shape, Step};
 use crate::error::WorkloadStuck;
 use crate::gofer::Kind;
 use crate::gpu::bundle::Bundle;
-use crate::operation::helper::Helper;
 use crate::operation::journal::PendingUndo;
 use crate::operation::{gate, recovery};
 use crate::runsc::call::Killed;
@@ -148,7 +147,7 @@ impl Checkpoint<'_> {
         };
         let ended = self.saver.retry_failing_save(self.request.kind, &flags).await;
         ended.context("the container could not be ended and is still paused; `runsnap resume` lets it go on")?;
-        self.overlap.keeper.lock().iter().for_each(Helper::start_killing);
+        self.overlap.keeper.start_killing();
         Ok(())
     }
 
@@ -177,10 +176,7 @@ impl Checkpoint<'_> {
 
     async fn await_exit(&self) -> Result<()> {
         // The GPU is free only once the keeper has ended too.
-        let keeper = self.overlap.keeper.lock().take();
-        if let Some(keeper) = keeper {
-            keeper.wait_at_most(EXIT_TIMEOUT).await;
-        }
+        self.overlap.keeper.wait_at_most(EXIT_TIMEOUT).await;
         let exited = self.stays_paused || self.exit.as_ref().is_none_or(|exit| exit.exits_within(EXIT_TIMEOUT));
         ensure!(exited, "the sandbox has not exited; delete the container");
         Ok(())

@@ -5,6 +5,7 @@ mod events;
 mod execution;
 mod fallbacks;
 pub(super) mod hook;
+mod keeping;
 mod overlap;
 mod preflight;
 mod publishing;

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use runsc_hooks::tool::device_map::parse_uuid;
 
+use super::keeping::KeeperProcess;
 use super::preflight::Container;
 use super::{CUDA_FLAGS, Request};
 use crate::context::Context;
@@ -19,16 +19,11 @@ use crate::gpu::hand_over::HandOver;
 use crate::gpu::hand_over::receiving::Receiver;
 use crate::gpu::programs;
 use crate::gpu::saving::{Announcement, Settings};
-use crate::gpu::{Buffers, record, topology};
-use crate::operation::helper::Helper;
-use crate::operation::keeper::{self, Task};
+use crate::gpu::{Buffers, record};
 use crate::runsc::Runsc;
 use crate::store::Writer;
 use crate::sys::files::committed_bytes;
 use crate::sys::threads::Background;
-
-/// Its pieces would be away for as long, and no later checkpoint could save them.
-const STAYS_PAUSED: &str = "the container stays paused";
 
 pub struct Overlap {
     context: Context,
@@ -39,9 +34,7 @@ pub struct Overlap {
     memory: Mutex<Option<File>>,
     paused_at: OnceLock<Instant>,
     pub missing_precopy: Option<Fallback>,
-    pub keeper: Mutex<Option<Helper>>,
-    /// Why the sandbox was not asked for its pieces.
-    no_keeper: OnceLock<String>,
+    pub keeper: KeeperProcess,
 }
 
 impl Overlap {
@@ -74,7 +67,7 @@ impl Overlap {
         };
         let is_missing = has_time && precopy.is_none() && request.kind == Kind::Sandbox;
         let missing_precopy = is_missing.then(|| Fallback::new("no_precopy", cause, remedy));
-        let (mut gpu, mut keeper, no_keeper) = (None, None, OnceLock::new());
+        let (mut gpu, keeper) = (None, KeeperProcess::default());
         if let Some(bundle) = &container.bundle {
             // A GPU that is still suspended comes back as it went.
             if container.has_cuda_phase {
@@ -92,27 +85,7 @@ impl Overlap {
                     sentry_pid: container.state.pid,
                 };
                 let announcement = gpu.insert(Announcement::make(bundle.exchange(), writer.clone(), settings)?);
-                let likely_gpu = match &topology::of(&container.spec)[..] {
-                    [only] => parse_uuid(&only.uuid),
-                    _ => None,
-                };
-                let start_keeper = || {
-                    let task =
-                        Task::Checkpoint { sentry_pid: container.state.pid, leaves_running: request.leave_running };
-                    let (helper, socket) = keeper::spawn(runsc, &container.state.id, None, &bundle.path, &task)?;
-                    keeper = Some(helper);
-                    Ok(socket)
-                };
-                if container.is_paused() {
-                    no_keeper.get_or_init(|| STAYS_PAUSED.into());
-                } else if container.has_cuda_phase
-                    && request.gpu_buffer_on_host
-                    && bundle.has_pieces()
-                    && let Err(error) =
-                        announcement.expect_pieces(likely_gpu.map(|uuid| (uuid, opening_gpu)), start_keeper)
-                {
-                    no_keeper.get_or_init(|| format!("{error:#}"));
-                }
+                keeper.start(runsc, (container, bundle), request, announcement, opening_gpu);
             }
         }
         let exchange = container.bundle.as_ref().map(Bundle::exchange);
@@ -126,8 +99,7 @@ impl Overlap {
             memory,
             paused_at: OnceLock::new(),
             missing_precopy,
-            keeper: Mutex::new(keeper),
-            no_keeper,
+            keeper,
         })
     }
 
@@ -146,13 +118,13 @@ impl Overlap {
 
     /// For a container that its user has paused meanwhile.
     pub fn refuse_pieces(&self) {
-        self.no_keeper.get_or_init(|| STAYS_PAUSED.into());
+        self.keeper.note_pause();
         self.receiver().into_iter().for_each(Receiver::withdraw);
     }
 
     /// Why pieces would not have been handed over.
     pub fn obstacle_to_hand_over(&self) -> String {
-        let known = self.no_keeper.get().cloned().or_else(|| self.receiver()?.obstacle());
+        let known = self.keeper.obstacle().or_else(|| self.receiver()?.obstacle());
         known.unwrap_or_else(|| "the sandbox could not export its memory, or stop the threads that use it".into())
     }
 

@@ -188,8 +188,6 @@ fn observe(context: Context, alarm: Arc<Alarm>, timeline: Option<Timeline>) -> R
     Background::spawn("observe", move |stop| {
         while !threads::sleep(stop, READINGS_INTERVAL) && alarm.tell(&Message::Readings(context.meter().readings())) {}
         alarm.tell(&Message::Readings(context.meter().readings()));
-        // The command has the phases.
-        let intervals = timeline.iter().flat_map(Timeline::take_intervals).filter(|interval| interval.track != "phase");
-        alarm.tell(&Message::Timeline(intervals.collect()));
+        alarm.tell_timeline(timeline.as_ref());
     })
 }

@@ -75,8 +75,7 @@ fn send_pieces(client: &Socket) -> Option<()> {
     allocation.parts().try_for_each(|(address, _)| {
         let mut table = TABLE.lock();
         table.allocations.iter().find(is_wanted)?;
-        let name = table.mappings.iter().find(|mapping| mapping.address == address)?.piece;
-        let piece = table.piece(name)?;
+        let piece = table.piece_mapped_at(address)?;
         piece.is_shared = true;
         let file = driver::export(piece.handle).ok()?;
         drop(table);
@@ -106,8 +105,7 @@ pub fn open([_, name, key, len, ..]: Handle) -> Result<usize> {
     files.for_each(drop);
     let opened = opened?;
     for (address, _) in opened.parts() {
-        let name = table.mappings.iter().find(|mapping| mapping.address == address).map(|mapping| mapping.piece);
-        name.and_then(|name| table.piece(name)).into_iter().for_each(|piece| piece.is_shared = true);
+        table.piece_mapped_at(address).into_iter().for_each(|piece| piece.is_shared = true);
     }
     *table.allocation_at(opened.address).ok_or(INVALID_HANDLE)? = Allocation { key, opens: 1, ..opened };
     Ok(opened.address)

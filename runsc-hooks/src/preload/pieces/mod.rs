@@ -65,6 +65,10 @@ fn known_coverage() -> Option<Coverage> {
         .find(|known| *known as u8 == COVERAGE.load(SeqCst))
 }
 
+fn may_have_pieces() -> bool {
+    known_coverage().is_some_and(|coverage| coverage != Coverage::Nothing)
+}
+
 /// Whether the container has the hand-over turned on.
 pub fn are_wanted() -> bool {
     static ANSWER: AtomicU8 = AtomicU8::new(0);
@@ -97,7 +101,7 @@ fn coverage() -> Coverage {
 
 /// CUDA does not survive a fork, but a child must not wait for a lock that a lost thread holds.
 pub extern "C" fn forget_after_fork() {
-    if known_coverage().is_some_and(|coverage| coverage != Coverage::Nothing) {
+    if may_have_pieces() {
         // SAFETY: this is the child's only thread, and `clear` needs no consistent table.
         unsafe { TABLE.take_over() }.clear();
         agent::forget_after_fork();
@@ -130,7 +134,7 @@ pub unsafe fn serve(
         Call::Allocate => coverage() == Coverage::All && !driver::is_old_allocate(target),
         Call::Create => coverage() != Coverage::Nothing,
         Call::OpenIpcHandle => ipc::is_ours(&ipc_handle) && coverage() != Coverage::Nothing,
-        _ => known_coverage().is_some_and(|coverage| coverage != Coverage::Nothing),
+        _ => may_have_pieces(),
     };
     let checked = |arguments| driver::check(pass_on(arguments));
     // SAFETY: the caller's promise.

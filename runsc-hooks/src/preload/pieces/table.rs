@@ -93,6 +93,10 @@ impl Table {
         self.pieces.iter_mut().rfind(|piece| piece.name == name)
     }
 
+    pub fn piece_mapped_at(&mut self, address: usize) -> Option<&mut Piece> {
+        self.piece(self.mappings.iter().find(|mapping| mapping.address == address)?.piece)
+    }
+
     pub fn allocation_at(&mut self, address: usize) -> Option<&mut Allocation> {
         self.allocations.iter_mut().find(|allocation| address.wrapping_sub(allocation.address) < allocation.len)
     }

@@ -110,8 +110,7 @@ impl Cycle<'_> {
             let _ = self.command_parked(number, Command::TakeBack, host);
         }
         let member = &self.members[number];
-        let (pid, handed_bytes) =
-            (member.pid, member.library.as_ref().map_or(0, |library| library.get(Word::AwayBytes)));
+        let (pid, handed_bytes) = (member.pid, member.away_bytes());
         match handed_bytes {
             0 => host.count_away(-1),
             _ => host.record_pieces(number, Step::HandOver, began, handed_bytes),
@@ -137,7 +136,7 @@ impl Cycle<'_> {
 
     fn take_back_one(&mut self, number: usize, began: u64) -> Result<(), Code> {
         let host = Host::find().filter(|host| host.ask_keeper(Request::AwaitLoading)).ok_or(NOT_RETURNED)?;
-        let handed_bytes = self.members[number].library.as_ref().map_or(0, |library| library.get(Word::AwayBytes));
+        let handed_bytes = self.members[number].away_bytes();
         self.park(number)?;
         let outcome = self
             .call_parked(number, Call::Unlock, RUNNING)

@@ -47,8 +47,12 @@ struct Member {
 }
 
 impl Member {
+    fn away_bytes(&self) -> u64 {
+        self.library.as_ref().map_or(0, |library| library.get(Word::AwayBytes))
+    }
+
     fn has_pieces_away(&self) -> bool {
-        self.library.as_ref().is_some_and(Library::has_pieces_away)
+        self.away_bytes() != 0
     }
 
     fn nudge(&self) {
