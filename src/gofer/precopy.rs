@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::Sender;
 use tokio_util::sync::CancellationToken;
 
 use crate::store::{Writer, fingerprint};
@@ -31,24 +31,13 @@ const SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 const FIRST_STEP: u64 = 32 * MIB as u64;
 /// In bytes a second: a tenth of what a core can store.
 const FAST_CHANGE: f64 = 200e6;
-const LONGEST_DELAY: Duration = Duration::from_millis(250);
 const WATCH_INTERVAL: Duration = Duration::from_millis(15);
 
 /// `caught_up` is dropped when the passes have stopped paying. They go on watching after that,
 /// for what a hook or the GPU driver will write. `is_all_there` says that no GPU state is to come.
-/// It begins when `go` closes, or soon in any case.
-pub fn start(
-    writer: Arc<Writer>,
-    memory: File,
-    is_all_there: bool,
-    go: Receiver<()>,
-    caught_up: Sender<()>,
-) -> Result<Background<()>> {
+pub fn start(writer: Arc<Writer>, memory: File, is_all_there: bool, caught_up: Sender<()>) -> Result<Background<()>> {
     // A failed write is remembered by the writer, and any other failure only loses the head start.
-    Background::spawn("precopy", move |stop| {
-        let _ = go.recv_timeout(LONGEST_DELAY);
-        drop(run(&writer, &memory, is_all_there, Some(caught_up), stop))
-    })
+    Background::spawn("precopy", move |stop| drop(run(&writer, &memory, is_all_there, Some(caught_up), stop)))
 }
 
 #[derive(Clone, Copy, Default)]

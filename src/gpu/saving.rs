@@ -15,9 +15,10 @@ use super::control::Control;
 use super::exchange::Exchange;
 use super::granting::Granter;
 use super::hand_over::HandOver;
-use super::hand_over::receiving::{LikelyGpu, Receiver};
+use super::hand_over::receiving::Receiver;
 use super::{Buffers, MAX_BUFFER, stream_name};
 use crate::store::Writer;
+use crate::sys::cuda::Uuid;
 use crate::sys::files::{committed_bytes, data_ranges};
 use crate::sys::threads::{self, Background};
 use crate::sys::{HUGE_PAGE, MIB};
@@ -102,7 +103,7 @@ impl Announcement {
     /// Asks the sandbox for its pieces. `start_keeper` gives the socket to that process.
     pub fn expect_pieces(
         &mut self,
-        likely_gpu: Option<LikelyGpu>,
+        likely_gpu: Option<Uuid>,
         start_keeper: impl FnOnce() -> Result<UnixStream>,
     ) -> Result<()> {
         if self.is_new {

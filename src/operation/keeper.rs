@@ -123,9 +123,8 @@ impl Restore {
         let open = move |context: &Context| {
             let snapshot = remote::open(context, &path, &access, cache.as_ref())?;
             let (entries, restrictions) = (table::read(&snapshot)?, Restrictions::from_settings(context)?);
-            // The loader fills all cores, and each of the many small steps of a hand-back must get one at once.
-            crate::sys::process::lower_priority();
-            let loader = Loader::start_in_group(snapshot.into(), restrictions, LOADER_GROUP)?;
+            let on_gpu = crate::gpu::hand_over::sizes(&snapshot).1;
+            let loader = Loader::start_in_group(snapshot.into(), restrictions, LOADER_GROUP, on_gpu)?;
             // While the driver starts, since pinning would do it afterwards.
             loader.pool().populate();
             Ok((entries, loader))

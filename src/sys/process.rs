@@ -68,12 +68,6 @@ pub fn signal_thread(pid: i32, thread: i32, signal: Signal) {
     unsafe { libc::syscall(libc::SYS_tgkill, pid, thread, signal as i32) };
 }
 
-/// For this thread, and those that it starts from now on.
-pub fn lower_priority() {
-    // SAFETY: nice takes an integer and touches no memory. On Linux it acts on one thread.
-    unsafe { libc::nice(19) };
-}
-
 pub fn is_ignored(signal: Signal) -> bool {
     // SAFETY: zeros are a valid `sigaction`, and without a new action the call only fills it in.
     unsafe {

@@ -25,9 +25,6 @@ use crate::sys::threads::Background;
 const ROOM_FOR_KEEPER: u64 = 768 * MIB as u64;
 const POLL: Duration = Duration::from_millis(2);
 
-/// The GPU that is worth opening before any piece has come, and a channel to close once that is done.
-pub type LikelyGpu = (Uuid, crossbeam_channel::Sender<()>);
-
 #[derive(Default)]
 struct State {
     pass: Option<Pass>,
@@ -49,11 +46,12 @@ pub struct Receiver {
 }
 
 impl Receiver {
+    /// `likely` is the GPU whose context is worth opening before any piece has come.
     pub(in crate::gpu) fn start(
         keeper: UnixStream,
         control: Control,
         writer: Arc<Writer>,
-        likely: Option<LikelyGpu>,
+        likely: Option<Uuid>,
         may_write: bool,
     ) -> Result<Self> {
         let shared =
@@ -132,16 +130,16 @@ impl Shared {
         outcome.inspect_err(|error| self.note(format!("{error:#}"))).ok()
     }
 
-    fn open_gpus(&self, likely: Option<LikelyGpu>) -> Result<(Gpus, Pool)> {
+    fn open_gpus(&self, likely: Option<Uuid>) -> Result<(Gpus, Pool)> {
         let _span = self.writer.context().timeline_span("GPU memory", "open the GPU");
         let pool = self.writer.pool_for_blocks()?;
         let mut gpus = Gpus::new(Driver::start()?, Writer::threads(), BATCH, vec![pool.clone()]);
-        likely.map(|(uuid, _opening)| gpus.open_by_uuid(uuid)).transpose()?;
+        likely.map(|uuid| gpus.open_by_uuid(uuid)).transpose()?;
         Ok((gpus, pool))
     }
 
     /// Returns when either side has hung up.
-    fn listen(&self, likely: Option<LikelyGpu>) {
+    fn listen(&self, likely: Option<Uuid>) {
         let mut opened = self.or_note(self.open_gpus(likely));
         // None once a piece of this round could not be mapped.
         let mut pieces = Some(Vec::new());

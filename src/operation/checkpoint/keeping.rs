@@ -3,7 +3,6 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 use runsc_hooks::tool::device_map::parse_uuid;
 
@@ -24,14 +23,13 @@ pub struct KeeperProcess {
 }
 
 impl KeeperProcess {
-    /// Starts it if there can be a hand-over. `opening_gpu` closes once the container's one GPU is open.
+    /// Starts it if there can be a hand-over.
     pub fn start(
         &self,
         runsc: &Runsc,
         (container, bundle): (&Container, &Bundle),
         request: &Request,
         announcement: &mut Announcement,
-        opening_gpu: Sender<()>,
     ) {
         if container.is_paused() {
             return self.note_pause();
@@ -40,7 +38,7 @@ impl KeeperProcess {
             return;
         }
         let likely_gpu = match &topology::of(&container.spec)[..] {
-            [only] => parse_uuid(&only.uuid).map(|uuid| (uuid, opening_gpu)),
+            [only] => parse_uuid(&only.uuid),
             _ => None,
         };
         let spawn = || {

@@ -49,11 +49,9 @@ impl Overlap {
         let has_time =
             container.has_hook || container.has_cuda_phase || (request.leave_running && !container.is_paused());
         let (caught_up, catching_up) = crossbeam_channel::bounded(0);
-        // Beside a pre-copy's page faults, opening a GPU takes twice as long, and more waits for that.
-        let (opening_gpu, go) = crossbeam_channel::bounded(0);
         let precopy = match &memory {
             Some(memory) if has_time && writer.can_remove_chunks() => {
-                Some(precopy::start(writer.clone(), memory.try_clone()?, !container.has_cuda_phase, go, caught_up)?)
+                Some(precopy::start(writer.clone(), memory.try_clone()?, !container.has_cuda_phase, caught_up)?)
             }
             _ => None,
         };
@@ -85,7 +83,7 @@ impl Overlap {
                     sentry_pid: container.state.pid,
                 };
                 let announcement = gpu.insert(Announcement::make(bundle.exchange(), writer.clone(), settings)?);
-                keeper.start(runsc, (container, bundle), request, announcement, opening_gpu);
+                keeper.start(runsc, (container, bundle), request, announcement);
             }
         }
         let exchange = container.bundle.as_ref().map(Bundle::exchange);

@@ -124,7 +124,8 @@ fn open(Gofer { context, kind, request: load_request, alarm, .. }: &Gofer) -> Re
             snapshot.path.display()
         )));
     }
-    let loader = Loader::start(Arc::new(snapshot), Restrictions::from_settings(context)?)?;
+    let on_gpu = hand_over::sizes(&snapshot).1;
+    let loader = Loader::start_in_group(Arc::new(snapshot), Restrictions::from_settings(context)?, 0, on_gpu)?;
     report(seal().into_iter().collect());
     if let Some(lease) = lease {
         loader.set_lease(lease);

@@ -40,12 +40,19 @@ pub struct Loader {
 
 impl Loader {
     pub fn start(snapshot: Arc<Snapshot>, restrictions: Restrictions) -> Result<Self> {
-        Self::start_in_group(snapshot, restrictions, 0)
+        Self::start_in_group(snapshot, restrictions, 0, 0)
     }
 
     /// Loaders of one group read the same streams, and so share the page cache when they run at once.
-    pub fn start_in_group(snapshot: Arc<Snapshot>, restrictions: Restrictions, group: u64) -> Result<Self> {
-        let room = || own_headroom().unwrap_or(u64::MAX).saturating_sub(snapshot.sizes().nonzero_bytes());
+    /// `bytes_elsewhere` of the snapshot will take none of the host's memory.
+    pub fn start_in_group(
+        snapshot: Arc<Snapshot>,
+        restrictions: Restrictions,
+        group: u64,
+        bytes_elsewhere: u64,
+    ) -> Result<Self> {
+        let needed = || snapshot.sizes().nonzero_bytes().saturating_sub(bytes_elsewhere);
+        let room = || own_headroom().unwrap_or(u64::MAX).saturating_sub(needed());
         let (storage, shape, buffers, workers) = match &snapshot.location {
             PackLocation::Directory { index_file, .. } => {
                 let files = Files::open(&snapshot, index_file, restrictions, group)?;

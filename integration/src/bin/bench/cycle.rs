@@ -218,9 +218,13 @@ impl Side<'_> {
             if self.tool == Tool::Runsc { Some(stock::restore_flag(storage).into()) } else { flag_for("restore") };
         let began = Instant::now();
         let flags: Vec<_> = flag.as_deref().into_iter().chain(["--detach"]).collect();
-        let mut restored = testbed.launch_restore(self.tool, image, &self.sandbox.bundle, &flags)?;
-        restored.confirm("result").map_err(|error| error.context(restored.errors()))?;
-        let restore = began.elapsed().as_secs_f64();
+        let restore = || {
+            let mut restored = testbed.launch_restore(self.tool, image, &self.sandbox.bundle, &flags)?;
+            restored.confirm("result").map_err(|error| error.context(restored.errors()))?;
+            Ok((restored, began.elapsed().as_secs_f64()))
+        };
+        let (most_in_restore, (restored, restore)) =
+            if self.has_gpu { peak(host_memory, restore)? } else { (0.0, restore()?) };
         self.sandbox = restored.launched()?;
         succeed(testbed.command(Tool::Runsc, "wait").args(["--restore", &self.sandbox.id]))?;
         ensure!(self.sandbox.confirm("check")? == self.expected, "the workload's answer has changed");
@@ -229,6 +233,7 @@ impl Side<'_> {
         samples.push(("checkpoint (s)", checkpoint));
         if let Some(most) = most {
             samples.push(("host memory added, at the checkpoint's peak (GB)", most - before));
+            samples.push(("host memory added, at the restore's peak (GB)", most_in_restore - before));
             samples.push(("host memory added, with the GPU back (GB)", host_memory() - before));
         }
         samples.extend(self.has_gpu.then_some(("  until CUDA is suspended (s)", until_suspended)));

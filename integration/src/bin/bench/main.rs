@@ -95,6 +95,9 @@ pub struct Options {
     /// MiB of GPU memory in gpu-dense, by default twice --size; llm fills it with further weights
     #[arg(long)]
     gpu_size: Option<u64>,
+    /// MiB of pinned host memory in gpu-dense, nearly all zeros
+    #[arg(long, default_value_t = 0)]
+    pinned: u64,
     /// In dense, gpu-dense and llm, also take children after a restore and a 1% change, left running and not
     #[arg(long)]
     children: bool,
@@ -189,7 +192,11 @@ fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &
         Scenario::Dense => ("dense", Spec::workload(&format!("--dense {size}"))),
         Scenario::GpuDense => (
             "gpu-dense",
-            on_gpu(Spec::workload(&format!("--dense {size} --gpu {}", options.gpu_size.unwrap_or(2 * size))))?,
+            on_gpu(Spec::workload(&format!(
+                "--dense {size} --gpu {} --pinned {}",
+                options.gpu_size.unwrap_or(2 * size),
+                options.pinned
+            )))?,
         ),
         Scenario::Llm => ("llm", on_gpu(llm(&testbed.path("llm.py"), options)?)?),
     };

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKe
 use cudarc::nvrtc::Ptx;
 use nix::unistd::{ForkResult, fork, pause};
 
-use super::memory::{PAGE, Region, checksum, fresh_seed};
+use super::memory::{MIB, PAGE, Region, checksum, fresh_seed};
 
 pub trait Gpu {
     /// The checksum, if it is what it was at the start.
@@ -18,10 +18,13 @@ pub trait Gpu {
     }
 }
 
-pub fn open(real_bytes: usize, fake_bytes: usize) -> Result<Vec<Box<dyn Gpu>>> {
+pub fn open(real_bytes: usize, pinned_bytes: usize, fake_bytes: usize) -> Result<Vec<Box<dyn Gpu>>> {
     let mut gpus: Vec<Box<dyn Gpu>> = Vec::new();
     if real_bytes > 0 {
         gpus.push(Box::new(Real::new(real_bytes)?));
+    }
+    if pinned_bytes > 0 {
+        gpus.push(Box::new(Pinned::new(pinned_bytes)?));
     }
     if fake_bytes > 0 {
         gpus.push(Box::new(Fake::new(fake_bytes)?));
@@ -81,6 +84,37 @@ impl Real {
 impl Gpu for Real {
     fn check(&self) -> Result<Option<u64>> {
         Ok(Some(self.sweep(0)?).filter(|sum| *sum == self.expected))
+    }
+}
+
+/// Host memory, of which only the pages that were written are checked, and by the GPU's own copy.
+struct Pinned {
+    pages: Vec<(u64, u64)>,
+}
+
+impl Pinned {
+    fn new(bytes: usize) -> Result<Self> {
+        // SAFETY: the memory is never freed, and nothing else refers to it.
+        let memory = unsafe { std::slice::from_raw_parts_mut(result::malloc_host(bytes, 0)?.cast::<u8>(), bytes) };
+        let fill = |part: &mut [u8]| {
+            part[..PAGE].copy_from_slice(Region::new(PAGE, |_| true)?.bytes());
+            Ok((part.as_ptr() as u64, checksum(&part[..2 * PAGE])))
+        };
+        Ok(Self { pages: memory.chunks_mut(64 * MIB).map(fill).collect::<Result<_>>()? })
+    }
+}
+
+impl Gpu for Pinned {
+    fn check(&self) -> Result<Option<u64>> {
+        let mut copy = [0u8; 2 * PAGE];
+        for &(address, expected) in &self.pages {
+            // SAFETY: a GPU knows pinned memory by the same address.
+            unsafe { result::memcpy_dtoh_sync(&mut copy, address) }?;
+            if checksum(&copy) != expected {
+                return Ok(None);
+            }
+        }
+        Ok(Some(self.pages[0].1))
     }
 }
 

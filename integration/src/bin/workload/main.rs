@@ -60,6 +60,9 @@ struct Options {
     /// MiB of random GPU memory
     #[arg(long, default_value_t = 0)]
     gpu: usize,
+    /// MiB of pinned host memory beside that, of which one page in each 64 MiB is not zeros
+    #[arg(long, default_value_t = 0)]
+    pinned: usize,
     /// MiB on the fake GPU, of which the second quarter is zeros
     #[arg(long, default_value_t = 0)]
     fake_gpu: usize,
@@ -127,7 +130,7 @@ fn main() -> Result<()> {
 
 impl Workload {
     fn build(options: &Options) -> Result<Self> {
-        let gpus = gpu::open(options.gpu * MIB, options.fake_gpu * MIB)?;
+        let gpus = gpu::open(options.gpu * MIB, options.pinned * MIB, options.fake_gpu * MIB)?;
         let allocate = || Allocations::new(options.allocations * MIB, options.gpus, options.busy);
         let allocations = (options.allocations > 0).then(allocate).transpose()?;
         let (dense, stripe) = (options.dense * MIB / PAGE, 64 * MIB / PAGE);

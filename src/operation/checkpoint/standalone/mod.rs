@@ -96,8 +96,7 @@ impl Standalone {
         let Some(memory) = self.progress.with_rights(move || memory::open_main_memory(pid))? else { return Ok(()) };
         check_space(writer, &memory)?;
         if writer.can_remove_chunks() {
-            *self.progress.precopy.lock() =
-                Some(precopy::start(writer.clone(), memory, false, bounded(0).1, bounded(0).0)?);
+            *self.progress.precopy.lock() = Some(precopy::start(writer.clone(), memory, false, bounded(0).0)?);
         }
         Ok(())
     }
