@@ -6,6 +6,7 @@ and the result's hash if every bit is as it was the first time, and otherwise wi
 
 import hashlib
 import os
+import pickle
 import sys
 import threading
 import time
@@ -136,8 +137,135 @@ def full() -> Computation:
     return lambda: str([int(block.sum()) for block in blocks]).encode()
 
 
+def zeros() -> Computation:
+    import torch
+
+    cache, pinned = torch.zeros(1 << 29, dtype=torch.int64, device="cuda"), torch.zeros(1 << 28, pin_memory=True)
+    pinned[:: 1 << 24] = 7
+    return lambda: str([int(cache.count_nonzero()), int(pinned.to("cuda", non_blocking=True).sum())]).encode()
+
+
+def frees() -> Computation:
+    """What a program can see of freeing: whether it waits for the GPU, and what the pool then says."""
+    import ctypes
+
+    import torch
+
+    driver = ctypes.CDLL("libcuda.so.1")
+
+    def has_waited(size: int) -> bool:
+        address = ctypes.c_uint64()
+        assert driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)) == 0
+        torch.cuda._sleep(400_000_000)
+        assert driver.cuMemFree_v2(address) == 0
+        return bool(torch.cuda.current_stream().query())
+
+    def compute() -> bytes:
+        kept = torch.ones(32 << 20, device="cuda")
+        seen: list[int] = [has_waited(size) for size in (100, 1 << 20, 3 << 20, 32 << 20)]
+        doomed = torch.empty(64 << 20, device="cuda")
+        torch.cuda._sleep(400_000_000)
+        doomed.fill_(1)
+        del doomed
+        seen += [torch.cuda.current_stream().query(), torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()]
+        print(seen, file=sys.stderr)
+        return str([*seen, int(kept.sum())]).encode()
+
+    return compute
+
+
+def work(connection: Any) -> None:
+    """It adds one to the tensors that it has been sent, and passes its own back, behind slow work."""
+    import torch
+
+    tensors = connection.recv()
+    while True:
+        late = pickle.loads(connection.recv())
+        for tensor in [*tensors, late]:
+            tensor += 1
+        answer = torch.zeros(1000, device="cuda")
+        torch.cuda._sleep(200_000_000)
+        answer += late[0]
+        connection.send(answer)
+
+
+def workers() -> Computation:
+    """Tensors that `torch.multiprocessing` has shared, and one whose handle is opened only the next time."""
+    from multiprocessing.reduction import ForkingPickler
+
+    import torch
+
+    context = torch.multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    context.Process(target=work, args=(theirs,), daemon=True).start()
+    torch.manual_seed(0)
+    tensors = [torch.randint(1000, (size,), device="cuda") for size in (10, 1 << 19, 1 << 23)]
+    ours.send(tensors)
+    late, pinned = torch.zeros(1 << 22, device="cuda"), torch.ones(1 << 20, pin_memory=True)
+    handles = [bytes(ForkingPickler.dumps(late))]
+
+    def read_pinned() -> None:
+        while pinned[0] == 1:
+            time.sleep(0.01)
+        os.abort()
+
+    threading.Thread(target=read_pinned, daemon=True).start()
+
+    def compute() -> bytes:
+        torch.cuda.synchronize()
+        ours.send(handles.pop())
+        # Only the answer's event makes this wait for the worker.
+        seen = [ours.recv().clone(), late.clone(), *(tensor.clone() for tensor in tensors)]
+        for tensor in [*tensors, late]:
+            tensor -= 1
+        assert int(seen[0].sum()) == 1000 and int(seen[1].sum()) == len(late)
+        handles.append(bytes(ForkingPickler.dumps(late)))
+        return b"".join(map(bytes_of, seen))
+
+    return compute
+
+
+def reduce_on(rank: int) -> Computation:
+    import torch
+    import torch.distributed
+
+    torch.cuda.set_device(rank)
+    torch.distributed.init_process_group("nccl", init_method="file:///dev/shm/ranks", rank=rank, world_size=2)
+    network, batch = build_network()
+
+    def compute() -> bytes:
+        output = network(batch + rank).detach()
+        torch.distributed.all_reduce(output)
+        return bytes_of(output)
+
+    return compute
+
+
+def second_rank(connection: Any) -> None:
+    compute = reduce_on(1)
+    while connection.recv():
+        connection.send(compute())
+
+
+def ranks() -> Computation:
+    """It needs two GPUs."""
+    import torch
+
+    context = torch.multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    context.Process(target=second_rank, args=(theirs,), daemon=True).start()
+    first_rank = reduce_on(0)
+
+    def compute() -> bytes:
+        ours.send(True)
+        return first_rank() + bytes(ours.recv())
+
+    return compute
+
+
 def main() -> None:
-    compute = {each.__name__: each for each in (graphs, training, nccl, jax, cupy, full)}[sys.argv[1]]()
+    known = (graphs, training, nccl, jax, cupy, full, zeros, frees, workers, ranks)
+    compute = {each.__name__: each for each in known}[sys.argv[1]]()
     expected = compute()
     print("ready", flush=True)
     for _ in sys.stdin:

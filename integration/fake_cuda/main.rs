@@ -7,7 +7,7 @@
 //! way of using the buffer, and `FAKE_CUDA_LOG` names a file for the order of calls. While the file
 //! that `FAKE_CUDA_HOLD` names exists, a checkpoint waits between making its buffer and filling it.
 //! `FAKE_CUDA_PACE` slows each transition, and logs when it begins and ends. On the host too, a fault can
-//! spoil `init`, `context`, `create`, `export`, `read` or `peer`, or be `lose-a-byte`.
+//! spoil `init`, `context`, `create`, `export`, `read`, `copy` or `peer`, or be `lose-a-byte`.
 
 #![allow(unsafe_code)]
 
@@ -15,6 +15,7 @@ mod buffer;
 mod gate;
 mod memory;
 mod sharing;
+mod streams;
 mod symbols;
 mod work;
 
@@ -129,7 +130,7 @@ fn serve(call: &str) -> [i32; 2] {
         ("thread", _) => return [0, nix::unistd::gettid().as_raw()],
         ("lock", 0) => 1,
         ("checkpoint", 1) if sharing::has_managed_memory() => return [801, 0],
-        ("restore", 2) if sharing::has_imports() => return [999, 0],
+        ("restore", 2) if sharing::has_imports() || memory::state().has_imports() => return [999, 0],
         ("checkpoint", 1) if gpu.copy_out() => 2,
         ("checkpoint", 1) => return [2, 0],
         ("restore", 2) if gpu.copy_in() => 1,

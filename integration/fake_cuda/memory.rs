@@ -39,6 +39,7 @@ struct Physical {
     device: u32,
     references: usize,
     is_exported: bool,
+    is_imported: bool,
 }
 
 struct Mapping {
@@ -107,6 +108,10 @@ impl State {
         (address < start + len).then_some((*start, len, mapping))
     }
 
+    pub fn has_imports(&self) -> bool {
+        self.physical.values().any(|physical| physical.is_imported)
+    }
+
     pub fn range_at(&mut self, address: usize) -> Option<(usize, usize)> {
         self.mapping_at(address).map(|(start, len, _)| (start, len))
     }
@@ -130,6 +135,7 @@ impl State {
             let mut contents = vec![0; physical.len];
             physical.file.as_ref().unwrap().read_exact_at(&mut contents, 0).unwrap();
             physical.file = Err(contents);
+            let _ = (!physical.is_exported).then(|| std::fs::remove_file(directory().join(&physical.name)));
         }
         self.place_all();
     }
@@ -153,7 +159,10 @@ pub extern "C" fn create(handle: &mut u64, len: usize, properties: Option<&Prope
             file.set_len(len as u64).unwrap();
             (0..len as u64).step_by(1 << 18).for_each(|offset| file.write_all_at(b"stale", offset).unwrap());
             let device = properties.location[1];
-            state().add(handle, Physical { name, file: Ok(file), len, device, references: 1, is_exported: false })
+            state().add(
+                handle,
+                Physical { name, file: Ok(file), len, device, references: 1, is_exported: false, is_imported: false },
+            )
         })
     })
 }
@@ -277,8 +286,18 @@ pub extern "C" fn import(handle: &mut u64, descriptor: c_int, kind: u32) -> c_in
     let file = File::options().read(true).write(true).open(directory().join(name)).unwrap();
     let (len, device) = (file.metadata().unwrap().len() as usize, device.parse().unwrap());
     gate::pass(|| {
-        state()
-            .add(handle, Physical { name: name.into(), file: Ok(file), len, device, references: 1, is_exported: true })
+        state().add(
+            handle,
+            Physical {
+                name: name.into(),
+                file: Ok(file),
+                len,
+                device,
+                references: 1,
+                is_exported: true,
+                is_imported: true,
+            },
+        )
     })
 }
 

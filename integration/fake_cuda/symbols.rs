@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use crate::{memory, sharing, work};
+use crate::{memory, sharing, streams, work};
 
 /// Each function under its symbol, and for `cuGetProcAddress` under its name without the version.
 macro_rules! export {
@@ -75,6 +75,25 @@ export! {
     "cuStreamSynchronize" = work::succeed,
     "cuMemHostRegister_v2" = work::succeed,
     "cuThreadExchangeStreamCaptureMode" = work::succeed,
+
+    "cuMemAllocAsync" = work::allocate,
+    "cuMemFreeAsync" = work::free,
+    "cuDeviceGetDefaultMemPool" = streams::pool_of,
+    "cuDeviceGetMemPool" = streams::pool_of,
+    "cuMemPoolGetAttribute" = streams::pool_attribute,
+    "cuStreamGetCtx" = streams::context_of,
+    "cuStreamIsCapturing" = streams::is_capturing,
+    "cuMemHostGetDevicePointer_v2" = streams::address_of_host_memory,
+    "cuStreamWriteValue32_v2" = streams::write_value,
+    "cuStreamWaitValue32_v2" = streams::unsupported,
+    "cuIpcGetEventHandle" = streams::unsupported,
+    "cuIpcOpenEventHandle" = streams::unsupported,
+    "cuEventCreate" = work::give_name,
+    "cuEventRecord" = work::pass_the_lock,
+    "cuEventQuery" = work::pass_the_lock,
+    "cuEventSynchronize" = work::pass_the_lock,
+    "cuEventDestroy_v2" = work::succeed,
+    "cuStreamWaitEvent" = work::pass_the_lock,
 }
 
 unsafe extern "C" fn look_up(name: *const c_char, address: &mut usize) -> c_int {

@@ -127,7 +127,8 @@ pub extern "C" fn copy_from_gpu(target: usize, source: usize, len: usize) -> c_i
 }
 
 pub extern "C" fn copy_on_gpu(target: usize, source: usize, len: usize) -> c_int {
-    on_gpu(&[(target, len, READ_WRITE), (source, len, READ)], || copy(target, source, len))
+    fault("copy")
+        .unwrap_or_else(|| on_gpu(&[(target, len, READ_WRITE), (source, len, READ)], || copy(target, source, len)))
 }
 
 pub extern "C" fn fill(address: usize, byte: u8, len: usize) -> c_int {

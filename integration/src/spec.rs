@@ -64,17 +64,26 @@ impl Spec {
         spec
     }
 
+    /// Only after `with_gpu`.
+    pub fn with_second_gpu(self) -> Self {
+        self.push("/linux/devices", device(cards().nth(1).expect("this host has no second GPU")))
+    }
+
     /// The host's first GPU, with no container toolkit.
     pub fn with_gpu(mut self) -> Self {
-        let card = (0..64).map(|number| format!("/dev/nvidia{number}")).find(|path| Path::new(path).exists());
-        let device = |path: String| {
-            let number = std::fs::metadata(&path).map_or(0, |facts| facts.rdev());
-            json!({"path": path, "type": "c", "major": major(number), "minor": minor(number), "fileMode": 0o666})
-        };
         self.0["linux"]["devices"] =
-            ["/dev/nvidiactl".into(), "/dev/nvidia-uvm".into()].into_iter().chain(card).map(device).collect();
+            ["/dev/nvidiactl".into(), "/dev/nvidia-uvm".into()].into_iter().chain(cards().next()).map(device).collect();
         self.0["root"]["readonly"] = true.into();
         let libraries = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
         self.variable("LD_LIBRARY_PATH", &libraries).variable("HOME", "/dev/shm").variable("TMPDIR", "/dev/shm")
     }
+}
+
+fn cards() -> impl Iterator<Item = String> {
+    (0..64).map(|number| format!("/dev/nvidia{number}")).filter(|path| Path::new(path).exists())
+}
+
+fn device(path: String) -> Value {
+    let number = std::fs::metadata(&path).map_or(0, |facts| facts.rdev());
+    json!({"path": path, "type": "c", "major": major(number), "minor": minor(number), "fileMode": 0o666})
 }

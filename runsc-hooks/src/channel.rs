@@ -5,7 +5,7 @@
 //! application nothing at start, and travels in a snapshot with the process.
 
 /// The last byte is the layout's version. A drop-in that finds no match takes the slow path.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"rsnpchn3");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"rsnpchn4");
 pub const CPU_WORDS: usize = 16;
 pub const WORDS: usize = Word::FirstCpus as usize + CPU_WORDS;
 
@@ -56,6 +56,14 @@ pub enum Word {
     PieceBytes,
     /// Of the pieces that exist only on the host.
     AwayBytes,
+    /// How many pieces other processes may have too.
+    SharedPieces,
+    /// How many calls are fetching another process's piece.
+    Imports,
+    /// All the host memory that the process has ever pinned.
+    PinnedBytes,
+    /// Written by the drop-in: the name of its `broker`'s socket.
+    Broker,
     /// Written by the drop-in: 1 while calls are to wait in front of the driver.
     Gate,
     /// Written by the drop-in: a `Command`.
@@ -85,6 +93,8 @@ pub enum Command {
     Freeze = 1,
     /// Shows each piece to the keeper.
     Offer,
+    /// Gives the broker each shared piece that it lacks.
+    Deposit,
     /// Lets go of the offered pieces. The application must be parked, for this and the next.
     Release,
     /// Makes the pieces that are away again, for the keeper to fill.
@@ -94,7 +104,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub const ALL: [Self; 5] = [Self::Freeze, Self::Offer, Self::Release, Self::TakeBack, Self::Thaw];
+    pub const ALL: [Self; 6] = [Self::Freeze, Self::Offer, Self::Deposit, Self::Release, Self::TakeBack, Self::Thaw];
 }
 
 #[derive(Clone, Copy)]
@@ -117,10 +127,12 @@ pub enum Special {
     HandleExport,
     FabricExport,
     Multicast,
+    /// It comes back if it has been handed over, and then is no longer counted.
+    ImportedPiece,
 }
 
 impl Special {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Managed,
         Self::IpcImport,
         Self::IpcExport,
@@ -128,6 +140,7 @@ impl Special {
         Self::HandleExport,
         Self::FabricExport,
         Self::Multicast,
+        Self::ImportedPiece,
     ];
 }
 

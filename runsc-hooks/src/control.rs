@@ -20,6 +20,9 @@ pub const NO_PRELOAD: &str = "RUNSNAP_PRELOAD=off";
 pub const SEQUENTIAL_FILE: &str = "sequential";
 /// Makes the drop-in give up the buffers of processes that have died.
 pub const RELEASE_FLAG: &str = "--release-dead-buffers";
+/// These make it take the GPU from all processes, and give it back, outside any checkpoint of runsc's.
+pub const SUSPEND_FLAG: &str = "--suspend-all";
+pub const RESUME_FLAG: &str = "--resume-all";
 
 /// The mount with the control file and the buffers. It cannot be listed, and their names start
 /// with a token that only root can read, which keeps the container's other users out.
@@ -73,6 +76,10 @@ pub enum Header {
     Replied,
     /// Drop-in: how many processes have pieces that exist only on the host. A restore begins with the saved count.
     ProcessesAway,
+    /// Drop-in: the sum of the checkpointed processes' `channel::Word::PinnedBytes`.
+    PinnedBytes,
+    /// Host: 1 makes the keeper end, whatever it holds.
+    Dismissed,
 }
 
 impl Header {
@@ -216,6 +223,6 @@ impl core::fmt::Display for FileName {
     }
 }
 
-const _: () = assert!(Header::ProcessesAway.word() < HEADER_WORDS);
+const _: () = assert!(Header::Dismissed.word() < HEADER_WORDS);
 const _: () = assert!(Step::Unlock.word(0) + 2 <= Slot::Fallback.word(0));
 const _: () = assert!(Step::HandBack.word(0) + 2 <= Slot::Wanted.word(1));

@@ -40,10 +40,14 @@ pub enum Request {
     Return,
     /// Answered once all returned pieces are filled, and their originals freed.
     AwaitCopies,
+    /// Gives the number of the shared piece with this identity. `Again` means that it is new, and is to be offered next.
+    Find,
+    /// As `Return`, for a piece that may have been filled already.
+    ReturnAgain,
 }
 
 impl Request {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::NoteDescriptors,
         Self::Offer,
         Self::Precopy,
@@ -52,6 +56,8 @@ impl Request {
         Self::AwaitLoading,
         Self::Return,
         Self::AwaitCopies,
+        Self::Find,
+        Self::ReturnAgain,
     ];
 }
 

@@ -23,6 +23,8 @@ pub mod hand_over;
 #[allow(unsafe_code)]
 pub mod preload;
 #[allow(unsafe_code)]
+pub mod socket;
+#[allow(unsafe_code)]
 pub mod sys;
 #[cfg(not(program = "preload"))]
 pub mod tool;

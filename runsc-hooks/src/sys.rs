@@ -55,14 +55,18 @@ pub mod number {
     pub const RECVMSG: usize = 47;
     pub const BIND: usize = 49;
     pub const LISTEN: usize = 50;
+    pub const SOCKETPAIR: usize = 53;
     pub const SETSOCKOPT: usize = 54;
+    pub const GETSOCKOPT: usize = 55;
     pub const WAIT4: usize = 61;
     pub const KILL: usize = 62;
     pub const FLOCK: usize = 73;
+    pub const FTRUNCATE: usize = 77;
     pub const UNLINK: usize = 87;
     pub const READLINK: usize = 89;
     pub const PTRACE: usize = 101;
     pub const SIGTIMEDWAIT: usize = 128;
+    pub const PRCTL: usize = 157;
     pub const GETTID: usize = 186;
     pub const FUTEX: usize = 202;
     pub const SCHED_SETAFFINITY: usize = 203;
@@ -70,13 +74,18 @@ pub mod number {
     pub const GETDENTS64: usize = 217;
     pub const CLOCK_GETTIME: usize = 228;
     pub const EXIT_GROUP: usize = 231;
+    pub const EPOLL_WAIT: usize = 232;
+    pub const EPOLL_CTL: usize = 233;
     pub const TGKILL: usize = 234;
     pub const MBIND: usize = 237;
     pub const FALLOCATE: usize = 285;
     pub const ACCEPT4: usize = 288;
+    pub const EPOLL_CREATE1: usize = 291;
+    pub const PRLIMIT: usize = 302;
     pub const PROCESS_VM_READV: usize = 310;
     pub const PROCESS_VM_WRITEV: usize = 311;
     pub const GETRANDOM: usize = 318;
+    pub const MEMFD_CREATE: usize = 319;
 }
 
 /// # Safety
@@ -211,6 +220,21 @@ impl File {
 
     pub fn in_exchange(name: FileName, flags: usize) -> Result<Self, Errno> {
         Self::open(format_args!("{}/{name}", control::EXCHANGE_DIRECTORY), flags)
+    }
+
+    /// Zeros.
+    pub fn in_memory(name: &CStr, len: usize) -> Result<Self, Errno> {
+        const CLOSE_ON_EXEC: usize = 1;
+        // SAFETY: the name is NUL-terminated, and the rest are integers.
+        unsafe {
+            let file = Self(call(number::MEMFD_CREATE, [name.as_ptr() as usize, CLOSE_ON_EXEC])?);
+            call(number::FTRUNCATE, [file.0, len]).map(|_| file)
+        }
+    }
+
+    /// Leaves it open, and returns its number.
+    pub fn leak(self) -> usize {
+        core::mem::ManuallyDrop::new(self).0
     }
 
     pub fn allocate(&self, offset: usize, len: usize) {

@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, ensure};
-use nix::sys::signal::Signal;
 
 use super::output::{self, Format, TimelineFlag, is_watched};
 use super::{Invocation, Show, boolean, summary};
@@ -13,12 +12,8 @@ use crate::operation::checkpoint::{Request, stock};
 use crate::runsc::Runsc;
 use crate::runsc::flags::Flags;
 use crate::runsc::wrapper::{self, Streams};
-use crate::sys::signals;
 use crate::sys::threads::block_on;
 use crate::{CheckpointOptions, Compression, Fallback, GpuBuffer};
-
-/// Dying of these would leave the container paused, so they cancel the checkpoint instead.
-const INTERRUPTIONS: [Signal; 5] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGXFSZ];
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum GpuBufferChoice {
@@ -106,8 +101,7 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
     }
     let show = Show { container: &request.id, progress_bar: true, timeline: Some(&arguments.timeline) };
     let report = invocation.observe(show, |context| {
-        let cancelled = context.clone();
-        signals::on_first(&INTERRUPTIONS, move || cancelled.cancel())?;
+        super::invocation::cancel_on_signals(context)?;
         Ok(crate::checkpoint(context, options)?)
     })?;
     mark_for_podman(&request)?;

@@ -37,6 +37,7 @@ pub fn run(program: &OsStr, words: &[OsString]) -> Option<Result<u8>> {
         (GOFER_NAME, _) => act_as_gofer(words),
         (CLEANUP_NAME, [bundle]) => Bundle::open(Path::new(bundle)).map_or(Ok(()), Bundle::remove),
         (keeper::NAME, _) => keeper::run(words),
+        (super::closer::NAME, _) => super::closer::run(),
         (watcher::NAME, _) => watcher::run(words),
         (connections::NAME, _) => connections::run(words),
         _ => return None,

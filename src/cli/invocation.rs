@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Write;
 
 use anyhow::{Context as _, Result};
+use nix::sys::signal::Signal;
 
 use super::output::{TimelineFlag, is_watched, print_error};
 use crate::context::Context;
@@ -83,9 +84,27 @@ impl Invocation<'_> {
         container: &str,
         work: impl AsyncFnOnce(&str) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.run_on_container_with(name, container, None, work)
+    }
+
+    pub fn run_on_container_with<T: Send + 'static>(
+        &self,
+        name: &'static str,
+        container: &str,
+        timeline: Option<&TimelineFlag>,
+        work: impl AsyncFnOnce(&str) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let id = container.to_owned();
-        self.observe(Show { container, ..Show::default() }, |context| {
+        self.observe(Show { container, timeline, ..Show::default() }, |context| {
             context.run(name, container, move |_| crate::sys::threads::block_on(work(&id)))
         })
     }
+}
+
+/// Dying of these would leave the container paused or without its GPU, so they cancel the operation instead.
+pub fn cancel_on_signals(context: &Context) -> Result<()> {
+    const INTERRUPTIONS: [Signal; 5] =
+        [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGXFSZ];
+    let context = context.clone();
+    Ok(crate::sys::signals::on_first(&INTERRUPTIONS, move || context.cancel())?)
 }

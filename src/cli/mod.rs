@@ -1,6 +1,7 @@
 //! The command line: runsc's syntax, a file for each verb of ours, and the rest passed on.
 
 mod checkpoint;
+mod closer;
 mod convert;
 mod create;
 mod doctor;
@@ -19,6 +20,7 @@ mod resume;
 mod setup;
 mod start;
 mod summary;
+mod suspend;
 mod transfer;
 pub(crate) mod verbs;
 mod verify;
@@ -56,7 +58,9 @@ pub fn main() -> u8 {
         let (context, verb) =
             (Context::new(settings.with_runsc_flags(globals.words())), rest.first().map(|verb| verb.to_string_lossy()));
         let invocation = Invocation { context, words: &words, globals: &globals, verb: &verb.unwrap_or_default() };
-        Ok(dispatch(&invocation, rest).unwrap_or_else(|error| fail(&error, &globals)))
+        let status = dispatch(&invocation, rest).unwrap_or_else(|error| fail(&error, &globals));
+        let _ = closer::leave_gpu_to_helper(&invocation.context);
+        Ok(status)
     });
     outcome.unwrap_or_else(|error| fail(&error, &Flags::parse_global(&words).0))
 }
@@ -113,6 +117,8 @@ fn run_parsed(invocation: &Invocation, (verb, flags): (Verb, Flags)) -> Result<u
         Verb::Checkpoint(arguments) => checkpoint::run(invocation, Kind::Sandbox, arguments, flags),
         Verb::Fscheckpoint(arguments) => checkpoint::run(invocation, Kind::Filesystem, arguments, flags),
         Verb::Restore(arguments) => restore::run(invocation, arguments, flags),
+        Verb::Suspend(arguments) => suspend::run(invocation, arguments),
+        Verb::Suspended(arguments) => suspend::list(invocation, &arguments),
         Verb::Inspect(arguments) => inspect::run(invocation, &arguments),
         Verb::Verify(arguments) => verify::run(invocation, &arguments),
         Verb::Replay(arguments) => replay::run(invocation, arguments),
@@ -126,6 +132,6 @@ fn run_parsed(invocation: &Invocation, (verb, flags): (Verb, Flags)) -> Result<u
         Verb::Hooks(arguments) => hooks::run(&arguments),
         Verb::Completions(arguments) => manual::completions(&arguments),
         Verb::Man(arguments) => manual::man(&arguments),
-        Verb::Create | Verb::Run | Verb::Resume => invocation.pass_on(),
+        Verb::Create | Verb::Run | Verb::Resume(_) => invocation.pass_on(),
     }
 }

@@ -4,7 +4,9 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{checkpoint, convert, doctor, hooks, manual, output, prepare, replay, restore, setup, transfer};
+use super::{
+    checkpoint, convert, doctor, hooks, manual, output, prepare, replay, restore, resume, setup, suspend, transfer,
+};
 use crate::runsc::flags::Flags;
 
 const ABOUT_ALL: &str = "\
@@ -22,7 +24,7 @@ Exit status:
   2    Wrong arguments
   120  The snapshot is damaged
   121  The snapshot is sound, but does not fit this host, spec or release
-  122  A checkpoint could not leave the container as asked
+  122  A checkpoint or suspend could not leave the container as asked
   128  Any other failure; after a checkpoint, the container is as it was";
 
 const ABOUT_CHECKPOINT: &str = "\
@@ -77,8 +79,15 @@ pub enum Verb {
     Create,
     /// runsc's `run`, likewise
     Run,
-    /// runsc's `resume`, after recovering from a killed checkpoint
-    Resume,
+    /// Free a container's GPU, and leave its processes and sockets alive
+    #[command(after_help = example("suspend --keep-gpu-buffer server"))]
+    Suspend(suspend::Arguments),
+    /// Let a suspended or paused container go on, also after a killed checkpoint
+    #[command(after_help = example("resume --wait-for-room 10s server"))]
+    Resume(resume::Arguments),
+    /// List the suspended containers, with what they hold
+    #[command(after_help = example("suspended --json"))]
+    Suspended(suspend::Listing),
     /// Describe a snapshot
     #[command(after_help = example("inspect --json ./snapshot"))]
     Inspect(output::SnapshotArguments),

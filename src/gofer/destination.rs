@@ -19,6 +19,7 @@ use crate::sys::shared_memory::{Advice, SharedMemory};
 use crate::sys::{HUGE_PAGE, PAGE};
 
 const BLOCK: u64 = HUGE_PAGE as u64;
+const NO_MEMORY: &str = "the sandbox's memory has shrunk, or cannot be allocated";
 
 /// A client file that reads go into.
 pub struct Destination {
@@ -30,6 +31,7 @@ pub struct Destination {
     advised: Vec<Range<u64>>,
     /// Whether what has not been written yet is known to be zero.
     untouched: bool,
+    pub allocates_zeros: bool,
     is_abandoned: AtomicBool,
 }
 
@@ -61,6 +63,7 @@ impl Destination {
             file,
             memory,
             advised,
+            allocates_zeros: false,
             is_abandoned: AtomicBool::new(false),
         })
     }
@@ -125,15 +128,18 @@ impl Scatter {
         let Some(memory) = &self.destination.memory else {
             return self.destination.file.write_all_at(bytes, offset).context("cannot write to the sandbox's file");
         };
+        self.allocate(memory, offset, bytes.len())?;
+        memory.try_write(offset as usize, bytes).context(NO_MEMORY)
+    }
+
+    /// For a span within one block.
+    fn allocate(&self, memory: &SharedMemory, offset: u64, len: usize) -> Result<()> {
         let start = offset as usize;
         let huge = self.huge_blocks.binary_search_by_key(&(offset / BLOCK), |(block, _)| *block);
-        if !huge.is_ok_and(|found| {
+        let is_huge = huge.is_ok_and(|found| {
             *self.huge_blocks[found].1.get_or_init(|| make_huge(&self.destination.context, memory, start))
-        }) {
-            populate(memory, start..start + bytes.len())
-                .context("the sandbox's memory has shrunk, or cannot be allocated")?;
-        }
-        memory.try_write(start, bytes).context("the sandbox's memory has shrunk, or cannot be allocated")
+        });
+        if is_huge { Ok(()) } else { populate(memory, start..start + len).context(NO_MEMORY) }
     }
 }
 
@@ -166,7 +172,9 @@ impl Sink for Scatter {
 
     fn write_zeros(&self, range: Range<u64>) -> Result<()> {
         if self.destination.untouched {
-            return Ok(());
+            let memory = self.destination.memory.as_ref().filter(|_| self.destination.allocates_zeros);
+            return memory
+                .map_or(Ok(()), |memory| self.each_piece(range, |at, span| self.allocate(memory, at, span.len())));
         }
         let zeros = [0; PAGE];
         range.clone().step_by(PAGE).try_for_each(|at| self.write(at, &zeros[..PAGE.min((range.end - at) as usize)]))

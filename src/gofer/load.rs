@@ -31,6 +31,8 @@ struct SingleFile;
 pub struct Load<'a> {
     pub loader: Arc<Loader>,
     pub kind: Kind,
+    /// Whether the sandbox's pages of zeros get memory at once.
+    pub allocates_zeros: bool,
     pub on_client: &'a (dyn Fn(i32) + Sync),
     pub on_error: &'a (dyn Fn(anyhow::Error) + Sync),
 }
@@ -53,7 +55,8 @@ impl Image for Load<'_> {
         if name == PAGES_METADATA_FILE && !streams.contains_key(name) && !streams.contains_key(PAGES_FILE) {
             return Err(SingleFile.into());
         }
-        Ok(Arc::new(LoadedFile::open(self.loader.clone(), name)?))
+        let allocates_zeros = self.allocates_zeros && name == PAGES_FILE;
+        Ok(Arc::new(LoadedFile { allocates_zeros, ..LoadedFile::open(self.loader.clone(), name)? }))
     }
 
     fn client_connected(&self, pid: i32) {
@@ -70,6 +73,7 @@ impl Image for Load<'_> {
 pub(super) struct LoadedFile {
     loader: Arc<Loader>,
     name: String,
+    allocates_zeros: bool,
     destinations: Mutex<Vec<Arc<Destination>>>,
     prioritizer: Mutex<Prioritizer>,
 }
@@ -77,7 +81,13 @@ pub(super) struct LoadedFile {
 impl LoadedFile {
     pub fn open(loader: Arc<Loader>, name: &str) -> Result<Self> {
         loader.snapshot().stream(name)?;
-        Ok(Self { loader, name: name.into(), destinations: Mutex::default(), prioritizer: Mutex::default() })
+        Ok(Self {
+            loader,
+            name: name.into(),
+            allocates_zeros: false,
+            destinations: Mutex::default(),
+            prioritizer: Mutex::default(),
+        })
     }
 
     /// `done` gets the bytes loaded, which are fewer than asked for at the end of the stream.
@@ -113,11 +123,9 @@ impl ImageFile for LoadedFile {
     }
 
     fn register(&self, file: ClientFile) -> Result<()> {
-        self.destinations.lock().push(Arc::new(Destination::new(
-            &self.loader.snapshot().context,
-            file,
-            self.holds_memory(),
-        )?));
+        let mut destination = Destination::new(&self.loader.snapshot().context, file, self.holds_memory())?;
+        destination.allocates_zeros = self.allocates_zeros;
+        self.destinations.lock().push(Arc::new(destination));
         Ok(())
     }
 

@@ -6,6 +6,7 @@ use std::fs::{self, DirBuilder, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use runsc_hooks::control::{GROUP_TOGGLE, PROGRAMS_DIRECTORY, RELEASE_FLAG, SEQUENTIAL_FILE};
@@ -15,10 +16,11 @@ use serde_json::json;
 use super::exchange::Exchange;
 use super::pending::Pending;
 use super::programs;
+use super::suspension::Suspension;
 use crate::context::Context;
 use crate::runsc::flags::Flags;
 use crate::runsc::spec::{ADDED_ANNOTATION, Spec};
-use crate::runsc::{Runsc, State, Status};
+use crate::runsc::{Runsc, State, Status, messages};
 use crate::sys::paths::absolute_text_path;
 
 /// Our `argv[0]` as that hook.
@@ -125,12 +127,14 @@ impl Bundle {
         Self::open(&state.bundle).with_context(gone).map(Some)
     }
 
-    /// Whether any container on this host has one.
+    /// Those of all the containers on this host.
+    pub fn all(context: &Context) -> impl Iterator<Item = Self> + use<> {
+        let entries = context.settings().state_directory().and_then(|state| fs::read_dir(state.join("bundles")));
+        entries.into_iter().flatten().flatten().map(|entry| Self::at(entry.path()))
+    }
+
     pub fn any_exists(context: &Context) -> bool {
-        context
-            .settings()
-            .state_directory()
-            .is_ok_and(|state| fs::read_dir(state.join("bundles")).is_ok_and(|mut all| all.next().is_some()))
+        Self::all(context).next().is_some()
     }
 
     /// Frees the GPU buffers of processes that have died. Only the sandbox knows which those are.
@@ -145,11 +149,16 @@ impl Bundle {
 
     /// The drop-in of an older release lacks the flag, so its failure counts for nothing.
     pub async fn run_drop_in(runsc: &Runsc, id: &str, flag: &str) {
-        let words = ["--user=0:0", "--cwd=/", "--cap=CAP_SYS_PTRACE", "--cap=CAP_KILL"].map(Into::into);
-        let flags = Flags::parse_exec(&words).0;
+        let _ = Self::call_drop_in(runsc, id, flag, Duration::ZERO).await;
+    }
+
+    /// `extra` is how long it may take beyond the usual limit.
+    pub async fn call_drop_in(runsc: &Runsc, id: &str, flag: &str, extra: Duration) -> Result<()> {
+        let words = ["--user=0:0", "--cwd=/", "--cap=CAP_SYS_PTRACE", "--cap=CAP_KILL", "--cap=CAP_DAC_OVERRIDE"];
+        let flags = Flags::parse_exec(&words.map(Into::into)).0;
         let mut command = runsc.without_log().command("exec", &flags, id);
         command.args([&format!("{PROGRAMS_DIRECTORY}/{GROUP_TOGGLE}"), flag]);
-        let _ = runsc.run(command).await;
+        runsc.start(command, extra).await?.finish().await.map(drop).map_err(messages::explain_drop_in)
     }
 
     /// Frees the GPU buffers that a container does not need in its present state.
@@ -189,6 +198,10 @@ impl Bundle {
         Exchange::in_bundle(&self.path)
     }
 
+    pub fn suspension(&self) -> Suspension {
+        Suspension::in_bundle(&self.path)
+    }
+
     fn archive_programs(&self, context: &Context) -> Result<String> {
         let digest = programs::digest(&self.programs())?;
         let archive = archived_programs(context, &digest)?;
@@ -208,6 +221,7 @@ impl Bundle {
 
     pub fn remove(self) -> Result<()> {
         self.exchange().unmount();
+        self.suspension().remove();
         fs::remove_dir_all(&self.path).with_context(|| format!("cannot remove {}", self.path.display()))
     }
 }

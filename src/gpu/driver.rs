@@ -36,16 +36,16 @@ pub fn obstacle_to_checkpoint(version: &str) -> Option<String> {
 }
 
 /// The free bytes of these GPUs, by UUID. Empty if NVML is missing or slow. It is asked before this returns.
-pub fn free_memory(gpus: &[Gpu]) -> impl Future<Output = BTreeMap<String, u64>> + use<> {
-    let (gpus, (sender, answer)) = (gpus.to_vec(), tokio::sync::oneshot::channel());
+pub fn free_memory(uuids: Vec<String>) -> impl Future<Output = BTreeMap<String, u64>> {
+    let (sender, answer) = tokio::sync::oneshot::channel();
     // Never joined, since a driver in trouble may not return.
     let _ = std::thread::Builder::new().name("nvml".into()).spawn(move || {
         let nvml = Nvml::init().ok()?;
-        let free = |Gpu { uuid, .. }| {
-            let bytes = nvml.device_by_uuid(String::as_str(&uuid)).ok()?.memory_info().ok()?.free;
+        let free = |uuid: String| {
+            let bytes = nvml.device_by_uuid(uuid.as_str()).ok()?.memory_info().ok()?.free;
             Some((uuid, bytes))
         };
-        sender.send(gpus.into_iter().filter_map(free).collect()).ok()
+        sender.send(uuids.into_iter().filter_map(free).collect()).ok()
     });
     async move { tokio::time::timeout(QUERY_TIMEOUT, answer).await.ok().and_then(Result::ok).unwrap_or_default() }
 }

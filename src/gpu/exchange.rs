@@ -5,7 +5,7 @@
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -15,8 +15,9 @@ use runsc_hooks::control::{self, FileName, Header, TOKEN_FILE};
 
 use super::MAX_BUFFER;
 use super::control::Control;
+use super::suspension::Suspension;
 use crate::runsc::Status;
-use crate::sys::files::data_ranges;
+use crate::sys::files::{data_ranges, is_mount_point, used_bytes};
 use crate::sys::ranges;
 use crate::sys::shared_memory::SharedMemory;
 use crate::sys::threads::try_each_in_parallel;
@@ -30,11 +31,16 @@ pub struct Exchange {
     pub path: PathBuf,
     /// Our own copy of the token, out of the sandbox's reach.
     token_path: PathBuf,
+    suspension: Suspension,
 }
 
 impl Exchange {
     pub fn in_bundle(bundle: &Path) -> Self {
-        Self { path: bundle.join("exchange"), token_path: bundle.join("token") }
+        Self {
+            path: bundle.join("exchange"),
+            token_path: bundle.join("token"),
+            suspension: Suspension::in_bundle(bundle),
+        }
     }
 
     pub fn mount(&self, numa_node: Option<u32>) -> nix::Result<()> {
@@ -52,14 +58,16 @@ impl Exchange {
     }
 
     pub fn is_mounted(&self) -> bool {
-        let device = |path: &Path| fs::metadata(path).map(|metadata| metadata.dev()).ok();
-        device(&self.path).is_some() && device(&self.path) != self.path.parent().and_then(device)
+        is_mount_point(&self.path)
+    }
+
+    pub fn used_bytes(&self) -> io::Result<u64> {
+        used_bytes(&self.path)
     }
 
     /// Lets the mount hold that many more bytes, and no more: a full tmpfs is a SIGBUS.
     pub(super) fn make_room(&self, bytes: u64) -> Result<()> {
-        let metadata = nix::sys::statvfs::statvfs(&self.path)?;
-        let used = (metadata.blocks() - metadata.blocks_free()) * metadata.fragment_size();
+        let used = self.used_bytes()?;
         let size = format!("size={}", bytes.saturating_add(used + SPARE_BYTES));
         let none = None::<&str>;
         mount(none, &self.path, none, FLAGS | MsFlags::MS_REMOUNT, Some(size.as_str()))
@@ -110,7 +118,7 @@ impl Exchange {
 
     /// Whether the GPU state of an earlier checkpoint or restore has yet to go back to the GPU.
     pub fn is_in_use(&self, paused: bool) -> bool {
-        self.control().is_some_and(|(_, control)| control.is_in_use(paused))
+        self.suspension.record().is_some() || self.control().is_some_and(|(_, control)| control.is_in_use(paused))
     }
 
     pub fn has_pieces_away(&self) -> bool {
@@ -153,6 +161,9 @@ impl Exchange {
     /// Empties the directory as the last checkpoint asked, unless a container in that state needs it.
     pub fn tidy(&self, status: Status) -> Result<()> {
         let ended = status == Status::Stopped;
+        if ended {
+            self.suspension.remove();
+        }
         if !self.is_mounted() || (!ended && self.is_in_use(status == Status::Paused)) {
             return Ok(());
         }

@@ -12,7 +12,9 @@ pub mod loading;
 mod pending;
 pub mod programs;
 pub mod record;
+pub mod room;
 pub mod saving;
+pub mod suspension;
 pub mod topology;
 
 use serde::{Deserialize, Serialize};

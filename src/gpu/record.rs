@@ -37,6 +37,11 @@ pub struct Process {
 }
 
 impl Process {
+    /// Whether the driver has its state, and has not been asked to bring that back.
+    pub fn awaits_driver(&self) -> bool {
+        ["checkpoint", "restore"].map(|name| self.steps.iter().any(|step| step.name == name)) == [true, false]
+    }
+
     /// `allocate` and `copy` are parts of `checkpoint`, and `lock` is one of `hand-over`.
     pub fn suspend_seconds(&self) -> f64 {
         let seconds = |name| self.steps.iter().find(|step| step.name == name).map(|step| step.seconds);

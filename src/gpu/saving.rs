@@ -14,10 +14,10 @@ use tokio_util::sync::CancellationToken;
 use super::control::Control;
 use super::exchange::Exchange;
 use super::granting::Granter;
-use super::hand_over::HandOver;
 use super::hand_over::receiving::Receiver;
+use super::hand_over::{self, HandOver, MEMORY_STREAM};
 use super::{Buffers, MAX_BUFFER, stream_name};
-use crate::store::Writer;
+use crate::store::{Snapshot, Writer};
 use crate::sys::cuda::Uuid;
 use crate::sys::files::{committed_bytes, data_ranges};
 use crate::sys::threads::{self, Background};
@@ -29,7 +29,7 @@ const MIN_PASS: u64 = 256 * MIB as u64;
 /// The driver writes nearly in order; this far behind its furthest write, it is done.
 const SETTLED: u64 = 16 * MIB as u64;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Settings {
     pub on_host: bool,
     pub keep: bool,
@@ -37,6 +37,10 @@ pub struct Settings {
     /// Whether anything may be written before the sandbox is paused.
     pub writes_early: bool,
     pub sentry_pid: i32,
+    /// A suspend to host memory leaves them where they are.
+    pub stores_buffers: bool,
+    /// For a checkpoint of a suspended sandbox: what that has stored.
+    pub suspended_copy: Option<Arc<Snapshot>>,
 }
 
 struct Shared {
@@ -45,6 +49,7 @@ struct Shared {
     token: u64,
     writer: Arc<Writer>,
     files: Mutex<BTreeMap<usize, Arc<File>>>,
+    settings: Settings,
 }
 
 /// The announcement lapses when this is dropped or its process dies, as nobody then answers.
@@ -54,7 +59,6 @@ pub struct Announcement {
     final_pass: Mutex<Option<Background<Result<Vec<usize>>>>>,
     stored: Mutex<Vec<usize>>,
     is_new: bool,
-    writes_early: bool,
     /// For the pieces.
     pub receiver: Option<Receiver>,
     hand_over: OnceLock<HandOver>,
@@ -63,7 +67,9 @@ pub struct Announcement {
 impl Announcement {
     pub fn make(exchange: Exchange, writer: Arc<Writer>, settings: Settings) -> Result<Self> {
         // A container that stayed paused after a checkpoint still has that checkpoint's buffers.
-        let inherited = exchange.control().filter(|(_, control)| control.is_in_use(settings.paused));
+        let inherited = exchange
+            .control()
+            .filter(|(_, control)| control.is_in_use(settings.paused) || settings.suspended_copy.is_some());
         let is_new = inherited.is_none();
         let (token, control) = match inherited {
             Some(inherited) => inherited,
@@ -74,7 +80,8 @@ impl Announcement {
                 (token, exchange.begin(token)?)
             }
         };
-        let shared = Arc::new(Shared { exchange, control, token, writer, files: Mutex::default() });
+        let shared =
+            Arc::new(Shared { exchange, control, token, writer, files: Mutex::default(), settings: settings.clone() });
         let mut helpers = Vec::new();
         if is_new {
             let cores = runsc_hooks::tool::placement::quota("", settings.sentry_pid as u64);
@@ -83,8 +90,8 @@ impl Announcement {
             shared.control.set(Header::Announced.word(), 1)?;
             // If either fails, the checkpoint only gets slower.
             let (granting, streaming) = (shared.clone(), shared.clone());
-            helpers.push(Background::spawn("grant", move |stop| drop(granting.answer_requests(settings, stop)))?);
-            if settings.writes_early {
+            helpers.push(Background::spawn("grant", move |stop| drop(granting.answer_requests(stop)))?);
+            if settings.writes_early && settings.stores_buffers {
                 helpers.push(Background::spawn("stream", move |stop| drop(streaming.stream(stop)))?);
             }
         }
@@ -94,7 +101,6 @@ impl Announcement {
             final_pass: Mutex::default(),
             stored: Mutex::default(),
             is_new,
-            writes_early: settings.writes_early,
             receiver: None,
             hand_over: OnceLock::new(),
         })
@@ -107,7 +113,7 @@ impl Announcement {
         start_keeper: impl FnOnce() -> Result<UnixStream>,
     ) -> Result<()> {
         if self.is_new {
-            let Shared { control, writer, .. } = &*self.shared;
+            let Shared { control, writer, settings, .. } = &*self.shared;
             control.set(Header::Keeper.word(), 1)?;
             let start = || {
                 Receiver::start(
@@ -115,7 +121,7 @@ impl Announcement {
                     Control(control.0.try_clone()?),
                     writer.clone(),
                     likely_gpu,
-                    self.writes_early,
+                    settings.writes_early,
                 )
             };
             self.receiver = Some(start().inspect_err(|_| drop(control.set(Header::Keeper.word(), 0)))?);
@@ -137,10 +143,12 @@ impl Announcement {
         *self.stored.lock() = pass.finish()??;
         let processes = self.shared.control.processes_away();
         if processes > 0 {
-            self.receiver
-                .as_ref()
-                .context("the GPU's memory is still with an earlier checkpoint; resume the container first")?
-                .finish()?;
+            if !self.shared.writer.has_stream(MEMORY_STREAM) {
+                self.receiver
+                    .as_ref()
+                    .context("the GPU's memory is still with an earlier checkpoint; resume the container first")?
+                    .finish()?;
+            }
             self.hand_over.get_or_init(|| HandOver { processes });
         }
         Ok(())
@@ -159,6 +167,11 @@ impl Announcement {
         self.hand_over.get().copied()
     }
 
+    /// An upper bound, as the sandbox tells it.
+    pub fn pinned_bytes(&self) -> u64 {
+        self.shared.control.get(Header::PinnedBytes.word()).unwrap_or(0)
+    }
+
     pub fn buffer_bytes(&self) -> u64 {
         self.shared.files.lock().values().flat_map(|file| committed_bytes(file)).sum()
     }
@@ -169,8 +182,10 @@ impl Announcement {
 }
 
 impl Shared {
-    fn answer_requests(&self, Settings { on_host, sentry_pid, .. }: Settings, stop: &CancellationToken) -> Result<()> {
-        let Self { exchange, control, token, files, .. } = self;
+    fn answer_requests(&self, stop: &CancellationToken) -> Result<()> {
+        let (Self { exchange, control, token, files, .. }, Settings { on_host, sentry_pid, .. }) =
+            (self, &self.settings);
+        let (on_host, sentry_pid) = (*on_host, *sentry_pid);
         Granter { context: self.writer.context(), exchange, control, token: *token, on_host, sentry_pid, files }
             .answer_requests(stop)
     }
@@ -199,8 +214,19 @@ impl Shared {
     }
 
     fn store_held_buffers(&self, stop: &CancellationToken) -> Result<Vec<usize>> {
-        let (slots, words) = (self.control.held_slots()?, self.control.read()?);
+        let (mut slots, words) = (self.control.held_slots()?, self.control.read()?);
+        slots.retain(|_| self.settings.stores_buffers);
+        let copy_with =
+            |name: &str| self.settings.suspended_copy.as_deref().filter(|copy| copy.streams().contains_key(name));
+        if let Some(copy) = copy_with(MEMORY_STREAM).filter(|_| self.control.processes_away() > 0) {
+            hand_over::store_from(copy, &self.writer, stop)?;
+        }
         for &slot in &slots {
+            let name = stream_name(slot);
+            if let Some(copy) = copy_with(&name) {
+                self.writer.add_source(&name, &(copy, name.as_str()), stop)?;
+                continue;
+            }
             let file = self.exchange.open(FileName { token: self.token, slot: Some(slot) })?;
             let (len, wanted) = (file.metadata()?.len(), words[Slot::Wanted.word(slot)]);
             let whole = wanted.checked_next_multiple_of(HUGE_PAGE as u64) == Some(len) && len <= MAX_BUFFER;
@@ -210,7 +236,7 @@ impl Shared {
                 words[Slot::Ready.word(slot)] == encode_ready(ALL_READY),
                 "the GPU is still being restored; try again when it is back"
             );
-            self.writer.add_source(&stream_name(slot), &file, stop)?;
+            self.writer.add_source(&name, &file, stop)?;
         }
         Ok(slots)
     }

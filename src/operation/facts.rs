@@ -37,6 +37,12 @@ pub struct Facts {
     /// Whether it holds GPU memory that was handed over.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_hand_over: Option<HandOver>,
+    /// Whether the GPU was suspended already, so that runsc will not bring it back.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub gpu_suspended: bool,
+    /// At least the host memory that the driver will pin again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_pinned_bytes: Option<u64>,
     /// Whether `--cuda-checkpoint-sequential` was given, which holds for the restore too.
     pub cuda_sequential: bool,
     /// What the GPU's checkpoint did without, and so its restore will.
@@ -88,7 +94,7 @@ impl Facts {
 
     /// Whether it holds GPU state that only `runsnap restore` brings back.
     pub fn has_gpu_state_on_host(&self) -> bool {
-        self.stored_gpu_buffers().is_some() || self.gpu_hand_over.is_some()
+        self.stored_gpu_buffers().is_some() || self.gpu_hand_over.is_some() || self.gpu_suspended
     }
 
     pub fn for_store(&self) -> Result<store::RawFacts> {

@@ -13,6 +13,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::context::watchdog::Wait;
 use crate::runsc::call::CallLock;
 use crate::runsc::record::Record;
 use crate::runsc::{Runsc, State, Status};
@@ -63,7 +64,7 @@ pub struct Entry {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("a checkpoint of {0:?} is under way; wait for it to end")]
+#[error("a checkpoint of {0:?} is under way, or a suspend or resume; wait for it to end")]
 pub struct UnderWay(String);
 
 pub struct Journal {
@@ -207,6 +208,14 @@ impl Journal {
     pub fn sandbox_lives(&self) -> bool {
         self.entry()
             .is_some_and(|entry| entry.sandbox_start.is_some() && entry.sandbox_start == start_time(self.sandbox))
+    }
+
+    /// Waits for the runsc commands that an earlier holder has left going.
+    pub async fn await_calls(&self, runsc: &Runsc, timeout: Duration) {
+        let _wait = Wait::for_command(&runsc.context, "a runsc command of the last checkpoint", timeout);
+        while !self.call_lock.is_idle() {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
     }
 
     pub fn forget(&self) {

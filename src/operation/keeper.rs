@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -44,6 +44,8 @@ pub enum Task {
     Restore {
         request: Box<LoadRequest>,
         device_map: Vec<Pair>,
+        /// Whether the command listens until the pieces are back, and not only until they are loaded.
+        is_awaited: bool,
     },
 }
 
@@ -55,13 +57,13 @@ pub fn spawn(
     bundle: &Path,
     task: &Task,
 ) -> Result<(Helper, UnixStream)> {
-    let (ours, theirs) = UnixStream::pair()?;
+    let ((ours, theirs), sign_of_life) = (UnixStream::pair()?, keeper::sign_of_life(bundle)?);
     // It must see the container's GPUs, whichever this command was meant to see.
     let helper = helper::spawn_with(NAME, runsc, id, stderr, |command| {
         command.stdin(OwnedFd::from(theirs)).env_remove("CUDA_VISIBLE_DEVICES")
     });
     let helper = helper.context("cannot start the process that keeps GPU memory")?;
-    messages::send(&ours, &(bundle, task), None)?;
+    messages::send(&ours, &(bundle, task), Some(sign_of_life.as_fd()))?;
     Ok((helper, ours))
 }
 
@@ -73,7 +75,9 @@ pub fn run(words: &[OsString]) -> Result<()> {
     crate::sys::files::raise_open_file_limit();
     crate::sys::files::grow_descriptor_table();
     let command = UnixStream::from(descriptors::inherited(0)?);
-    let (bundle, task): (PathBuf, Task) = messages::receive(&command)?.0;
+    let ((bundle, task), sign_of_life) = messages::receive::<(PathBuf, Task)>(&command)?;
+    // Until our exit.
+    std::mem::forget(sign_of_life);
     let control = ControlFile::open(bundle);
     match task {
         Task::Checkpoint { sentry_pid, leaves_running } => {
@@ -85,7 +89,7 @@ pub fn run(words: &[OsString]) -> Result<()> {
             };
             serve().or_else(|error| messages::send(&command, &News::Obstacle(format!("{error:#}")), None))
         }
-        Task::Restore { request, device_map } => {
+        Task::Restore { request, device_map, is_awaited } => {
             let timeline = request.wants_timeline.then(Timeline::start);
             let runsc = helper::arguments_with(words, timeline.clone())?.0;
             let alarm = helper::alarm(&runsc, Some(command.try_clone()?));
@@ -93,6 +97,7 @@ pub fn run(words: &[OsString]) -> Result<()> {
                 context: runsc.context,
                 request: *request,
                 device_map,
+                is_awaited,
                 alarm: alarm.clone(),
                 command,
                 timeline,
@@ -111,6 +116,7 @@ struct Restore {
     context: Context,
     request: LoadRequest,
     device_map: Vec<Pair>,
+    is_awaited: bool,
     alarm: Arc<Alarm>,
     command: UnixStream,
     timeline: Option<Timeline>,
@@ -161,7 +167,7 @@ impl Restore {
             }
             self.alarm.tell_timeline(self.timeline.as_ref());
             self.alarm.tell(&Message::Done);
-            self.command.shutdown(Shutdown::Write)
+            (!self.is_awaited).then(|| self.command.shutdown(Shutdown::Write))
         };
         std::thread::Builder::new().name("gpu-load".into()).spawn(load)?;
         serve_and_leave(keeper, &alarm)

@@ -11,3 +11,4 @@ pub mod keeper;
 pub mod recovery;
 pub mod replay;
 pub mod restore;
+pub mod suspend;

@@ -62,6 +62,19 @@ pub fn explain_cuda(error: Error, step: &str) -> Error {
     anyhow!("{step}: {}", lines.join("\n"))
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the container has the GPU hooks of an earlier release; start it afresh")]
+pub struct OldHooks;
+
+/// For the drop-in's own words, when `runsc exec` has run it.
+pub fn explain_drop_in(error: Error) -> Error {
+    match error.to_string().strip_prefix("runsc: ") {
+        Some(words) if words.starts_with("unknown option") => OldHooks.into(),
+        Some(words) => anyhow!("{words}"),
+        None => error,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
+use super::Snapshot;
 use crate::sys::files;
 
 /// A pass reads each byte at most once, from several threads and in any order, into a buffer of its own.
@@ -42,5 +43,16 @@ impl Source for Vec<u8> {
 
     fn fill(&self, bytes: &mut [u8], position: u64) -> io::Result<()> {
         io::Read::read_exact(&mut self.get(position as usize..).unwrap_or_default(), bytes)
+    }
+}
+
+/// A stream of another snapshot, by its name.
+impl Source for (&Snapshot, &str) {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.0.stream(self.1).map_err(io::Error::other)?.len())
+    }
+
+    fn fill(&self, bytes: &mut [u8], position: u64) -> io::Result<()> {
+        self.0.read_into(self.1, position, bytes).map_err(io::Error::other)
     }
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
+use nix::fcntl::{FallocateFlags, FcntlArg, fallocate, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::unistd::{Whence, lseek};
@@ -26,6 +26,23 @@ pub fn is_served(file: &File) -> bool {
 /// The bytes of a sparse file that are backed by storage.
 pub fn committed_bytes(file: &File) -> io::Result<u64> {
     Ok(file.metadata()?.blocks() * 512)
+}
+
+/// Makes a whole file a hole.
+pub fn punch_all(file: &File) -> io::Result<()> {
+    let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+    Ok(fallocate(file, mode, 0, file.metadata()?.len().max(1) as i64)?)
+}
+
+pub fn is_mount_point(path: &Path) -> bool {
+    let device = |path: &Path| path.metadata().map(|metadata| metadata.dev()).ok();
+    device(path).is_some() && device(path) != path.parent().and_then(device)
+}
+
+/// Of the file system that holds a path.
+pub fn used_bytes(path: &Path) -> io::Result<u64> {
+    let facts = nix::sys::statvfs::statvfs(path)?;
+    Ok((facts.blocks() - facts.blocks_free()) * facts.fragment_size())
 }
 
 /// The parts of a file that are not holes, in ascending order.

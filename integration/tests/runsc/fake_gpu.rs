@@ -14,6 +14,9 @@ pub const DRIVER_595: &str = "595.45.04";
 pub const TOGGLE: &str =
     "--save-restore-exec-argv=/workload hook --log /log/calls --toggle /dev/.runsnap/cuda-checkpoint-group";
 
+/// For `spec_with_pieces`.
+pub const SHARING: &str = "--shares --child=--fake-gpu,16,--shares";
+
 pub fn gpu_spec(testbed: &Testbed, flags: &str, driver: &str) -> Spec {
     let spec = Spec::workload(flags).annotate("dev.runsnap.gpu-hooks", "on").bind(
         fake_driver(testbed, driver),
@@ -104,10 +107,26 @@ pub fn run_in(testbed: &Testbed, sandbox: &Sandbox, script: &str) -> String {
         .unwrap()
 }
 
+/// Each GPU has as many MiB free as the file `FAKE_NVML_FREE` says, or else plenty.
+pub const NVML: &str = r#"
+#include <stdio.h>
+#include <stdlib.h>
+int nvmlInit_v2() { return 0; }
+int nvmlShutdown() { return 0; }
+int nvmlDeviceGetHandleByUUID() { return 0; }
+int nvmlDeviceGetMemoryInfo_v2(void *gpu, long *memory) {
+    long mib = 1 << 20;
+    FILE *file = fopen(getenv("FAKE_NVML_FREE") ?: "", "r");
+    if (file) { if (fscanf(file, "%ld", &mib) != 1) mib = 0; fclose(file); }
+    memory[3] = mib << 20;
+    return 0;
+}"#;
+
 /// Gives runsnap on the host the fake driver too, whose memory is in a directory that sandboxes can share.
 pub fn with_fake_on_host(mut testbed: Testbed) -> Testbed {
     fs::create_dir(testbed.path("gpu-memory")).unwrap();
     let driver = fake_driver(&testbed, KNOWN_DRIVER);
+    compile(&testbed, &format!("driver-{KNOWN_DRIVER}/libnvidia-ml.so.1"), NVML, &["-shared", "-fPIC"]);
     testbed.variables =
         vec![("LD_LIBRARY_PATH".into(), driver), ("FAKE_CUDA_MEMORY".into(), testbed.path("gpu-memory"))];
     testbed

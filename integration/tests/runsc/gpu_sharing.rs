@@ -1,4 +1,4 @@
-//! GPU memory that the driver would checkpoint and never restore, on the fake.
+//! GPU memory that processes share, on the fake. The driver would checkpoint it, and never restore it.
 
 use std::process::Command;
 
@@ -69,6 +69,41 @@ fn both_processes_are_named_and_an_exporter_alone_is_saved() {
     make_calls(&mut sandbox, "child cuda proc", "cuIpcCloseMemHandle $", &mut last);
     sandbox.snapshot(&testbed.path("snapshot"), &[TOGGLE]).unwrap();
     restored(&testbed, &testbed.path("snapshot"), &sandbox.bundle, &expected);
+}
+
+fn start_sharing<'a>(testbed: &'a Testbed, fault: &str) -> (Sandbox<'a>, String) {
+    start_spec(testbed, &spec_with_pieces(testbed, SHARING).variable("FAKE_CUDA_FAULT", fault))
+}
+
+#[test]
+fn shared_pieces_are_stored_once_and_stay_shared_and_their_handles_still_open() {
+    let testbed = with_fake_on_host(testbed());
+    let (mut sandbox, expected) = start_sharing(&testbed, "");
+    for name in ["first", "second"] {
+        let snapshot = testbed.path(name);
+        let report = sandbox.snapshot(&snapshot, &[TOGGLE, "--leave-running"]).unwrap();
+        // Each has made a slab of 2 MiB, and 4 and 16 MiB. The parent has 2 more.
+        assert_eq!((handed_over(&report), own_fallbacks(&report)), (vec![46, 46], vec![]), "{report}");
+        assert_eq!(testbed.report("inspect", &snapshot).unwrap()["streams"]["gpu-memory"], 46 * MIB);
+        assert_eq!(sandbox.confirm("check").unwrap(), expected);
+        sandbox = restored(&testbed, &snapshot, &sandbox.bundle, &expected);
+    }
+}
+
+#[test]
+fn shared_pieces_are_refused_without_a_hand_over_and_stay_shared_after_one_that_fails() {
+    let testbed = with_fake_on_host(testbed());
+    let snapshot = testbed.path("snapshot");
+    for (in_sandbox, on_host) in [("", "init:100"), ("second-lock:600", ""), ("checkpoint:2", ""), ("", "read:719")] {
+        let (mut sandbox, expected) = start_sharing(&testbed, in_sandbox);
+        fails(
+            sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &[TOGGLE]).env("FAKE_CUDA_FAULT", on_host),
+            128,
+            &[],
+        );
+        assert_eq!(sandbox.confirm("check").unwrap(), expected, "{in_sandbox} {on_host}");
+    }
+    assert!(lines(&testbed.path("log/calls")).iter().any(|line| line.contains("which needs a hand-over")));
 }
 
 /// It is a plug-in, so its libcuda is not among the program's own libraries.

@@ -224,9 +224,8 @@ fn an_ipc_handle_of_pieces_opens_in_another_process_and_outlasts_a_restore() {
         sandbox.confirm(&open).unwrap();
         let expected = sandbox.confirm("mutate 50").unwrap();
         assert_eq!(sandbox.confirm("child allocations peek").unwrap(), sandbox.confirm("allocations peek").unwrap());
-        fails(&mut sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &[TOGGLE]), 128, &[]);
         sandbox.confirm("child allocations close").unwrap();
-        assert_eq!(handed_over(&sandbox.snapshot(&snapshot, &[TOGGLE]).unwrap()), [48, 18 + 48]);
+        assert_eq!(handed_over(&sandbox.snapshot(&snapshot, &[TOGGLE]).unwrap()), [ALL, 18 + 48]);
         sandbox = restored(&testbed, &snapshot, &sandbox.bundle, &expected);
     }
 }
@@ -306,4 +305,21 @@ fn a_keeper_that_ends_late_leaves_the_next_checkpoints_control_file_alone() {
     old.set(Header::Version.word(), 0);
     eventually("the keeper has ended", || keepers(&testbed).is_empty());
     assert_eq!(new.get(Header::Keeper.word()), 1);
+}
+
+#[test]
+fn large_allocations_from_a_pool_are_handed_over_and_counted_as_the_pools() {
+    let testbed = fake_host();
+    let (mut sandbox, _) = start_pieces(&testbed, "");
+    assert_eq!(
+        [24, 2, 16].map(|mib| sandbox.confirm(&format!("allocations pool {mib}")).unwrap()),
+        ["ok 24", "ok 24", "ok 40"]
+    );
+    let (expected, snapshot) = (sandbox.confirm("check").unwrap(), testbed.path("snapshot"));
+    assert_eq!(handed_over(&sandbox.snapshot(&snapshot, &[TOGGLE]).unwrap()), [ALL + 40]);
+    let mut clone = restored(&testbed, &snapshot, &sandbox.bundle, &expected);
+    // So many frees that the driver's pool takes over. Ours are finished by then, or soon.
+    clone.confirm("allocations time-pool 16").unwrap();
+    let report = clone.snapshot(&testbed.path("later"), &[TOGGLE]).unwrap();
+    assert_eq!(handed_over(&report), [ALL + 40], "{report}");
 }

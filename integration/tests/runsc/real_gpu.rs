@@ -1,4 +1,4 @@
-//! On a real card: `scripts/test --ignored`. The llm workload's generations are in the benchmark,
+//! On a real card: `scripts/test --ignored --skip two_gpus`. The llm workload's generations are in the benchmark,
 //! which checks its tokens after every restore.
 //!
 //! `RUNSNAP_PYTHON` names a Python with torch, under /usr or /opt. `RUNSNAP_LIBCUDAS` lists
@@ -7,7 +7,7 @@
 use runsnap_integration::{Conversation, Spec, Testbed, Tool, succeed};
 use serde_json::json;
 
-use crate::fake_gpu::{DRIVER_595, buffer_bytes, places, start_spec};
+use crate::fake_gpu::{DRIVER_595, NVML, buffer_bytes, places, start_spec};
 use crate::support::*;
 
 /// The script is kept in `scratch`.
@@ -119,11 +119,10 @@ fn another_driver_or_model_or_a_full_gpu_is_refused() {
         command.arg("--image-path").arg(&snapshot).arg("--bundle").arg(&sandbox.bundle).arg("clone");
         command
     };
-    let nvml = "int nvmlInit_v2() { return 0; } int nvmlShutdown() { return 0; }
-        int nvmlDeviceGetHandleByUUID() { return 0; }
-        int nvmlDeviceGetMemoryInfo_v2(void *gpu, long *memory) { memory[3] = 100 << 20; return 0; }";
-    compile(&testbed, "libnvidia-ml.so.1", nvml, &["-shared", "-fPIC"]);
-    fails(restore().env("LD_LIBRARY_PATH", testbed.path("")), 121, &["100 MiB is free"]);
+    compile(&testbed, "libnvidia-ml.so.1", NVML, &["-shared", "-fPIC"]);
+    std::fs::write(testbed.path("free"), "100").unwrap();
+    let lying = [("LD_LIBRARY_PATH", testbed.path("")), ("FAKE_NVML_FREE", testbed.path("free"))];
+    fails(restore().envs(lying), 121, &["100 MiB is free"]);
     edit_manifest(&snapshot, |manifest| manifest["facts"]["gpus"][0]["model"] = "Other".into());
     fails(&mut restore(), 121, &["GPU model \"Other\""]);
     edit_manifest(&snapshot, |manifest| manifest["facts"]["driver_version"] = "570.1".into());
@@ -180,8 +179,8 @@ fn every_libcuda_takes_the_fast_path_in_a_worker_with_its_own_preload() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn shared_memory_is_refused_for_as_long_as_it_is_shared() {
-    on_each_libcuda(sharing(&testbed(), &[]), |spec| {
+fn without_a_hand_over_shared_memory_is_refused_for_as_long_as_it_is_shared() {
+    on_each_libcuda(sharing(&testbed(), &[]).annotate("dev.runsnap.gpu-hand-over", "off"), |spec| {
         let testbed = testbed();
         let (mut sandbox, expected) = start_spec(&testbed, &spec);
         for (way, words) in [("tensor", ["has exported", "has opened"]), ("handle", ["has exported", "has imported"])] {

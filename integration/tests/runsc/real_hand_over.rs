@@ -7,12 +7,12 @@ use crate::fake_gpu::{handed_over, keepers, start_spec};
 use crate::real_gpu::{on_each_libcuda, python_spec};
 use crate::support::*;
 
-fn framework(scratch: &Testbed, name: &str) -> Spec {
+pub fn framework(scratch: &Testbed, name: &str) -> Spec {
     python_spec(scratch, &[], include_str!("../../frameworks.py"), &[name])
 }
 
 /// Each cycle leaves the workload running, and the last goes on in a clone. Every process hands over at least `mib`.
-fn survives(spec: &Spec, cycles: usize, mib: u64) {
+pub fn survives(spec: &Spec, cycles: usize, mib: u64) {
     let testbed = testbed();
     let ((mut sandbox, expected), snapshot) =
         (start_spec(&testbed, spec), mount(&testbed, "tmpfs", "huge=never").join("snapshot"));
@@ -45,6 +45,47 @@ fn an_allocation_looks_like_the_drivers_own() {
     let [ours, drivers] = [spec.clone(), spec.annotate("dev.runsnap.gpu-hand-over", "off")]
         .map(|spec| start_spec(&testbed, &spec).0.confirm("allocations describe").unwrap());
     assert_eq!(ours, drivers);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn frees_wait_and_pools_count_as_the_drivers_do() {
+    let (testbed, scratch) = (testbed(), testbed());
+    let spec = framework(&scratch, "frees").variable("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync");
+    let [ours, drivers] =
+        [spec.clone(), spec.annotate("dev.runsnap.gpu-hand-over", "off")].map(|spec| start_spec(&testbed, &spec));
+    assert_eq!(ours.1, drivers.1, "{}{}", ours.0.errors(), drivers.0.errors());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn two_processes_with_each_others_memory_and_events() {
+    on_each_libcuda(Spec::workload("--shares --child=--shares").with_gpu(), |spec| survives(&spec, 3, 46));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn pytorch_workers_with_shared_tensors() {
+    on_each_libcuda(framework(&testbed(), "workers"), |spec| survives(&spec, 3, 64));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn pytorch_on_stream_ordered_pools() {
+    let scratch = testbed();
+    survives(&framework(&scratch, "training").variable("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync"), 3, 64);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_cache_of_zeros_is_not_stored_and_pinned_zeros_come_back() {
+    let (testbed, scratch) = (testbed(), testbed());
+    let ((sandbox, expected), snapshot) =
+        (start_spec(&testbed, &framework(&scratch, "zeros")), testbed.path("snapshot"));
+    let report = sandbox.snapshot(&snapshot, &[]).unwrap();
+    assert!(handed_over(&report)[0] >= 4096 && number(&report, "written_bytes") < 1024 * MIB, "{report}");
+    assert!(number(&testbed.report("inspect", &snapshot).unwrap()["facts"], "gpu_pinned_bytes") >= 1024 * MIB);
+    restored(&testbed, &snapshot, &sandbox.bundle, &expected);
 }
 
 #[test]

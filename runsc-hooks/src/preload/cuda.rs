@@ -6,17 +6,19 @@
 
 use core::ffi::{CStr, c_char};
 use core::mem::transmute;
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::loader::{self, RTLD_DEFAULT, RTLD_NEXT};
-use super::pieces::{self, Call};
+use super::pieces::{self, Call, Invocation};
 use super::special_memory::{self, Name};
 use super::{channel, gate};
 use crate::channel::{Special, Word};
 
 const NOT_INITIALIZED: u32 = 3;
 const FABRIC_HANDLE: u32 = 8;
+/// A flag of `cuGetProcAddress`.
+const PER_THREAD_STREAM: usize = 2;
 
 /// `cuIpcOpenMemHandle` takes this on the stack. The other functions ignore it.
 #[repr(C)]
@@ -42,15 +44,35 @@ enum Effect {
     DestroysPool,
     DestroysContext,
     ResetsDevice,
+    PinsHostMemory,
 }
 
 /// By the names without their versions.
-const WATCHED: [(&str, Effect, Call); 29] = [
+const WATCHED: [(&str, Effect, Call); 48] = [
     ("cuGetProcAddress", Effect::LooksUp, Call::Other),
     ("cuMemAlloc", Effect::None, Call::Allocate),
     ("cuMemAllocManaged", Effect::MakesPointer(Special::Managed), Call::Other),
     ("cuMemFree", Effect::FreesPointer, Call::Free),
-    ("cuMemFreeAsync", Effect::FreesPointer, Call::Free),
+    ("cuMemFreeAsync", Effect::FreesPointer, Call::FreeAsync),
+    ("cuMemAllocAsync", Effect::None, Call::AllocateAsync),
+    ("cuMemAllocFromPoolAsync", Effect::None, Call::AllocateFromPool),
+    ("cuMemGetInfo", Effect::None, Call::Measure),
+    ("cuMemPoolTrimTo", Effect::None, Call::Measure),
+    ("cuMemPoolGetAttribute", Effect::None, Call::GetPoolAttribute),
+    ("cuMemPoolSetAttribute", Effect::None, Call::SetPoolAttribute),
+    ("cuMemPoolSetAccess", Effect::None, Call::SetPoolAccess),
+    ("cuMemHostAlloc", Effect::PinsHostMemory, Call::Other),
+    ("cuMemAllocHost", Effect::PinsHostMemory, Call::Other),
+    ("cuMemHostRegister", Effect::PinsHostMemory, Call::Other),
+    ("cuEventCreate", Effect::None, Call::CreateEvent),
+    ("cuEventRecord", Effect::None, Call::RecordEvent),
+    ("cuEventRecordWithFlags", Effect::None, Call::RecordEvent),
+    ("cuStreamWaitEvent", Effect::None, Call::WaitForEvent),
+    ("cuEventQuery", Effect::None, Call::QueryEvent),
+    ("cuEventSynchronize", Effect::None, Call::SynchronizeEvent),
+    ("cuEventDestroy", Effect::None, Call::DestroyEvent),
+    ("cuIpcGetEventHandle", Effect::None, Call::GetEventHandle),
+    ("cuIpcOpenEventHandle", Effect::None, Call::OpenEventHandle),
     ("cuMemGetAddressRange", Effect::None, Call::GetRange),
     ("cuPointerGetAttribute", Effect::None, Call::GetAttribute),
     ("cuPointerGetAttributes", Effect::None, Call::GetAttributes),
@@ -66,7 +88,7 @@ const WATCHED: [(&str, Effect, Call); 29] = [
     ("cuMemRetainAllocationHandle", Effect::None, Call::Retain),
     ("cuMemGetAllocationPropertiesFromHandle", Effect::None, Call::GetProperties),
     ("cuMemExportToShareableHandle", Effect::ExportsHandle, Call::Export),
-    ("cuMemImportFromShareableHandle", Effect::MakesHandle(Special::HandleImport), Call::Other),
+    ("cuMemImportFromShareableHandle", Effect::MakesHandle(Special::HandleImport), Call::Import),
     ("cuMemPoolImportFromShareableHandle", Effect::ImportsPool, Call::Other),
     ("cuMemPoolDestroy", Effect::DestroysPool, Call::Other),
     ("cuMulticastCreate", Effect::MakesHandle(Special::Multicast), Call::Other),
@@ -81,6 +103,8 @@ const VERSIONS: usize = 6;
 
 /// The driver's function behind each wrapper, or 0.
 static TARGETS: [[AtomicUsize; VERSIONS]; WATCHED.len()] = [const { [const { AtomicUsize::new(0) }; _] }; _];
+/// For each of those, whether it takes a null stream for the thread's own.
+static PER_THREAD: [[AtomicBool; VERSIONS]; WATCHED.len()] = [const { [const { AtomicBool::new(false) }; _] }; _];
 
 unsafe extern "C" fn wrapper<const NUMBER: usize, const VERSION: usize>(
     a: usize,
@@ -92,7 +116,7 @@ unsafe extern "C" fn wrapper<const NUMBER: usize, const VERSION: usize>(
     handle: IpcHandle,
 ) -> u32 {
     // SAFETY: a wrapper is handed out only with its target set, and stands in for it.
-    unsafe { observe(NUMBER, TARGETS[NUMBER][VERSION].load(SeqCst), [a, b, c, d, e, f], handle) }
+    unsafe { observe(NUMBER, VERSION, [a, b, c, d, e, f], handle) }
 }
 
 macro_rules! wrappers {
@@ -101,8 +125,8 @@ macro_rules! wrappers {
             wrapper::<$number, 3>, wrapper::<$number, 4>, wrapper::<$number, 5>]),*]
     };
 }
-static WRAPPERS: [[Function; VERSIONS]; WATCHED.len()] =
-    wrappers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28);
+static WRAPPERS: [[Function; VERSIONS]; WATCHED.len()] = wrappers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32 33 34 35 36
+        37 38 39 40 41 42 43 44 45 46 47);
 
 fn number_of(name: &CStr) -> Option<usize> {
     let plain = name.to_bytes().split(|byte| *byte == b'_').next()?;
@@ -111,6 +135,10 @@ fn number_of(name: &CStr) -> Option<usize> {
 
 /// What to hand out in place of the function of that name at `address`.
 fn wrap(name: &CStr, address: usize) -> usize {
+    wrap_version(name, address, name.to_bytes().ends_with(b"_ptsz"))
+}
+
+fn wrap_version(name: &CStr, address: usize, is_per_thread: bool) -> usize {
     let Some(number) = number_of(name).filter(|_| address != 0 && !loader::is_in_this_library(address)) else {
         let is_gated =
             address != 0 && number_of(name).is_none() && gate::applies_to(name.to_bytes()) && pieces::are_wanted();
@@ -119,7 +147,10 @@ fn wrap(name: &CStr, address: usize) -> usize {
     let claim = |target: &AtomicUsize| {
         target.compare_exchange(0, address, SeqCst, SeqCst).err().is_none_or(|old| old == address)
     };
-    TARGETS[number].iter().position(claim).map_or(address, |version| WRAPPERS[number][version] as usize)
+    TARGETS[number].iter().position(claim).map_or(address, |version| {
+        PER_THREAD[number][version].store(is_per_thread, SeqCst);
+        WRAPPERS[number][version] as usize
+    })
 }
 
 /// The function that a call of `dlsym` goes on to, with its caller unchanged.
@@ -195,16 +226,23 @@ fn is_pointer(wanted: usize) -> impl Fn(Name) -> bool {
 }
 
 /// # Safety
-/// `target` must be the watched function with that number, and the arguments valid for it.
+/// That version of the watched function must be known, and the arguments valid for it.
 #[inline(never)]
-unsafe fn observe(number: usize, target: usize, arguments @ [a, b, c, d, ..]: [usize; 6], handle: IpcHandle) -> u32 {
-    let (mut code, (_, effect, on_pieces)) = (0, WATCHED[number]);
-    // SAFETY: the caller's promise. `pieces` changes only handles.
+unsafe fn observe(number: usize, version: usize, arguments @ [a, b, c, d, ..]: [usize; 6], handle: IpcHandle) -> u32 {
+    let (mut code, (_, effect, call)) = (0, WATCHED[number]);
+    let (target, is_per_thread) = (TARGETS[number][version].load(SeqCst), PER_THREAD[number][version].load(SeqCst));
+    // SAFETY: the caller's promise. `pieces` changes only handles and flags.
     let pass_on =
         |[a, b, c, d, e, f]: [usize; 6]| unsafe { transmute::<usize, Function>(target)(a, b, c, d, e, f, handle) };
+    let invocation = Invocation { call, target, arguments, ipc_handle: handle.0, is_per_thread, pass_on: &pass_on };
+    gate::wait();
+    // SAFETY: the caller's promise.
+    if let Some(code) = unsafe { invocation.share() } {
+        return code;
+    }
     let mut call = || {
         // SAFETY: the caller's promise.
-        code = unsafe { pieces::serve(on_pieces, target, arguments, handle.0, &pass_on) };
+        code = unsafe { invocation.serve() };
         code == 0
     };
     // SAFETY: it is used only after a call that has stored its result there.
@@ -214,7 +252,8 @@ unsafe fn observe(number: usize, target: usize, arguments @ [a, b, c, d, ..]: [u
         Effect::LooksUp => {
             if call() {
                 // SAFETY: it has succeeded, so it got a name and room for an address.
-                unsafe { *(b as *mut usize) = wrap(CStr::from_ptr(a as *const c_char), *(b as *const usize)) };
+                let (name, address) = unsafe { (CStr::from_ptr(a as *const c_char), &mut *(b as *mut usize)) };
+                *address = wrap_version(name, *address, d & PER_THREAD_STREAM != 0);
             }
         }
         Effect::MakesPointer(kind) => special_memory::add(kind, || call().then(|| pointer(result()))),
@@ -225,8 +264,7 @@ unsafe fn observe(number: usize, target: usize, arguments @ [a, b, c, d, ..]: [u
             channel(Word::DriverVersion).store(unsafe { query(c"cuDriverGetVersion", 0) } as u64, SeqCst);
             special_memory::add(Special::IpcExport, || {
                 // SAFETY: it takes room for a base and a size, and an address. A whole allocation is exported.
-                let base = call()
-                    .then(|| pieces::start_of(b).unwrap_or_else(|| unsafe { query(c"cuMemGetAddressRange_v2", b) }))?;
+                let base = call().then(|| unsafe { query(c"cuMemGetAddressRange_v2", b) })?;
                 special_memory::find(is_pointer(base)).is_none().then(|| pointer(base))
             });
         }
@@ -254,6 +292,7 @@ unsafe fn observe(number: usize, target: usize, arguments @ [a, b, c, d, ..]: [u
                 call,
             );
         }
+        Effect::PinsHostMemory => _ = call().then(|| channel(Word::PinnedBytes).fetch_add(b as u64, SeqCst)),
         Effect::ResetsDevice => {
             let is_on_it = |name| matches!(name, Name::Pointer { device, .. } if device as u32 == a as u32);
             special_memory::remove(usize::MAX, is_on_it, call);

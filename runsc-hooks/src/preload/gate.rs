@@ -7,7 +7,7 @@ use core::arch::naked_asm;
 use core::ffi::c_int;
 use core::mem::transmute;
 use core::sync::atomic::AtomicUsize;
-use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::Ordering::SeqCst;
 use core::time::Duration;
 
 use super::loader::Next;
@@ -22,6 +22,9 @@ const FAMILIES: [&str; 9] =
 const STUBS: usize = 2048;
 const STUB_BYTES: usize = 16;
 const POLL: Duration = Duration::from_micros(500);
+/// For a sandbox that is suspended.
+const SLOW_POLL: Duration = Duration::from_millis(10);
+const QUICK_POLLS: u64 = 5000;
 const BUSY: c_int = 16;
 
 /// The function behind each stub, or 0.
@@ -38,14 +41,17 @@ pub fn applies_to(name: &[u8]) -> bool {
     FAMILIES.iter().any(|family| name.starts_with(family.as_bytes()))
 }
 
-fn is_closed() -> bool {
-    channel(Word::Gate).load(Relaxed) != 0
+pub fn is_closed() -> bool {
+    channel(Word::Gate).load(SeqCst) != 0
 }
 
-extern "C" fn wait() {
-    while is_closed() {
-        sys::sleep(POLL);
-    }
+/// One for each time that the gate is found closed.
+fn polls() -> impl Iterator<Item = ()> {
+    (0..).take_while(|_| is_closed()).map(|count: u64| sys::sleep(if count < QUICK_POLLS { POLL } else { SLOW_POLL }))
+}
+
+pub extern "C" fn wait() {
+    polls().for_each(drop);
 }
 
 /// A function that waits at the gate and then is `target`, whatever its arguments.
@@ -97,11 +103,6 @@ extern "C" fn stubs() {
 pub unsafe fn read_lock(lock: usize) -> c_int {
     // SAFETY: both take a lock, and every libc that we load on has them.
     let call = |next: &Next| unsafe { transmute::<usize, unsafe extern "C" fn(usize) -> c_int>(next.find())(lock) };
-    while is_closed() {
-        match call(&TRY_READ_LOCK) {
-            BUSY => sys::sleep(POLL),
-            outcome => return outcome,
-        }
-    }
-    call(&READ_LOCK)
+    let tries = is_closed().then_some(()).into_iter().chain(polls());
+    tries.map(|()| call(&TRY_READ_LOCK)).find(|outcome| *outcome != BUSY).unwrap_or_else(|| call(&READ_LOCK))
 }

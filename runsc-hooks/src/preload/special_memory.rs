@@ -37,7 +37,7 @@ struct Entry {
 static LIST: Lock<List<Entry, CAPACITY>> = Lock::new(List::new());
 static SERIAL: AtomicU64 = AtomicU64::new(0);
 
-fn count(kind: Special) -> &'static AtomicU64 {
+pub fn count(kind: Special) -> &'static AtomicU64 {
     &channel_from(Word::FirstSpecial)[kind as usize]
 }
 

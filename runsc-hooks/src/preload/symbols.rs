@@ -131,6 +131,12 @@ export_driver_calls!(
     cuMemAlloc_v2 cuMemGetAddressRange_v2 cuPointerGetAttribute cuPointerGetAttributes cuPointerSetAttribute
     cuMemCreate cuMemRetainAllocationHandle cuMemGetAllocationPropertiesFromHandle cuMulticastBindMem
     cuMulticastBindMem_v2 cuMemSetAccess cuCtxEnablePeerAccess cuDevicePrimaryCtxRelease_v2
+    cuMemAllocAsync cuMemAllocAsync_ptsz cuMemAllocFromPoolAsync cuMemAllocFromPoolAsync_ptsz cuMemGetInfo_v2
+    cuMemPoolTrimTo cuMemPoolGetAttribute cuMemPoolSetAttribute cuMemPoolSetAccess
+    cuMemHostAlloc cuMemAllocHost_v2 cuMemHostRegister_v2
+    cuEventCreate cuEventRecord cuEventRecord_ptsz cuEventRecordWithFlags cuEventRecordWithFlags_ptsz cuEventQuery
+    cuStreamWaitEvent cuStreamWaitEvent_ptsz cuEventSynchronize cuEventDestroy_v2 cuIpcGetEventHandle
+    cuIpcOpenEventHandle
 );
 // These only wait at the gate.
 export_driver_calls!(

@@ -5,7 +5,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use super::device_map::{self, Pair};
-use crate::control::RELEASE_FLAG;
+use crate::control::{RELEASE_FLAG, RESUME_FLAG, SUSPEND_FLAG};
 use crate::hand_over::LEND_FLAG;
 
 /// CRIU looks for `--action` in this text.
@@ -42,6 +42,8 @@ pub enum Operation {
     LaunchJob(usize),
     ReleaseDeadBuffers,
     LendPieces,
+    SuspendAll,
+    ResumeAll,
 }
 
 #[derive(Debug, PartialEq)]
@@ -73,6 +75,8 @@ pub fn parse(words: &[String]) -> Result<Arguments, String> {
             }
             RELEASE_FLAG => operations.push(Operation::ReleaseDeadBuffers),
             LEND_FLAG => operations.push(Operation::LendPieces),
+            SUSPEND_FLAG => operations.push(Operation::SuspendAll),
+            RESUME_FLAG => operations.push(Operation::ResumeAll),
             "--get-state" => operations.push(Operation::GetState),
             "--get-restore-tid" => operations.push(Operation::GetThread),
             "--toggle" => operations.push(Operation::Toggle),
@@ -96,9 +100,13 @@ pub fn parse(words: &[String]) -> Result<Arguments, String> {
         }
     }
     match operations[..] {
-        [operation @ (Operation::LaunchJob(_) | Operation::ReleaseDeadBuffers | Operation::LendPieces)] => {
-            Ok(Arguments { operation, ..parsed })
-        }
+        [
+            operation @ (Operation::LaunchJob(_)
+            | Operation::ReleaseDeadBuffers
+            | Operation::LendPieces
+            | Operation::SuspendAll
+            | Operation::ResumeAll),
+        ] => Ok(Arguments { operation, ..parsed }),
         [_] if parsed.pid == 0 => Err("--pid is required".into()),
         [operation] => Ok(Arguments { operation, ..parsed }),
         _ => Err("give exactly one operation".into()),

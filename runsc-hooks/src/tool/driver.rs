@@ -151,7 +151,7 @@ impl Driver {
             NOT_TRACED => return "its threads cannot be stopped; detach any debugger from it".into(),
             NOT_RETURNED => {
                 return "its GPU memory was handed to runsnap on the host, which has not given it back; \
-                        see runsnap's log, and restore a snapshot with `runsnap restore`"
+                        see runsnap's log; after a suspend, resume again, and otherwise restore a snapshot"
                     .into();
             }
             1 => "a device map must name every GPU, and imported GPU memory cannot be restored",

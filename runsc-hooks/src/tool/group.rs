@@ -67,6 +67,39 @@ pub fn lend_pieces() -> Result<(), String> {
     Ok(())
 }
 
+/// Those that may have CUDA state, in the order in which every cycle takes them.
+fn with_driver() -> Vec<u64> {
+    let mut pids: Vec<_> = os::process_ids().filter(|pid| *pid != sys::pid() && library::maps_driver(*pid)).collect();
+    pids.sort_unstable();
+    pids
+}
+
+fn cycle_for_host<'a>(driver: &'a Driver, states: impl IntoIterator<Item = (u64, u32)>) -> Cycle<'a> {
+    let mut cycle = Cycle::new(driver, states);
+    cycle.host = Host::find();
+    cycle.sequential = File::open(format_args!("{PROGRAMS_DIRECTORY}/{SEQUENTIAL_FILE}"), O_RDONLY).is_ok();
+    cycle.keep_buffer = cycle.host.as_ref().is_some_and(Host::wants_buffers_kept);
+    cycle.device_map = cycle.host.as_ref().map(Host::device_map).unwrap_or_default();
+    cycle
+}
+
+fn cycle_of_all(driver: &Driver) -> Cycle<'_> {
+    cycle_for_host(driver, with_driver().into_iter().filter_map(|pid| Some((pid, ask(driver, Call::State, pid).ok()?))))
+}
+
+pub fn suspend_all(driver: &Driver) -> Result<(), String> {
+    let _turn = take_turn()?;
+    let mut cycle = cycle_of_all(driver);
+    // The command may have died, and another have found nothing to undo.
+    cycle.host.as_ref().filter(|host| host.is_announced()).ok_or("runsnap has withdrawn this suspend")?;
+    cycle.suspend().map_err(|failure| describe(driver, failure))
+}
+
+pub fn resume_all(driver: &Driver) -> Result<(), String> {
+    let _turn = take_turn()?;
+    cycle_of_all(driver).resume().map_err(|failure| describe(driver, failure))
+}
+
 pub fn toggle(driver: &Driver, pid: u64) -> Result<(), String> {
     let _turn = take_turn()?;
     if unmark(FAILED, pid) {
@@ -77,9 +110,9 @@ pub fn toggle(driver: &Driver, pid: u64) -> Result<(), String> {
     let marks = os::list(format_args!("{DIRECTORY}"));
     let marked: Vec<u64> = marks.iter().filter_map(|name| name.strip_prefix(SAVING)?.parse().ok()).collect();
     let saving = unmark(SAVING, pid);
-    let is_candidate = |other: &u64| *other == pid || (*other != sys::pid() && library::maps_driver(*other));
-    let mut pids = if saving { marked.clone() } else { os::process_ids().filter(is_candidate).collect() };
+    let mut pids = if saving { marked.clone() } else { [with_driver(), alloc::vec![pid]].concat() };
     pids.sort_unstable();
+    pids.dedup();
 
     let mut states = Vec::new();
     for other in pids {
@@ -91,16 +124,8 @@ pub fn toggle(driver: &Driver, pid: u64) -> Result<(), String> {
             Err(_) => {}
         }
     }
-    let mut cycle = Cycle::new(driver, states);
-    cycle.host = Host::find();
-    cycle.sequential = File::open(format_args!("{PROGRAMS_DIRECTORY}/{SEQUENTIAL_FILE}"), O_RDONLY).is_ok();
-    cycle.keep_buffer = cycle.host.as_ref().is_some_and(Host::wants_buffers_kept);
-    let outcome = if saving {
-        cycle.suspend()
-    } else {
-        cycle.device_map = cycle.host.as_ref().map(Host::device_map).unwrap_or_default();
-        cycle.resume()
-    };
+    let mut cycle = cycle_for_host(driver, states);
+    let outcome = if saving { cycle.suspend() } else { cycle.resume() };
     if saving && outcome.is_err() {
         for other in marked.into_iter().filter(|other| unmark(SAVING, *other)) {
             mark(FAILED, other);

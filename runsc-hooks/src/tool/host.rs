@@ -62,6 +62,10 @@ impl Host {
         }
     }
 
+    pub fn note_pinned_bytes(&self, bytes: u64) {
+        self.control.set(Header::PinnedBytes.word(), bytes);
+    }
+
     pub fn cores(&self) -> Option<u64> {
         Some(self.control.get(Header::Cores.word())).filter(|cores| *cores > 0)
     }

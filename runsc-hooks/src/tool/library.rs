@@ -123,6 +123,10 @@ impl Library {
         self.get(Word::PieceBytes) != 0 && self.get(Word::Agent) != 0
     }
 
+    pub fn shares_pieces(&self) -> bool {
+        self.get(Word::SharedPieces) != 0
+    }
+
     pub fn has_pieces_away(&self) -> bool {
         self.get(Word::AwayBytes) != 0
     }

@@ -1,6 +1,7 @@
 //! The `cuda-checkpoint` drop-in: NVIDIA's flags and output, over the driver's API.
 
 mod arguments;
+mod broker;
 mod calls;
 mod cycle;
 pub mod device_map;
@@ -65,6 +66,8 @@ fn run(arguments: Arguments, words: &[&CStr]) -> Result<String, String> {
     let driver = &Driver::load()?;
     let for_runsc = os::program_path().is_some_and(|path| path.ends_with(crate::control::GROUP_TOGGLE));
     match operation {
+        Operation::SuspendAll => group::suspend_all(driver).map(|()| String::new()),
+        Operation::ResumeAll => group::resume_all(driver).map(|()| String::new()),
         Operation::GetThread => ask(driver, Call::Thread, pid)
             .map(|thread| format!("{thread}\n"))
             .map_err(|_| format!("Could not find restore thread for process ID {pid}")),

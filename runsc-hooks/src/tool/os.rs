@@ -141,6 +141,23 @@ pub fn write_remote(pid: u64, address: usize, words: &[u64]) -> bool {
     pid != sys::pid() && unsafe { call(number::PROCESS_VM_WRITEV, arguments) } == Ok(remote[1])
 }
 
+pub fn end_with_parent() {
+    const SET_PARENT_DEATH_SIGNAL: usize = 1;
+    // SAFETY: takes only integers.
+    let _ = unsafe { call(number::PRCTL, [SET_PARENT_DEATH_SIGNAL, 9]) };
+}
+
+pub fn raise_open_file_limit() {
+    const OPEN_FILES: usize = 7;
+    let mut limits = [0u64; 2];
+    // SAFETY: the kernel writes, and then reads, a pair of limits.
+    unsafe {
+        if call(number::PRLIMIT, [0, OPEN_FILES, 0, limits.as_mut_ptr() as usize]).is_ok() {
+            let _ = call(number::PRLIMIT, [0, OPEN_FILES, [limits[1]; 2].as_ptr() as usize, 0]);
+        }
+    }
+}
+
 /// A forked process, killed and reaped when this is dropped.
 pub struct Child(Option<u64>);
 

@@ -8,6 +8,8 @@ use crate::channel::Special;
 
 /// libcuda 580 restores a process that has exported an IPC handle. 595 kills it at the checkpoint.
 const LAST_VERSION_SAFE_FOR_EXPORTS: u64 = 13_000;
+const FOR_A_HAND_OVER: &str = ". Or let `runsnap checkpoint` take it, with the container running, its processes in one \
+                               network namespace, libcuda on the host, and 2 GiB of the GPU's memory free";
 
 pub struct Process {
     pub pid: u64,
@@ -36,14 +38,16 @@ pub fn reason(processes: &[Process]) -> Option<String> {
             Special::HandleImport => "has imported GPU memory by a shareable handle",
             Special::HandleExport => "has exported GPU memory by a shareable handle",
             Special::FabricExport => "has exported GPU memory by a fabric handle",
+            Special::ImportedPiece => "has opened another's GPU memory, which needs a hand-over",
             Special::Multicast => "has a multicast object",
         };
         format!("process {pid} ({name}) {has}")
     };
     Some(format!(
         "The driver cannot restore shared or managed GPU memory, and {}; free that memory or end those processes, \
-         then checkpoint again",
-        all().map(describe).collect::<Vec<_>>().join(", ")
+         then checkpoint again{}",
+        all().map(describe).collect::<Vec<_>>().join(", "),
+        if all().all(|(_, kind)| *kind == Special::ImportedPiece) { FOR_A_HAND_OVER } else { "" }
     ))
 }
 

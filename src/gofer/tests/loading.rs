@@ -11,6 +11,7 @@ fn with_server(talk: impl FnOnce(&Client)) -> Vec<String> {
         .unwrap();
     let on_error = |error: anyhow::Error| errors.lock().push(format!("{error:#}"));
     let image = Load {
+        allocates_zeros: false,
         kind: Kind::Sandbox,
         loader: Arc::new(loader(directory.path()).unwrap()),
         on_client: &|_| (),

@@ -2,9 +2,11 @@
 //! whatever becomes of the command.
 
 use std::cell::Cell;
+use std::collections::HashMap;
+use std::fs::{File, TryLockError};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -30,6 +32,7 @@ const IDLE_AFTER: Duration = Duration::from_secs(30);
 const IDLE_POLL: Duration = Duration::from_millis(20);
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 const BOOT_TIMEOUT: Duration = Duration::from_secs(600);
+const LOCK_FILE: &str = "keeper";
 
 enum Holding {
     /// The sandbox has them too.
@@ -48,7 +51,20 @@ pub struct Keeper {
     command: Option<UnixStream>,
     leaves_running: bool,
     holding: Holding,
+    /// The numbers of the offered pieces that processes share, by their identities.
+    shared: HashMap<u64, u64>,
+    /// Of the piece that is to be offered next.
+    identity: Option<u64>,
     heartbeats: Cell<u64>,
+}
+
+/// Each keeper of a container has this open, from before its start.
+pub fn sign_of_life(bundle: &Path) -> std::io::Result<File> {
+    File::create(bundle.join(LOCK_FILE)).and_then(|file| file.lock_shared().map(|()| file))
+}
+
+pub fn is_running(bundle: &Path) -> bool {
+    File::open(bundle.join(LOCK_FILE)).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
 }
 
 /// Opened once, at the keeper's start. By its name, a keeper that ends late would find the next checkpoint's.
@@ -82,6 +98,8 @@ impl Keeper {
             command: None,
             leaves_running: true,
             holding,
+            shared: HashMap::new(),
+            identity: None,
             heartbeats: Cell::new(0),
         })
     }
@@ -105,7 +123,7 @@ impl Keeper {
 
     /// Returns once no piece needs us any more. `report` hears why one could not go back.
     pub fn serve(&mut self, report: &dyn Fn(anyhow::Error)) -> Result<()> {
-        let (mut last_request, mut answered) = (Instant::now(), 0);
+        let (mut last_request, mut answered) = (Instant::now(), self.control.get(Header::Replied.word())?);
         loop {
             let asked = self.control.get(Header::Asked.word())?;
             // Seen twice, since one read can catch the word half written.
@@ -148,7 +166,8 @@ impl Keeper {
         };
         let is_all_back = words[Header::Finished.word()] != 0 && words[Header::ProcessesAway.word()] == 0;
         let is_abandoned = matches!(self.holding, Holding::Offered(_)) && self.command.as_ref().is_none_or(has_hung_up);
-        Ok(has_sandbox && words[Header::Version.word()] == control::VERSION && !is_all_back && !is_abandoned)
+        let is_wanted = words[Header::Version.word()] == control::VERSION && words[Header::Dismissed.word()] == 0;
+        Ok(has_sandbox && is_wanted && !is_all_back && !is_abandoned)
     }
 
     fn tell(&self, news: &News) -> Result<()> {
@@ -188,10 +207,13 @@ impl Keeper {
             let _ = self.tell(&News::Cancel);
             self.start_returning()?;
         }
+        if matches!(request, Request::Precopy | Request::Accept | Request::Cancel) {
+            (self.shared, self.identity) = Default::default();
+        }
         let driver = self.driver;
         let shown = match request {
             Request::NoteDescriptors => return self.sentry()?.note_descriptors().map(|()| Reply::Done),
-            Request::Offer | Request::Return => {
+            Request::Offer | Request::Return | Request::ReturnAgain => {
                 match self.sentry.as_ref().map(|sentry| sentry.new_piece(driver)).transpose()?.flatten() {
                     None => return Ok(Reply::Again),
                     shown => shown,
@@ -209,7 +231,15 @@ impl Keeper {
                 let command = self.command.as_ref().context("no checkpoint is under way")?;
                 messages::send(command, &News::Piece(argument), Some(descriptor.as_fd()))?;
                 self.control.set(Header::PieceNumber.word(), pieces.len() as u64)?;
+                self.shared.extend(self.identity.take().map(|identity| (identity, pieces.len() as u64)));
                 pieces.push((descriptor, argument));
+            }
+            (Request::Find, Holding::Offered(_), _) => {
+                let Some(number) = self.shared.get(&argument) else {
+                    self.identity = Some(argument);
+                    return Ok(Reply::Again);
+                };
+                self.control.set(Header::PieceNumber.word(), *number)?;
             }
             (Request::Precopy, Holding::Offered(pieces), _) => {
                 pieces.clear();
@@ -230,7 +260,8 @@ impl Keeper {
                 self.tell(&News::Cancel)?;
             }
             (Request::AwaitLoading, Holding::Returning(returns), _) => returns.await_loading(&on_wait)?,
-            (Request::Return, Holding::Returning(returns), Some(new)) => {
+            (Request::ReturnAgain, Holding::Returning(returns), _) if returns.has_gone_back(argument as usize) => {}
+            (Request::Return | Request::ReturnAgain, Holding::Returning(returns), Some(new)) => {
                 returns.give_back(argument as usize, new, &on_wait)?
             }
             (Request::AwaitCopies, Holding::Returning(returns), _) => returns.await_copies()?,

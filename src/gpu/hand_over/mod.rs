@@ -17,6 +17,7 @@ pub mod table;
 use serde::{Deserialize, Serialize};
 
 pub use sentry::note_sentry;
+pub(super) use storing::store_from;
 
 /// All the pieces, one after another, as blocks.
 pub const MEMORY_STREAM: &str = "gpu-memory";

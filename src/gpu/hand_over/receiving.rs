@@ -22,7 +22,7 @@ use crate::sys::cuda::{Driver, Uuid};
 use crate::sys::threads::Background;
 
 /// The keeper's context, which has taken 550 MB on an H100.
-const ROOM_FOR_KEEPER: u64 = 768 * MIB as u64;
+pub const ROOM_FOR_KEEPER: u64 = 768 * MIB as u64;
 const POLL: Duration = Duration::from_millis(2);
 
 #[derive(Default)]

@@ -28,6 +28,8 @@ pub struct Returns {
     supplied_bytes: u64,
     /// None for those that have gone back.
     ready: Vec<Option<Arc<Memory>>>,
+    /// Ending one takes a tenth of a second, which the last copy must not spend.
+    contexts: Vec<Arc<Context>>,
     copies: Sender<(Arc<Memory>, Exported)>,
     outcomes: Receiver<Result<()>>,
     copies_under_way: usize,
@@ -86,6 +88,7 @@ impl Returns {
             bytes,
             supplied_bytes: 0,
             ready: Vec::new(),
+            contexts: Vec::new(),
             copies,
             outcomes,
             copies_under_way: 0,
@@ -106,6 +109,7 @@ impl Returns {
             match self.supply.recv_timeout(POLL) {
                 Ok(Ok(piece)) => {
                     self.supplied_bytes += piece.len();
+                    self.contexts.push(piece.context.clone());
                     self.ready.push(Some(piece));
                 }
                 Ok(Err(error)) => self.check(Err(error))?,
@@ -126,6 +130,10 @@ impl Returns {
             remaining * returns.began.elapsed().as_secs_f64() <= returns.supplied_bytes as f64 * LEAD.as_secs_f64()
         };
         self.await_supply(is_nearly_done, on_wait)
+    }
+
+    pub fn has_gone_back(&self, number: usize) -> bool {
+        self.ready.get(number).is_some_and(Option::is_none)
     }
 
     /// Starts copying a piece into `new`, and then frees it.

@@ -10,12 +10,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::MEMORY_STREAM;
 use super::gpus::Gpu;
 use super::table::{self, Entry};
 use crate::disk::Pool;
-use crate::store::{StoredBlock, Writer};
+use crate::store::{Snapshot, StoredBlock, Writer};
 use crate::sys::cuda::Memory;
 use crate::sys::threads::{self, Background, in_parallel};
 use crate::sys::{MIB, ranges};
@@ -109,4 +110,19 @@ fn store_batches(queue: &Queue, writer: &Writer, pool: &Pool, worker: usize) -> 
             writer.store_blocks(&hashes, pool, worker, |offset, bytes| gpu.scratch.read(start + offset, bytes))?,
         ));
     }
+}
+
+/// Stores the pieces that another snapshot has, as those of a suspended sandbox are.
+pub fn store_from(copy: &Snapshot, writer: &Writer, stop: &CancellationToken) -> Result<()> {
+    let (entries, pool) = (table::read(copy)?, writer.pool_for_blocks()?);
+    let batches = Mutex::new(ranges::split(&(0..copy.stream(MEMORY_STREAM)?.len()), BATCH));
+    let store = |worker, range: Range<u64>| {
+        ensure!(!stop.is_cancelled(), "the pass over {MEMORY_STREAM} was stopped");
+        let read = |offset, bytes: &mut [u8]| copy.read_into(MEMORY_STREAM, range.start + offset, bytes);
+        Ok((range.start, writer.store_blocks(&copy.block_hashes(MEMORY_STREAM, range.clone())?, &pool, worker, read)?))
+    };
+    let work = |worker| std::iter::from_fn(|| batches.lock().next()).map(|range| store(worker, range)).collect();
+    let parts: Result<Vec<Vec<_>>> = in_parallel(Writer::threads(), work).into_iter().collect();
+    writer.add_blocks(MEMORY_STREAM, BTreeMap::from_iter(parts?.into_iter().flatten()).into_values().flatten())?;
+    table::store(&entries, writer)
 }

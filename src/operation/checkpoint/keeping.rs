@@ -13,7 +13,8 @@ use crate::gpu::saving::Announcement;
 use crate::gpu::topology;
 use crate::operation::helper::Helper;
 use crate::operation::keeper::{self, Task};
-use crate::runsc::Runsc;
+use crate::runsc::spec::Spec;
+use crate::runsc::{Runsc, State};
 
 #[derive(Default)]
 pub struct KeeperProcess {
@@ -37,13 +38,23 @@ impl KeeperProcess {
         if !(container.has_cuda_phase && request.gpu_buffer_on_host && bundle.has_pieces()) {
             return;
         }
-        let likely_gpu = match &topology::of(&container.spec)[..] {
+        self.start_for(runsc, (&container.state, &container.spec, bundle), request.leave_running, announcement);
+    }
+
+    pub fn start_for(
+        &self,
+        runsc: &Runsc,
+        (state, spec, bundle): (&State, &Spec, &Bundle),
+        leaves_running: bool,
+        announcement: &mut Announcement,
+    ) {
+        let likely_gpu = match &topology::of(spec)[..] {
             [only] => parse_uuid(&only.uuid),
             _ => None,
         };
         let spawn = || {
-            let task = Task::Checkpoint { sentry_pid: container.state.pid, leaves_running: request.leave_running };
-            let (helper, socket) = keeper::spawn(runsc, &container.state.id, None, &bundle.path, &task)?;
+            let task = Task::Checkpoint { sentry_pid: state.pid, leaves_running };
+            let (helper, socket) = keeper::spawn(runsc, &state.id, None, &bundle.path, &task)?;
             *self.helper.lock() = Some(helper);
             Ok(socket)
         };
@@ -57,11 +68,13 @@ impl KeeperProcess {
         self.obstacle.get_or_init(|| "the container stays paused".into());
     }
 
-    pub fn obstacle(&self) -> Option<String> {
-        self.obstacle.get().cloned()
+    /// Why pieces would not have been handed over.
+    pub fn obstacle(&self, announcement: Option<&Announcement>) -> String {
+        let known = self.obstacle.get().cloned().or_else(|| announcement?.receiver.as_ref()?.obstacle());
+        known.unwrap_or_else(|| "the sandbox could not export its memory, or stop the threads that use it".into())
     }
 
-    /// Only once the container's tasks are killed.
+    /// Only once the container's tasks are killed, or its pieces stored for a resume.
     pub fn start_killing(&self) {
         self.helper.lock().iter().for_each(Helper::start_killing);
     }

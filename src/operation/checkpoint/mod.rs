@@ -5,14 +5,14 @@ mod events;
 mod execution;
 mod fallbacks;
 pub(super) mod hook;
-mod keeping;
+pub(super) mod keeping;
 mod overlap;
 mod preflight;
 mod publishing;
 mod report;
 pub(super) mod saver;
 mod saving;
-mod settle;
+pub(super) mod settle;
 pub mod standalone;
 pub(super) mod steps;
 pub mod stock;
@@ -153,7 +153,7 @@ impl<'a> Checkpoint<'a> {
         }
         let overlap = Arc::new(Overlap::start(&runsc, &writer, &container, request, memory)?);
         Ok(Self {
-            survey: survey::start(&runsc, request.kind, &container)?,
+            survey: survey::start(&runsc, request.kind, &container, container.has_cuda_phase && !overlap.is_sparse())?,
             runsc,
             request,
             gate,

@@ -81,6 +81,8 @@ impl Overlap {
                     // After a hook we start `runsc pause`, and any child of ours ends the files that can only be appended to.
                     writes_early: writer.can_remove_chunks() || !container.has_hook,
                     sentry_pid: container.state.pid,
+                    stores_buffers: true,
+                    suspended_copy: container.suspended_copy.clone(),
                 };
                 let announcement = gpu.insert(Announcement::make(bundle.exchange(), writer.clone(), settings)?);
                 keeper.start(runsc, (container, bundle), request, announcement);
@@ -122,8 +124,7 @@ impl Overlap {
 
     /// Why pieces would not have been handed over.
     pub fn obstacle_to_hand_over(&self) -> String {
-        let known = self.keeper.obstacle().or_else(|| self.receiver()?.obstacle());
-        known.unwrap_or_else(|| "the sandbox could not export its memory, or stop the threads that use it".into())
+        self.keeper.obstacle(self.gpu.as_ref())
     }
 
     pub fn hand_over(&self) -> Option<HandOver> {
@@ -175,6 +176,10 @@ impl Overlap {
 
     pub fn gpu_buffers(&self) -> Option<Buffers> {
         self.gpu.as_ref().map(Announcement::buffers)
+    }
+
+    pub fn pinned_bytes(&self) -> Option<u64> {
+        self.gpu.as_ref().map(Announcement::pinned_bytes).filter(|bytes| *bytes > 0)
     }
 
     pub fn record(&self) -> Vec<record::Process> {

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -12,11 +13,12 @@ use crate::gofer::Kind;
 use crate::gpu::bundle::Bundle;
 use crate::gpu::driver;
 use crate::host::{can_swap, headroom_of, own_headroom};
+use crate::operation::suspend;
 use crate::runsc::flags::Flags;
 use crate::runsc::sandbox_settings::flags_of_sandbox;
 use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, State, Status, stock_image};
-use crate::store::Writer;
+use crate::store::{Snapshot, Writer};
 use crate::sys::MIB;
 use crate::sys::files::{committed_bytes, is_on_tmpfs};
 
@@ -30,6 +32,8 @@ pub struct Container {
     pub state: State,
     pub spec: Spec,
     pub bundle: Option<Bundle>,
+    /// If its GPU is suspended, what that has stored.
+    pub suspended_copy: Option<Arc<Snapshot>>,
     pub runsc_version: String,
     /// The global flags that its sandbox was started with.
     pub sandbox_flags: Option<Flags>,
@@ -64,17 +68,21 @@ pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: Stri
     );
     check_headroom(&state)?;
     let spec = Spec::of_running(&state.bundle);
-    let (mut flags, mut bundle) = (request.flags.clone(), None);
+    let (mut flags, mut bundle, mut suspended_copy) = (request.flags.clone(), None, None);
     if request.kind == Kind::Sandbox {
         bundle = Bundle::of(&state)?;
+        let suspended = bundle.as_ref().map(|bundle| suspend::settled_record(bundle, &state.id)).transpose()?.flatten();
+        suspended_copy =
+            suspended.map(|record| Snapshot::open(&runsc.context, &record.copy).map(Arc::new)).transpose()?;
         ensure!(
-            !bundle.as_ref().is_some_and(|bundle| bundle.exchange().has_pieces_away()),
+            suspended_copy.is_some() || !bundle.as_ref().is_some_and(|bundle| bundle.exchange().has_pieces_away()),
             "the GPU memory of {:?} is still with an earlier checkpoint; resume the container first",
             state.id
         );
         flags = with_cuda_tool(runsc, &state, &spec, bundle.as_ref(), &flags)?;
         // runsc would find no CUDA process this time, and forget those that it has to toggle back.
-        if state.status == Status::Paused && bundle.as_ref().is_some_and(|bundle| bundle.exchange().is_in_use(true)) {
+        let is_in_use = || bundle.as_ref().is_some_and(|bundle| bundle.exchange().is_in_use(true));
+        if suspended_copy.is_some() || (state.status == Status::Paused && is_in_use()) {
             flags = flags.without(&CUDA_FLAGS);
         }
         // We drop zero pages on all cores, so the sentry need not look for them on one.
@@ -93,7 +101,18 @@ pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: Stri
     let for_hook = has_hook.then(|| flags.value(HOOK_FLAGS[1]).map_or(STEP_TIMEOUT, parse));
     let timeout = for_hook.unwrap_or_default().saturating_add(STEP_TIMEOUT * has_cuda_phase.into());
     let sandbox_flags = flags_of_sandbox(state.pid);
-    Ok(Container { sandbox_flags, bundle, state, spec, runsc_version, flags, has_hook, has_cuda_phase, timeout })
+    Ok(Container {
+        sandbox_flags,
+        bundle,
+        suspended_copy,
+        state,
+        spec,
+        runsc_version,
+        flags,
+        has_hook,
+        has_cuda_phase,
+        timeout,
+    })
 }
 
 /// A save makes the sandbox's own process grow, and at its limit that kills it.

@@ -57,6 +57,8 @@ impl Checkpoint<'_> {
             gpus,
             gpu_buffers: self.overlap.gpu_buffers(),
             gpu_hand_over: self.overlap.hand_over(),
+            gpu_suspended: self.container.suspended_copy.is_some(),
+            gpu_pinned_bytes: self.overlap.pinned_bytes(),
             cuda_sequential: bundle.as_ref().is_some_and(Bundle::is_sequential),
             gpu_fallbacks: self.gpu_fallbacks(),
             contested_network: self.connections.contested.clone(),

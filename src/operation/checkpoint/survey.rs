@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, bounded};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::preflight::Container;
 use crate::error::Fallback;
@@ -46,8 +47,14 @@ struct Process {
     cmd: String,
 }
 
-/// What cannot be found out is left out.
-pub fn start(runsc: &Runsc, kind: Kind, Container { state, spec, .. }: &Container) -> Result<Survey> {
+/// What cannot be found out is left out. With `counts_pages`, the sentry also learns which pages are resident. It then
+/// saves them unread, zeros too, and so a restore knows of the zeros that the GPU's driver has pinned.
+pub fn start(
+    runsc: &Runsc,
+    kind: Kind,
+    Container { state, spec, .. }: &Container,
+    counts_pages: bool,
+) -> Result<Survey> {
     let ((go_on, paused), (asking, answered)) = (bounded::<()>(0), bounded::<()>(0));
     // A snapshot of file systems has no processes.
     let is_wanted = kind == Kind::Sandbox;
@@ -58,6 +65,7 @@ pub fn start(runsc: &Runsc, kind: Kind, Container { state, spec, .. }: &Containe
         let file_gofer =
             Record::exact(&runsc, &id).and_then(|record| record.read()).map_or(0, |record| record.gofer_pid);
         let exec_processes = control.call("containerManager.Processes", id.into()).ok().and_then(started_by_exec);
+        let _ = counts_pages.then(|| control.call::<IgnoredAny>("Usage.Collect", serde_json::json!({"Full": true})));
         let mapped = host_files::mapped_inodes(pid);
         drop((asking, control));
         let _ = paused.recv();

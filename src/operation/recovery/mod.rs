@@ -62,12 +62,7 @@ pub async fn take_over(runsc: &Runsc, journal: &Journal, Entry { container, time
     }
     let runsc = &runsc.with_call_lock(journal.call_lock.clone());
     let resuming = if journal.pending_undo() == PendingUndo::Resuming { RESUME_TIMEOUT } else { Duration::ZERO };
-    let wait =
-        Wait::for_command(&runsc.context, "a runsc command of the last checkpoint", timeout.saturating_add(resuming));
-    while !journal.call_lock.is_idle() {
-        tokio::time::sleep(POLL).await;
-    }
-    drop(wait);
+    journal.await_calls(runsc, timeout.saturating_add(resuming)).await;
     if journal.pending_undo() != PendingUndo::Resuming {
         saver(runsc, journal, container, *timeout)?.wait_for_saves().await;
     }

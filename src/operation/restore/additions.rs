@@ -48,6 +48,7 @@ pub fn from_snapshot(
         .iter()
         .try_for_each(prepare)
         .and_then(|()| Ok(bundle.set_sequential(facts.cuda_sequential)?))
+        .and_then(|()| Ok(bundle.suspension().set_resume_due(facts.gpu_suspended)?))
     {
         Err(error) if target.existing.is_none() => bundle.remove().and(Err(error)),
         outcome => outcome.map(|()| Some(bundle)),

@@ -95,7 +95,7 @@ pub fn check_gpu_memory(
 ) -> impl Future<Output = Result<()>> + use<> {
     let bytes = gpu_buffer_bytes(snapshot, facts).saturating_add(hand_over::sizes(snapshot).0);
     let (path, gpus) = (snapshot.path.clone(), spec.filter(|_| bytes > 0).map(topology::of).unwrap_or_default());
-    let free = (!gpus.is_empty()).then(|| driver::free_memory(&gpus));
+    let free = (!gpus.is_empty()).then(|| driver::free_memory(gpus.iter().map(|gpu| gpu.uuid.clone()).collect()));
     async move {
         let Some(free) = free else { return Ok(()) };
         refuse(&path, driver::lack_of_memory(&gpus, bytes, &free.await))

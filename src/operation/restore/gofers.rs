@@ -169,7 +169,7 @@ async fn talk_to_gofer(
     hear_reports(context, gofer, is_done).await
 }
 
-async fn hear_reports(context: Context, gofer: UnixStream, is_done: Arc<AtomicBool>) -> Result<Vec<Fallback>> {
+pub async fn hear_reports(context: Context, gofer: UnixStream, is_done: Arc<AtomicBool>) -> Result<Vec<Fallback>> {
     let (mut lines, mut outcome) = (BufReader::new(tokio::net::UnixStream::from_std(gofer)?).lines(), Ok(()));
     let mut fallbacks = Vec::new();
     while let Ok(Some(line)) = lines.next_line().await {

@@ -38,7 +38,7 @@ use crate::store::{MANIFEST_FILE, Snapshot};
 use crate::sys::confine::missing_landlock;
 use crate::sys::paths::is_url;
 use connections::Plan;
-pub use gofers::Gofers;
+pub use gofers::{Gofers, hear_reports};
 use server::LoadRequest;
 
 pub const VALIDATION_FLAG: &str = "restore-spec-validation";
@@ -217,7 +217,7 @@ async fn start(
             LoadRequest { snapshot: path, gpu_bundle, access, cache: request.cache.clone(), ..LoadRequest::default() };
         if let Some((device_map, bundle)) = device_map.zip(additions) {
             let request = Box::new(LoadRequest { wants_timeline: events::wants_timeline(), ..load_request.clone() });
-            let task = Task::Restore { request, device_map };
+            let task = Task::Restore { request, device_map, is_awaited: false };
             let (helper, socket) = keeper::spawn(runsc, &target.id, gofers.container_stderr(), &bundle.path, &task)?;
             *started_keeper = Some(helper);
             gofers.listen_to(socket.try_clone()?)?;

@@ -16,15 +16,15 @@ use crate::error::Fallback;
 use crate::error::Incompatible;
 use crate::gofer::load::Load;
 use crate::gofer::refusal::Unavailable;
-use crate::gofer::{self, Kind};
+use crate::gofer::{self, Kind, PAGES_FILE};
 use crate::gpu::exchange::Exchange;
-use crate::gpu::{Buffers, hand_over, loading};
+use crate::gpu::{hand_over, loading};
 use crate::host::{Lease, Reservation, Role, huge_pages};
 use crate::log::Timeline;
 use crate::log::alarm::{Alarm, Message};
 use crate::operation::facts::Facts;
 use crate::remote::{self, Access, CacheSettings};
-use crate::store::{Loader, Snapshot};
+use crate::store::{Loader, Snapshot, Stream};
 use crate::sys::confine::{Needs, confine, seal};
 use crate::sys::process;
 use crate::sys::threads::{self, Background};
@@ -62,13 +62,13 @@ pub fn run(gofer: Gofer) {
     // Made before the confinement, so that no checkpoint is granted the memory that we are about to fill.
     let reservation = request.gpu_bundle.as_ref().map(|_| Reservation::new(context, std::process::id() as i32));
     match open(&gofer) {
-        Ok((loader, buffers)) => {
+        Ok((loader, facts)) => {
             let gofer = gofer.clone();
             let outcome = context.run("load", request.snapshot.display(), move |context| {
                 let bytes = loader.snapshot().sizes().nonzero_bytes() - hand_over::sizes(loader.snapshot()).1;
                 context.begin_phase("load", bytes);
                 let _reserving = reservation.map(|reservation| reserve(context.clone(), reservation, bytes));
-                serve(&gofer, loader, buffers)
+                serve(&gofer, loader, &facts)
             });
             outcome.unwrap_or_else(|error| alarm.raise(error))
         }
@@ -84,7 +84,7 @@ pub fn run(gofer: Gofer) {
 }
 
 /// Confines the process before it starts any thread that lasts.
-fn open(Gofer { context, kind, request: load_request, alarm, .. }: &Gofer) -> Result<(Arc<Loader>, Option<Buffers>)> {
+fn open(Gofer { context, kind, request: load_request, alarm, .. }: &Gofer) -> Result<(Arc<Loader>, Facts)> {
     let (kind, own) = (*kind, env!("CARGO_PKG_VERSION"));
     if let Some(version) = load_request.version.as_ref().filter(|version| *version != own) {
         bail!(
@@ -130,10 +130,10 @@ fn open(Gofer { context, kind, request: load_request, alarm, .. }: &Gofer) -> Re
     if let Some(lease) = lease {
         loader.set_lease(lease);
     }
-    Ok((Arc::new(loader), facts.stored_gpu_buffers().cloned()))
+    Ok((Arc::new(loader), facts))
 }
 
-fn serve(gofer: &Gofer, loader: Arc<Loader>, buffers: Option<Buffers>) -> Result<()> {
+fn serve(gofer: &Gofer, loader: Arc<Loader>, facts: &Facts) -> Result<()> {
     let Gofer { context, socket, kind, request: load_request, alarm, timeline } = gofer;
     let kind = *kind;
     let observe = || observe(context.clone(), alarm.clone(), timeline.clone());
@@ -145,7 +145,7 @@ fn serve(gofer: &Gofer, loader: Arc<Loader>, buffers: Option<Buffers>) -> Result
             loading::load(&exchange, &loader, &buffers, stop, &|error| alarm.raise(error));
         })
     };
-    let gpu = buffers.zip(load_request.gpu_bundle.as_ref()).map(start_gpu).transpose()?;
+    let gpu = facts.stored_gpu_buffers().cloned().zip(load_request.gpu_bundle.as_ref()).map(start_gpu).transpose()?;
 
     let (sentry, span) = (OnceLock::new(), context.timeline_span("loading", "state and pages"));
     let on_client = |pid| {
@@ -153,9 +153,18 @@ fn serve(gofer: &Gofer, loader: Arc<Loader>, buffers: Option<Buffers>) -> Result
         load_request.gpu_bundle.iter().for_each(|bundle| drop(hand_over::note_sentry(bundle, pid)));
         drop(process::ExitWatch::new(pid).map(|watch| sentry.set(watch)));
     };
+    // The driver would fault pinned zeros in on one thread, as small pages. Other zeros are better left as holes.
+    let zero_bytes = loader.snapshot().streams().get(PAGES_FILE).map_or(0, Stream::zero_bytes);
+    let allocates_zeros = facts.gpu_pinned_bytes.is_some_and(|pinned| pinned >= zero_bytes / 2);
     gofer::serve(
         socket,
-        &Load { kind, loader: loader.clone(), on_client: &on_client, on_error: &|error| alarm.raise(error) },
+        &Load {
+            kind,
+            loader: loader.clone(),
+            allocates_zeros,
+            on_client: &on_client,
+            on_error: &|error| alarm.raise(error),
+        },
     );
     drop(span);
     // A gofer that lingers in the cgroup of a dead sandbox makes `runsc delete` fail.

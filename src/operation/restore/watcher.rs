@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use crate::gpu::bundle::Bundle;
-use crate::operation::helper;
+use crate::operation::{helper, suspend};
 use crate::runsc::messages::{self, Complaint};
 use crate::runsc::{Runsc, Status};
 
@@ -27,6 +27,10 @@ pub async fn wait(runsc: &Runsc, id: &str) -> Result<()> {
     let outcome = runsc.start(runsc.wait_for_restore(id), Duration::MAX).await?.finish().await;
     // A restore kills what `runsc exec` had started, buffer or not.
     if let Ok(state) = runsc.state(id).await {
+        if outcome.is_ok() {
+            let resumed = suspend::resume_if_due(runsc, &state).await;
+            resumed.context("its GPU did not come back").map_err(|error| error.context(RestoreFailed(id.into())))?;
+        }
         Bundle::release_dead_buffers(runsc, &state).await;
     }
     outcome.map(drop).map_err(|error| {

@@ -149,6 +149,11 @@ impl Snapshot {
         Ok(bytes)
     }
 
+    /// The same for a part that must be there.
+    pub fn read_into(&self, name: &str, position: u64, bytes: &mut [u8]) -> Result<()> {
+        Ok(self.read(name, position..position + bytes.len() as u64)?.as_slice().read_exact(bytes)?)
+    }
+
     fn read_span(&self, chunk: &Chunk, bytes: &mut [u8], afresh: bool) -> Result<()> {
         let (pack, offset, path) = (chunk.pack as usize, chunk.offset.into(), self.pack_path(chunk.pack));
         match &self.location {

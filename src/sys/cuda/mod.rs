@@ -3,9 +3,12 @@
 mod memory;
 
 use std::ffi::CStr;
+use std::fs::DirEntry;
 use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Result, bail, ensure};
 use cudarc::driver::sys::{self as api, CUresult};
@@ -28,6 +31,18 @@ unsafe fn get<T>(what: &str, call: impl FnOnce(*mut T) -> CUresult) -> Result<T>
     check(what, call(value.as_mut_ptr())).map(|()| unsafe { value.assume_init() })
 }
 
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+
+/// Copies of the descriptors that the driver has open in this process.
+pub fn open_devices() -> Vec<OwnedFd> {
+    let all =
+        HAS_STARTED.load(Relaxed).then(|| std::fs::read_dir("/proc/self/fd")).into_iter().flatten().flatten().flatten();
+    let is_device =
+        |entry: &DirEntry| entry.path().read_link().is_ok_and(|path| path.to_string_lossy().starts_with("/dev/nvidia"));
+    let numbers: Vec<_> = all.filter(is_device).filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    numbers.into_iter().flat_map(super::descriptors::inherited).collect()
+}
+
 /// It shows that libcuda is loaded and initialized.
 #[derive(Clone, Copy)]
 pub struct Driver(());
@@ -42,6 +57,7 @@ impl Driver {
             if !api::is_culib_present() {
                 bail!("libcuda.so.1 is not on the host's library path");
             }
+            HAS_STARTED.store(true, Relaxed);
             check("start CUDA on the host", api::cuInit(0)).map(Self)
         }
     }

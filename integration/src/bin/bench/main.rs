@@ -12,6 +12,7 @@ mod remote;
 mod shapes;
 mod stock;
 mod storage;
+mod suspend;
 mod table;
 
 use std::path::{Path, PathBuf};
@@ -72,6 +73,8 @@ enum Scenario {
     GpuDense,
     /// A 3-billion-parameter Llama in PyTorch
     Llm,
+    /// llm's suspend and resume, and two of them taking turns
+    Suspend,
     /// The driver's cycle for 8 GiB, outside a sandbox
     Driver,
     /// What an application pays for a loop of allocating and freeing GPU memory
@@ -187,6 +190,9 @@ fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &
         Scenario::Url => return on_each(remote::restore_from_url),
         Scenario::Fuse => return remote::fuse(&testbed, options, table),
         Scenario::Small => ("small", Spec::workload("--dense 64")),
+        Scenario::Suspend => {
+            return suspend::measure(&testbed, options, &on_gpu(llm(&testbed.path("llm.py"), options)?)?, table);
+        }
         Scenario::Driver => return driver::measure(&testbed, options, table),
         Scenario::GpuAllocations => return overheads::gpu_allocations(&testbed, options, table),
         Scenario::Dense => ("dense", Spec::workload(&format!("--dense {size}"))),

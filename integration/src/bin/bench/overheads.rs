@@ -63,11 +63,12 @@ pub fn gpu_allocations(testbed: &Testbed, options: &Options, table: &mut Table) 
     let spec = Spec::workload("--allocations 16").with_gpu();
     let mut sides = [testbed.start(Tool::Runsnap, &spec)?, testbed.start(Tool::Runsc, &spec)?];
     for (round, tool) in options.turns() {
-        for mib in [2, 16, 256, 2048] {
-            let answer = sides[usize::from(tool == Tool::Runsc)].confirm(&format!("allocations time {mib}"))?;
+        let plain = [1, 2 << 10, 16 << 10, 256 << 10, 2 << 20].map(|kib| (format!("time {kib}"), format!("{kib} KiB")));
+        for (command, what) in plain.into_iter().chain([("time-pool 64".into(), "64 MiB from a pool".into())]) {
+            let answer = sides[usize::from(tool == Tool::Runsc)].confirm(&format!("allocations {command}"))?;
             if round > 0 {
                 table.add(
-                    ["gpu", "", &format!("allocate and free {mib} MiB (ms)")],
+                    ["gpu", "", &format!("allocate and free {what} (ms)")],
                     tool,
                     answer[3..].parse::<f64>()? * 1e3,
                 );

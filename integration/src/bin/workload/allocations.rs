@@ -5,74 +5,13 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use cudarc::driver::sys::{self as api, CUresult};
+use cudarc::driver::sys as api;
 
+use super::driver::{READ, READ_WRITE, allocate, call, create, enter, map, range_at, sum_of, unmap, write};
 use super::memory::{MIB, PAGE, Region, checksum};
 
 /// The smallest that runsnap hands over.
 const OWN: usize = 16 * MIB;
-const READ: u32 = 1;
-const READ_WRITE: u32 = 3;
-
-/// Makes a driver call, whose arguments the module has checked against the driver's API.
-macro_rules! call {
-    ($function:ident($($argument:expr),*)) => {{
-        // SAFETY: the pointers are to locals, or to buffers of the given length.
-        let code = unsafe { api::$function($($argument),*) };
-        ensure!(code == CUresult::CUDA_SUCCESS, "{} gave {code:?}", stringify!($function($($argument),*)));
-    }};
-}
-
-fn enter(device: i32) -> Result<()> {
-    let mut context = std::ptr::null_mut();
-    call!(cuDevicePrimaryCtxRetain(&mut context, device));
-    call!(cuCtxSetCurrent(context));
-    Ok(())
-}
-
-fn allocate(len: usize) -> Result<u64> {
-    let mut address = 0;
-    call!(cuMemAlloc_v2(&mut address, len));
-    Ok(address)
-}
-
-fn write(address: u64, bytes: &[u8]) -> Result<()> {
-    call!(cuMemcpyHtoD_v2(address, bytes.as_ptr().cast(), bytes.len()));
-    Ok(())
-}
-
-fn sum_of(address: u64, len: usize) -> Result<u64> {
-    let mut bytes = vec![0u8; len];
-    call!(cuMemcpyDtoH_v2(bytes.as_mut_ptr().cast(), address, len));
-    Ok(checksum(&bytes))
-}
-
-fn range_at(address: u64) -> Result<(u64, usize)> {
-    let (mut start, mut len) = (0, 0);
-    call!(cuMemGetAddressRange_v2(&mut start, &mut len, address));
-    Ok((start, len))
-}
-
-fn create(device: i32) -> Result<u64> {
-    // Pinned memory on that device, which cannot be exported.
-    let (mut handle, properties) = (0, [1, 1 | (device as u64) << 32, 0, 0]);
-    call!(cuMemCreate(&mut handle, OWN, properties.as_ptr().cast(), 0));
-    Ok(handle)
-}
-
-fn map(handle: u64, device: i32, access: u32) -> Result<u64> {
-    let mut address = 0;
-    call!(cuMemAddressReserve(&mut address, OWN, 0, 0, 0));
-    call!(cuMemMap(address, OWN, 0, handle, 0));
-    call!(cuMemSetAccess(address, OWN, [1, device as u32, access].as_ptr().cast(), 1));
-    Ok(address)
-}
-
-fn unmap(address: u64) -> Result<()> {
-    call!(cuMemUnmap(address, OWN));
-    call!(cuMemAddressFree(address, OWN));
-    Ok(())
-}
 
 /// What one GPU has.
 struct Holdings {
@@ -91,14 +30,17 @@ impl Holdings {
     fn new(device: i32, len: usize) -> Result<Self> {
         enter(device)?;
         let (plain, [aliased, released, asleep]) =
-            (allocate(len)?, [create(device)?, create(device)?, create(device)?]);
+            (allocate(len)?, [create(OWN, device, false)?, create(OWN, device, false)?, create(OWN, device, false)?]);
         write(plain, Region::new(len, |page| page * 4 / (len / PAGE) != 1)?.bytes())?;
-        let addresses =
-            [map(aliased, device, READ_WRITE)?, map(released, device, READ_WRITE)?, map(asleep, device, READ_WRITE)?];
+        let addresses = [
+            map(aliased, OWN, device, READ_WRITE)?,
+            map(released, OWN, device, READ_WRITE)?,
+            map(asleep, OWN, device, READ_WRITE)?,
+        ];
         addresses.iter().try_for_each(|address| write(*address, Region::new(OWN, |_| true)?.bytes()))?;
         call!(cuMemRelease(released));
-        unmap(addresses[2])?;
-        let aliased = (aliased, [addresses[0], map(aliased, device, READ)?]);
+        unmap(addresses[2], OWN)?;
+        let aliased = (aliased, [addresses[0], map(aliased, OWN, device, READ)?]);
         Ok(Self { device, plain: (plain, len), aliased, released: addresses[1], asleep })
     }
 
@@ -118,14 +60,14 @@ impl Holdings {
         write(writable, &first.map(|byte| !byte))?;
         ensure!(sum_of(readable, OWN)? != before, "two mappings have come apart");
         write(writable, &first)?;
-        let awake = map(self.asleep, device, READ)?;
+        let awake = map(self.asleep, OWN, device, READ)?;
         let sums = [
             before,
             sum_of(plain.0, plain.1).context("in the plain allocation")?,
             sum_of(self.released, OWN).context("in the released handle")?,
             sum_of(awake, OWN).context("in the handle that was unmapped")?,
         ];
-        unmap(awake).map(|()| sums.into_iter().fold(0, |all: u64, sum| all.rotate_left(7) ^ sum))
+        unmap(awake, OWN).map(|()| sums.into_iter().fold(0, |all: u64, sum| all.rotate_left(7) ^ sum))
     }
 }
 
@@ -135,6 +77,8 @@ pub struct Allocations {
     /// Of each busy thread.
     rounds: Vec<Arc<AtomicU64>>,
     opened: Option<u64>,
+    /// From `cuMemAllocAsync`.
+    pooled: Vec<(u64, usize)>,
 }
 
 impl Allocations {
@@ -144,7 +88,7 @@ impl Allocations {
         // Not a round number, as few are.
         let gpus = (0..gpus).map(|device| Holdings::new(device, bytes + PAGE)).collect::<Result<_>>()?;
         let rounds = (0..busy_threads).map(start_busy_thread).collect();
-        let mut allocations = Self { gpus, expected: 0, rounds, opened: None };
+        let mut allocations = Self { gpus, expected: 0, rounds, opened: None, pooled: Vec::new() };
         allocations.sum().map(|sum| allocations.expected = sum).map(|()| allocations)
     }
 
@@ -155,7 +99,8 @@ impl Allocations {
                 .and_then(|()| sum_of(owner.plain.0, PAGE))
                 .context("at the start of the plain allocation")?;
         }
-        self.gpus.iter().try_fold(0, |all: u64, gpu| Ok(all.rotate_left(1) ^ gpu.sum()?))
+        let pooled = self.pooled.iter().try_fold(0, |all, (address, len)| anyhow::Ok(all ^ sum_of(*address, *len)?))?;
+        self.gpus.iter().try_fold(pooled, |all: u64, gpu| Ok(all.rotate_left(1) ^ gpu.sum()?))
     }
 
     pub fn check(&self) -> Result<Option<u64>> {
@@ -173,22 +118,41 @@ impl Allocations {
         self.sum().map(|sum| self.expected = sum)
     }
 
-    /// `describe`, `time`, and for the first plain allocation `touch`, `export`, `open HANDLE`, `peek` and `close`.
+    /// `describe`, `time KIB`, `pool MIB`, `time-pool MIB`, and for the first plain allocation `touch`, `export`, `open HANDLE`, `peek` and `close`.
     pub fn answer(&mut self, line: &str) -> Result<String> {
         let (address, len) = self.gpus[0].plain;
         enter(0)?;
         let mut handle = api::CUipcMemHandle { reserved: [0; 64] };
         Ok(match line.split_once(' ').unwrap_or((line, "")) {
-            ("describe", _) => describe(address, len),
-            ("touch", _) => sum_of(address, PAGE)?.to_string(),
-            ("time", mib) => {
-                let began = Instant::now();
-                for _ in 0..200 {
-                    let address = allocate(mib.parse::<usize>()? * MIB)?;
-                    call!(cuMemFree_v2(address));
-                }
-                (began.elapsed().as_secs_f64() / 200.0).to_string()
+            ("describe", _) => {
+                let (small, medium, pooled) = ((allocate(100)?, 100), (allocate(3 * MIB)?, 3 * MIB), from_pool(OWN)?);
+                [(address, len), small, medium, (pooled, OWN)].map(|(start, len)| describe(start, len)).join(" ")
             }
+            ("pool", mib) => {
+                let len = mib.parse::<usize>()? * MIB;
+                let address = from_pool(len)?;
+                write(address, Region::new(len, |_| true)?.bytes())?;
+                self.pooled.push((address, len));
+                self.expected = self.sum()?;
+                let mut used = 0u64;
+                call!(cuMemPoolGetAttribute(
+                    default_pool()?,
+                    api::CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT,
+                    (&raw mut used).cast()
+                ));
+                (used / MIB as u64).to_string()
+            }
+            ("time-pool", mib) => seconds_for_each(5000, || {
+                let address = from_pool(mib.parse::<usize>()? * MIB)?;
+                call!(cuMemFreeAsync(address, std::ptr::null_mut()));
+                Ok(())
+            })?,
+            ("touch", _) => sum_of(address, PAGE)?.to_string(),
+            ("time", kib) => seconds_for_each(200, || {
+                let address = allocate(kib.parse::<usize>()? << 10)?;
+                call!(cuMemFree_v2(address));
+                Ok(())
+            })?,
             ("export", _) => {
                 call!(cuIpcGetMemHandle(&mut handle, address + len as u64 - 1));
                 serde_json::to_string(&handle.reserved[..])?
@@ -211,6 +175,23 @@ impl Allocations {
     }
 }
 
+fn seconds_for_each(rounds: u32, work: impl Fn() -> Result<()>) -> Result<String> {
+    let began = Instant::now();
+    (0..rounds).try_for_each(|_| work()).map(|()| (began.elapsed() / rounds).as_secs_f64().to_string())
+}
+
+fn default_pool() -> Result<api::CUmemoryPool> {
+    let mut pool = std::ptr::null_mut();
+    call!(cuDeviceGetDefaultMemPool(&mut pool, 0));
+    Ok(pool)
+}
+
+fn from_pool(len: usize) -> Result<u64> {
+    let mut address = 0;
+    call!(cuMemAllocAsync(&mut address, len, std::ptr::null_mut()));
+    Ok(address)
+}
+
 /// What the driver says about the end of an allocation, without what differs from run to run.
 fn describe(start: u64, len: usize) -> String {
     let (address, mut context, mut handle) = (start + len as u64 - 1, std::ptr::null_mut(), 0);
@@ -226,7 +207,9 @@ fn describe(start: u64, len: usize) -> String {
             );
             let base = match number {
                 1 => context as u64,
-                3 | 11 | 19 => start,
+                3 | 11 => start,
+                17 if value != 0 => default_pool().map_or(0, |pool| pool as u64),
+                19 => start >> 21 << 21,
                 _ => 0,
             };
             format!("{number}:{code:?}:{}", value.wrapping_sub(base))

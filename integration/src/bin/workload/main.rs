@@ -10,6 +10,7 @@
 //! - `clear`: overwrites half of the fake GPU with zeros
 //! - `cuda dlsym|proc NAME ARGUMENT...`: makes a driver call, and gives `ok` and its result
 //! - `allocations COMMAND`: see `Allocations::answer`
+//! - `sharing COMMAND`: see `Sharing::answer`
 //! - `child COMMAND`: passes a command on to the first child
 //! - `release`: lets the server answer its clients' `wait`
 //! - `exit N`
@@ -18,12 +19,16 @@
 mod allocations;
 mod churn;
 #[allow(unsafe_code)]
+mod driver;
+#[allow(unsafe_code)]
 mod gpu;
 mod hook;
 mod memory;
 #[allow(unsafe_code)]
 mod segment;
 mod server;
+#[allow(unsafe_code)]
+mod sharing;
 
 use std::io::BufRead;
 use std::path::PathBuf;
@@ -36,6 +41,7 @@ use anyhow::{Context, Result, bail};
 use clap::Parser;
 use memory::{MIB, PAGE, Region};
 use runsnap_integration::Conversation;
+use sharing::Sharing;
 
 #[derive(Parser)]
 struct Options {
@@ -75,6 +81,9 @@ struct Options {
     /// Threads that use further such allocations without rest
     #[arg(long, default_value_t = 0)]
     busy: usize,
+    /// Share GPU memory and events with the first child, or without one, with the parent
+    #[arg(long)]
+    shares: bool,
     /// Keep a copy of the random memory in this file too
     #[arg(long)]
     file: Option<PathBuf>,
@@ -110,6 +119,8 @@ struct Workload {
     gpus: Vec<Box<dyn gpu::Gpu>>,
     allocations: Option<Allocations>,
     children: Vec<Conversation>,
+    sharing: Option<Sharing>,
+    shared_turns: u64,
 }
 
 fn main() -> Result<()> {
@@ -151,7 +162,12 @@ impl Workload {
             let mut conversation = Conversation::with(&mut child)?;
             conversation.expect_ready().map(|()| conversation)
         };
-        let children = options.child.iter().map(start).collect::<Result<_>>()?;
+        let mut sharing = options.shares.then(|| Sharing::new(!options.child.is_empty())).transpose()?;
+        let mut children = options.child.iter().map(start).collect::<Result<Vec<_>>>()?;
+        if let Some((sharing, child)) = sharing.as_mut().zip(children.first_mut()) {
+            child.confirm(&format!("sharing open {}", sharing.handles))?;
+            sharing.answer(&child.confirm("sharing handles")?.replacen("ok", "open", 1))?;
+        }
         if options.helper {
             gpu::fork_helper()?;
         }
@@ -172,6 +188,8 @@ impl Workload {
             gpus,
             allocations,
             children,
+            sharing,
+            shared_turns: 0,
         })
     }
 
@@ -195,6 +213,7 @@ impl Workload {
             ("allocations", line) => {
                 format!("ok {}", self.allocations.as_mut().context("there are none")?.answer(line)?)
             }
+            ("sharing", line) => format!("ok {}", self.sharing.as_mut().context("nothing is shared")?.answer(line)?),
             ("child", command) if !self.children.is_empty() => self.children[0].ask(command)?,
             ("release", _) => (server::release(), "ok released".into()).1,
             ("count", _) => TICKS.load(Relaxed).to_string(),
@@ -220,6 +239,12 @@ impl Workload {
             sums.push(gpu.check()?);
         }
         sums.extend(self.allocations.as_ref().map(Allocations::check).transpose()?);
+        if let Some((sharing, child)) = self.sharing.as_mut().zip(self.children.first_mut()) {
+            let ours = sharing.answer(&format!("turn {}", self.shared_turns))?;
+            let theirs = child.confirm(&format!("sharing turn {}", self.shared_turns + 1))?;
+            self.shared_turns += 2;
+            sums.push(ours.parse().ok().filter(|_| theirs[3..] == ours));
+        }
         for child in &mut self.children {
             sums.push(child.ask("check")?.strip_prefix("ok ").and_then(|sum| u64::from_str_radix(sum, 16).ok()));
         }

@@ -15,11 +15,13 @@ pub const OUT_OF_MEMORY: Code = 2;
 pub const INVALID_CONTEXT: Code = 201;
 pub const OPERATING_SYSTEM: Code = 304;
 pub const INVALID_HANDLE: Code = 400;
+pub const NOT_READY: Code = 600;
 
 const PINNED: u32 = 1;
 pub const ON_DEVICE: u32 = 1;
 pub const BY_DESCRIPTOR: u32 = 1;
 pub const READ_WRITE: u32 = 3;
+pub const WITHOUT_TIMING: usize = 2;
 
 /// `CUmemAllocationProp`.
 #[repr(C)]
@@ -83,6 +85,20 @@ functions! {
     RetainPrimary = c"cuDevicePrimaryCtxRetain",
     ReleasePrimary = c"cuDevicePrimaryCtxRelease_v2",
     ExchangeCaptureMode = c"cuThreadExchangeStreamCaptureMode",
+    GetProperties = c"cuMemGetAllocationPropertiesFromHandle",
+    DefaultPool = c"cuDeviceGetDefaultMemPool",
+    CurrentPool = c"cuDeviceGetMemPool",
+    PoolAttribute = c"cuMemPoolGetAttribute",
+    ContextOfStream = c"cuStreamGetCtx",
+    IsCapturing = c"cuStreamIsCapturing",
+    CreateEvent = c"cuEventCreate",
+    RecordEvent = c"cuEventRecord",
+    QueryEvent = c"cuEventQuery",
+    DestroyEvent = c"cuEventDestroy_v2",
+    RegisterHostMemory = c"cuMemHostRegister_v2",
+    AddressOfHostMemory = c"cuMemHostGetDevicePointer_v2",
+    WriteValue = c"cuStreamWriteValue32_v2",
+    WaitForValue = c"cuStreamWaitValue32_v2",
     // It is never called.
     AllocateIn32Bits = c"cuMemAlloc",
 }
@@ -169,26 +185,80 @@ wrap! {
         let context = (is_active != 0).then(|| get(Function::RetainPrimary, [device as usize]).ok())??;
         call(Function::ReleasePrimary, [device as usize]).ok().map(|()| context)
     };
-    /// From now on, this thread's calls do not spoil another thread's capture of a graph.
-    pub fn relax_capture_mode() -> () = {
-        let mut mode = 2u32;
+    /// Returns the mode that this thread had.
+    fn exchange_capture_mode(mode: u32) -> u32 = {
+        let mut mode = mode;
         let _ = call(Function::ExchangeCaptureMode, [&raw mut mode as usize]);
+        mode
     };
+    pub fn allocate(len: usize) -> Result<usize> = get(Function::Allocate, [len]);
     /// A free of the driver's own waits just as the application expects. `cuCtxSynchronize` would also
     /// spoil the capture of a graph, so it is only for a GPU that is too full for that.
-    fn wait_as_free_does() -> Result = match get(Function::Allocate, [crate::hand_over::GRANULE]) {
+    fn wait_as_free_does(len: usize) -> Result = match allocate(len) {
         Ok(address) => call(Function::Free, [address]),
         Err(OUT_OF_MEMORY) => call(Function::Synchronize, []),
         Err(code) => Err(code),
     };
+    pub fn properties_of(handle: usize) -> Result<Properties> = {
+        let mut properties = Properties::default();
+        call(Function::GetProperties, [&raw mut properties as usize, handle]).map(|()| properties)
+    };
+    pub fn default_pool(device: u32) -> Result<usize> = get(Function::DefaultPool, [device as usize]);
+    pub fn current_pool(device: u32) -> Result<usize> = get(Function::CurrentPool, [device as usize]);
+    pub fn pool_attribute(pool: usize, attribute: usize) -> Result<usize> = {
+        let mut value = 0;
+        call(Function::PoolAttribute, [pool, attribute, &raw mut value as usize]).map(|()| value)
+    };
+    pub fn context_of_stream(stream: usize) -> Result<usize> = {
+        let mut context = 0;
+        call(Function::ContextOfStream, [stream, &raw mut context as usize]).map(|()| context)
+    };
+    /// In doubt it is.
+    pub fn is_capturing(stream: usize) -> bool = {
+        let mut status = 0u32;
+        call(Function::IsCapturing, [stream, &raw mut status as usize]).is_err() || status != 0
+    };
+    pub fn create_event() -> Result<usize> = get(Function::CreateEvent, [WITHOUT_TIMING]);
+    pub fn record_new_event(stream: usize) -> Result<usize> = {
+        let event = create_event()?;
+        call(Function::RecordEvent, [event, stream]).inspect_err(|_| _ = destroy_event(event)).map(|()| event)
+    };
+    pub fn query_event(event: usize) -> Result = call(Function::QueryEvent, [event]);
+    pub fn destroy_event(event: usize) -> Result = call(Function::DestroyEvent, [event]);
+    /// Where the GPUs see host memory that is never unmapped. It is registered if it is not that any more.
+    pub fn share_with_gpus(address: usize, len: usize) -> Result<usize> = {
+        const PORTABLE_AND_MAPPED: usize = 3;
+        get(Function::AddressOfHostMemory, [address, 0]).or_else(|_| {
+            call(Function::RegisterHostMemory, [address, len, PORTABLE_AND_MAPPED])?;
+            get(Function::AddressOfHostMemory, [address, 0])
+        })
+    };
+    pub fn write_in_stream(stream: usize, address: usize, value: u32) -> Result =
+        call(Function::WriteValue, [stream, address, value as usize, 0]);
+    /// The stream goes on once the word has counted up to `value`.
+    pub fn wait_in_stream(stream: usize, address: usize, value: u32) -> Result =
+        call(Function::WaitForValue, [stream, address, value as usize, 0]);
 }
 
-/// Returns once the work that has been submitted in a context has ended.
-pub fn wait_for(owner: usize) -> Result {
+/// The calls in `work` do not spoil another thread's capture of a graph.
+pub fn with_relaxed_capture<T>(work: impl FnOnce() -> T) -> T {
+    const RELAXED: u32 = 2;
+    let (mode, outcome) = (exchange_capture_mode(RELAXED), work());
+    exchange_capture_mode(mode);
+    outcome
+}
+
+pub fn in_context<T>(wanted: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let current = context()?;
-    if current == owner {
-        return wait_as_free_does();
+    if current == wanted {
+        return work();
     }
-    set_context(owner)?;
-    wait_as_free_does().and(set_context(current))
+    set_context(wanted)?;
+    let outcome = work();
+    set_context(current).and(outcome)
+}
+
+/// Returns once the work that has been submitted in a context has ended, as a free of `len` bytes would.
+pub fn wait_for(owner: usize, len: usize) -> Result {
+    in_context(owner, || wait_as_free_does(len))
 }

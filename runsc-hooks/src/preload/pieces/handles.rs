@@ -8,7 +8,7 @@ use super::table::{Mapping, Piece, Table};
 impl Table {
     pub fn create(&mut self, len: usize, properties: Properties) -> Result<usize> {
         (self.pieces.room() > 0).then_some(()).ok_or(OUT_OF_MEMORY)?;
-        driver::create(len, properties).map(|handle| self.add_piece(handle, len, properties))
+        driver::create(len, properties).map(|handle| self.add_piece(handle, len, properties, 0))
     }
 
     /// One that the application has not released.
@@ -27,7 +27,7 @@ impl Table {
         let piece = self.named(name)?;
         map(piece.handle)?;
         // A mapping that we could not make again ties the piece to the driver.
-        piece.is_shared |= len != piece.len || !has_room;
+        piece.change(|piece| piece.stays |= len != piece.len || !has_room);
         self.mappings.push(Mapping { address, piece: name, access: 0 });
         Ok(())
     }

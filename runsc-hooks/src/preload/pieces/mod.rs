@@ -1,53 +1,27 @@
-//! Large allocations on a GPU, made of pieces that can be handed to the host. This file serves the
-//! driver's calls that would show the difference, and passes on whatever it does not recognise.
+//! Allocations on a GPU, made of pieces that can be handed to the host and shared across that.
+//! `calls` serves the driver's calls that would show the difference, and passes on whatever it does not recognise.
 
 mod agent;
 mod allocations;
 mod attributes;
+mod calls;
 mod driver;
 mod handles;
-mod ipc;
-mod socket;
+mod moving;
+mod pools;
+mod sharing;
+mod slabs;
+mod spans;
 mod table;
 
 use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::SeqCst;
 
 use crate::control::MAX_GPUS;
-use crate::hand_over::{GRANULE, PIECES_PATH};
+use crate::hand_over::PIECES_PATH;
 use crate::sys;
-use driver::{Code, INVALID_VALUE, Properties, Result};
-use table::{Allocation, TABLE, Table};
-
-/// Smaller memory is cheaper for the driver to copy than for us to hand over.
-const SMALLEST: usize = 16 << 20;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Call {
-    Other,
-    Allocate,
-    Free,
-    GetRange,
-    GetAttribute,
-    GetAttributes,
-    SetAttribute,
-    EnablePeer,
-    DestroyContext,
-    /// By a reset, or perhaps by a release.
-    EndPrimaryContext,
-    GetIpcHandle,
-    OpenIpcHandle,
-    CloseIpcHandle,
-    Create,
-    Release,
-    Map,
-    Unmap,
-    SetAccess,
-    Retain,
-    GetProperties,
-    Export,
-    BindToMulticast,
-}
+pub use calls::{Call, Invocation};
+use table::TABLE;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Coverage {
@@ -102,176 +76,11 @@ fn coverage() -> Coverage {
 /// CUDA does not survive a fork, but a child must not wait for a lock that a lost thread holds.
 pub extern "C" fn forget_after_fork() {
     if may_have_pieces() {
-        // SAFETY: this is the child's only thread, and `clear` needs no consistent table.
-        unsafe { TABLE.take_over() }.clear();
+        // SAFETY: this is the child's only thread, and neither call needs a consistent table.
+        let mut table = unsafe { TABLE.take_over() };
+        sharing::forget_after_fork(&table);
+        table.clear();
         agent::forget_after_fork();
-        ipc::forget_after_fork();
-    }
-}
-
-fn allocation_at(address: usize) -> Option<Allocation> {
-    TABLE.lock().allocation_at(address).copied()
-}
-
-/// Where the allocation that holds an address begins, if it is made of pieces.
-pub fn start_of(address: usize) -> Option<usize> {
-    allocation_at(address).map(|allocation| allocation.address)
-}
-
-/// Serves a call of the driver's function at `target`, which `pass_on` makes with any arguments.
-///
-/// # Safety
-/// The arguments must be valid for that function.
-pub unsafe fn serve(
-    call: Call,
-    target: usize,
-    arguments: [usize; 6],
-    ipc_handle: ipc::Handle,
-    pass_on: &dyn Fn([usize; 6]) -> Code,
-) -> Code {
-    let is_covered = match call {
-        Call::Other => false,
-        Call::Allocate => coverage() == Coverage::All && !driver::is_old_allocate(target),
-        Call::Create => coverage() != Coverage::Nothing,
-        Call::OpenIpcHandle => ipc::is_ours(&ipc_handle) && coverage() != Coverage::Nothing,
-        _ => may_have_pieces(),
-    };
-    let checked = |arguments| driver::check(pass_on(arguments));
-    // SAFETY: the caller's promise.
-    let served = is_covered.then(|| unsafe { on_allocations(call, arguments, ipc_handle, &checked) }).flatten();
-    // SAFETY: the same.
-    let served = served.or_else(|| is_covered.then(|| unsafe { on_handles(call, arguments, &checked) }).flatten());
-    served.map_or_else(|| pass_on(arguments), |outcome| outcome.err().unwrap_or(0))
-}
-
-/// # Safety
-/// `address` must be null, or have room for the value.
-unsafe fn store<T>(address: usize, value: T) {
-    if address != 0 {
-        // SAFETY: the caller's promise.
-        unsafe { (address as *mut T).write_unaligned(value) }
-    }
-}
-
-/// None leaves the call to the driver.
-///
-/// # Safety
-/// As for `serve`.
-unsafe fn on_allocations(
-    call: Call,
-    arguments @ [a, b, c, d, ..]: [usize; 6],
-    ipc_handle: ipc::Handle,
-    pass_on: &dyn Fn([usize; 6]) -> Result,
-) -> Option<Result> {
-    // SAFETY: each pointer that is used is one of the call's, with the type that the driver's API gives it.
-    unsafe {
-        Some(match call {
-            Call::Allocate | Call::EnablePeer => {
-                let mut table = TABLE.lock();
-                table.note_current_device().ok()?;
-                (call == Call::Allocate && a != 0 && b >= SMALLEST && agent::start()).then_some(())?;
-                // After any failure the driver gets its turn, and gives its own answer.
-                table.allocate(b, driver::create).ok().map(|allocation| store(a, allocation.address))?;
-                Ok(())
-            }
-            Call::Free => allocations::free(a, false)?,
-            Call::CloseIpcHandle => allocations::free(a, true)?,
-            Call::GetRange => {
-                let allocation = allocation_at(c)?;
-                store(a, allocation.address);
-                store(b, allocation.len);
-                Ok(())
-            }
-            Call::GetAttribute => {
-                let allocation = allocation_at(c)?;
-                pass_on(arguments).map(|()| attributes::correct(&allocation, b as u32, a))
-            }
-            Call::GetAttributes => {
-                let allocation = allocation_at(d)?;
-                let correct =
-                    |at| attributes::correct(&allocation, *(b as *const u32).add(at), *(c as *const usize).add(at));
-                pass_on(arguments).map(|()| (0..a as u32 as usize).for_each(correct))
-            }
-            Call::SetAttribute if b as u32 == attributes::SYNC_MEMOPS && a != 0 => {
-                TABLE.lock().allocation_at(c)?.syncs_copies = *(a as *const u8) != 0;
-                Ok(())
-            }
-            Call::Retain => allocation_at(b).map(|_| Err(INVALID_VALUE))?,
-            Call::DestroyContext => {
-                // Locked throughout, since a new context may get the same address.
-                let mut table = TABLE.lock();
-                pass_on(arguments).map(|()| table.free_all_in(a))
-            }
-            Call::EndPrimaryContext => {
-                let mut table = TABLE.lock();
-                table.allocations.iter().find(|allocation| allocation.device == a as u32)?;
-                let context = driver::primary_context(a as u32)?;
-                let outcome = pass_on(arguments);
-                if outcome.is_ok() && driver::primary_context(a as u32).is_none() {
-                    table.free_all_in(context);
-                }
-                outcome
-            }
-            Call::GetIpcHandle if a != 0 => ipc::export(TABLE.lock().allocation_at(b)?).map(|handle| store(a, handle)),
-            Call::OpenIpcHandle if a != 0 => ipc::open(ipc_handle).map(|address| store(a, address)),
-            _ => return None,
-        })
-    }
-}
-
-/// None leaves the call to the driver.
-///
-/// # Safety
-/// As for `serve`.
-unsafe fn on_handles(
-    call: Call,
-    arguments @ [a, b, c, d, e, f]: [usize; 6],
-    pass_on: &dyn Fn([usize; 6]) -> Result,
-) -> Option<Result> {
-    // SAFETY: each pointer that is used is one of the call's, with the type that the driver's API gives it.
-    unsafe {
-        Some(match call {
-            Call::Create if a != 0 && c != 0 && d == 0 && b >= SMALLEST && b.is_multiple_of(GRANULE) => {
-                let (properties, mut table) = (*(c as *const Properties), TABLE.lock());
-                (properties.can_be_handed_over() && agent::start()).then_some(())?;
-                table.create(b, properties).ok().map(|name| store(a, name))?;
-                Ok(())
-            }
-            Call::Release if Table::is_name(a) => TABLE.lock().release_name(a),
-            Call::Map if Table::is_name(d) => TABLE.lock().map(a, b, d, |handle| pass_on([a, b, c, handle, e, f])),
-            Call::Unmap => {
-                let mut table = TABLE.lock();
-                table.mappings.iter().find(|mapping| mapping.address.wrapping_sub(a) < b)?;
-                pass_on(arguments).map(|()| table.forget_mappings(a, b))
-            }
-            Call::SetAccess => {
-                let mut table = TABLE.lock();
-                pass_on(arguments).map(|()| {
-                    let descriptions = (0..d).map(|number| *(c as *const [u32; 3]).add(number));
-                    for [_, device, access] in descriptions.filter(|[kind, ..]| *kind == driver::ON_DEVICE) {
-                        table.note_access(a, b, device, access);
-                    }
-                })
-            }
-            Call::Retain => {
-                let mut table = TABLE.lock();
-                pass_on(arguments).and_then(|()| table.retain(*(a as *const usize))).map(|handle| store(a, handle))
-            }
-            Call::GetProperties if Table::is_name(b) => TABLE.lock().named(b).map(|piece| store(a, piece.properties)),
-            // Any export waits for the lock, so that the keeper cannot take it for one of the agent's.
-            Call::Export | Call::BindToMulticast => {
-                let (mut table, mut translated) = (TABLE.lock(), arguments);
-                // The handle's place among the arguments depends on the function's version.
-                for name in translated[1..if call == Call::Export { 2 } else { 4 }]
-                    .iter_mut()
-                    .filter(|word| Table::is_name(**word))
-                {
-                    let Ok(piece) = table.named(*name) else { return Some(Err(INVALID_VALUE)) };
-                    (*name, piece.is_shared) = (piece.handle, true);
-                }
-                pass_on(translated)
-            }
-            _ => return None,
-        })
+        pools::forget_after_fork();
     }
 }

@@ -12,8 +12,9 @@ use crate::channel::{Command, Word};
 use crate::control::Step;
 use crate::hand_over::Request;
 use crate::sys;
+use crate::tool::broker::Broker;
 use crate::tool::calls::call_each;
-use crate::tool::driver::{Call, Code, HUNG, LOCKED, NOT_RETURNED, NOT_TRACED, RUNNING};
+use crate::tool::driver::{CRASHED, Call, Code, HUNG, LOCKED, NOT_RETURNED, NOT_TRACED, RUNNING};
 use crate::tool::host::Host;
 use crate::tool::library::Library;
 use crate::tool::parking::Parked;
@@ -22,6 +23,7 @@ use crate::tool::parking::Parked;
 const IDLE_LOCK_TIMEOUT_MS: u32 = 5000;
 /// About 20 ms of a call's polling.
 const POLLS_BEFORE_NUDGE: u32 = 20;
+const WAIT_FOR_IMPORTS: Duration = Duration::from_secs(10);
 
 fn command(library: &Library, command: Command, token: u64) -> Result<(), Code> {
     library.command(command, token, timeout(TIMEOUT_MS), &mut || ())
@@ -63,17 +65,23 @@ impl Cycle<'_> {
 
     /// Whatever goes wrong with the pieces only leaves the memory to the driver.
     pub(super) fn lock_and_hand_over(&mut self) -> Result<(), Failure> {
-        let (began, givers) = (sys::nanoseconds(), self.numbers(RUNNING, Library::has_pieces));
-        let Some(host) = Host::find().filter(|host| self.host.is_some() && host.takes_pieces() && !givers.is_empty())
-        else {
+        let began = sys::nanoseconds();
+        let has_pieces = !self.numbers(RUNNING, Library::has_pieces).is_empty();
+        let Some(host) = Host::find().filter(|host| self.host.is_some() && host.takes_pieces() && has_pieces) else {
             return self.lock();
         };
-        self.refuse_special_memory()?;
-        let libraries: Vec<_> = givers.iter().flat_map(|number| &self.members[*number].library).collect();
+        self.refuse_special_memory(true)?;
         // Early, so that the calls that are under way end before the lock.
-        libraries.iter().for_each(|library| library.set(Word::Gate, 1));
-        let is_offered = offer(&host, &libraries);
-        let locked = self.lock().and_then(|()| self.refuse_special_memory());
+        self.libraries(RUNNING).for_each(|(_, library)| library.set(Word::Gate, 1));
+        let has_no_imports = || self.libraries(RUNNING).all(|(_, library)| library.get(Word::Imports) == 0);
+        if !sys::poll_until(WAIT_FOR_IMPORTS, has_no_imports) {
+            return Err(Failure::Refused("A process is waiting for another's GPU memory; try again".into()));
+        }
+        let givers = self.numbers(RUNNING, Library::has_pieces);
+        let libraries: Vec<_> = givers.iter().flat_map(|number| &self.members[*number].library).collect();
+        let is_offered = offer(&host, &libraries) && self.deposit_shared_pieces(&host).is_ok();
+        let locked = self.refuse_special_memory(is_offered).and_then(|()| self.lock_unchecked());
+        let locked = locked.and_then(|()| self.refuse_special_memory(is_offered));
         let is_accepted = is_offered && locked.is_ok() && host.ask_keeper(Request::Accept);
         if !(is_accepted && givers.iter().all(|number| self.park(*number).is_ok())) {
             self.members.iter().for_each(|member| drop(member.parked.take()));
@@ -94,6 +102,21 @@ impl Cycle<'_> {
             return self.lock();
         }
         Ok(())
+    }
+
+    /// Those of the processes that run. The broker is started if any process shares pieces.
+    fn deposit_shared_pieces(&mut self, host: &Host) -> Result<(), Code> {
+        if self.broker.is_none() && self.members.iter().any(Member::shares_pieces) {
+            let name = self.broker.insert(Broker::start(host.token).ok_or(CRASHED)?).name;
+            for (member, library) in self.libraries_where(Member::shares_pieces) {
+                library.set(Word::Broker, name);
+                member.has_deposited.set(false);
+            }
+        }
+        let is_due = |member: &Member| member.state == Some(RUNNING) && !member.has_deposited.replace(true);
+        self.libraries_where(|member| member.shares_pieces() && is_due(member)).try_for_each(|(_, library)| {
+            [Command::Freeze, Command::Deposit].into_iter().try_for_each(|step| command(library, step, host.token))
+        })
     }
 
     fn release(&mut self, host: &Host, number: usize, began: u64) -> Result<(), Failure> {
@@ -122,13 +145,16 @@ impl Cycle<'_> {
     /// Leaves each process running, or failing that, locked for another try.
     pub(super) fn take_back(&mut self) -> Result<(), Failure> {
         let (began, mut first_failure) = (sys::nanoseconds(), None);
-        for number in self.numbers(LOCKED, Library::has_pieces_away) {
-            if let Err(code) = self.take_back_one(number, began) {
-                first_failure.get_or_insert(Failure::Call {
-                    action: "give back GPU memory",
-                    pid: self.members[number].pid,
-                    code,
-                });
+        // So at most one has only some of its shared pieces, and it comes before those that have none.
+        let mut has_sharer_failed = false;
+        for number in self.libraries_where(Member::has_pieces_away).map(|(member, _)| member.slot).collect::<Vec<_>>() {
+            let Member { pid, state, .. } = self.members[number];
+            let shares = self.members[number].shares_pieces();
+            let is_due = state == Some(LOCKED) && !(shares && has_sharer_failed);
+            let outcome = is_due.then(|| self.take_back_one(number, began));
+            has_sharer_failed |= shares && outcome != Some(Ok(()));
+            if let Some(Err(code)) = outcome {
+                first_failure.get_or_insert(Failure::Call { action: "give back GPU memory", pid, code });
             }
         }
         first_failure.map_or(Ok(()), Err)
@@ -137,6 +163,7 @@ impl Cycle<'_> {
     fn take_back_one(&mut self, number: usize, began: u64) -> Result<(), Code> {
         let host = Host::find().filter(|host| host.ask_keeper(Request::AwaitLoading)).ok_or(NOT_RETURNED)?;
         let handed_bytes = self.members[number].away_bytes();
+        self.members[number].shares_pieces().then(|| self.deposit_shared_pieces(&host)).transpose()?;
         self.park(number)?;
         let outcome = self
             .call_parked(number, Call::Unlock, RUNNING)
@@ -166,9 +193,11 @@ impl Cycle<'_> {
         }
     }
 
-    /// Lets the processes that have their pieces call the driver again.
+    /// Lets the processes that have their pieces call the driver again. Those that share pieces go on together.
     pub(super) fn thaw(&self) {
-        for (_, library) in self.libraries_where(|member| !member.has_pieces_away()) {
+        let is_sharer_away = self.members.iter().any(|member| member.shares_pieces() && member.has_pieces_away());
+        let is_held = |member: &Member| member.has_pieces_away() || (is_sharer_away && member.shares_pieces());
+        for (_, library) in self.libraries_where(|member| !is_held(member)) {
             library.set(Word::Gate, 0);
             if library.get(Word::Commanded) != 0 && library.get(Word::Command) != Command::Thaw as u64 {
                 // An agent that is stuck finds the command when it comes loose.

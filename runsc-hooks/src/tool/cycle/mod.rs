@@ -4,10 +4,11 @@ mod hand_over;
 
 use alloc::string::String;
 use alloc::vec::Vec;
-use core::cell::RefCell;
+use core::cell::{Cell, RefCell};
 use core::ffi::CStr;
 use core::time::Duration;
 
+use super::broker::Broker;
 use super::calls::call_each;
 use super::device_map::Pair;
 use super::driver::{
@@ -17,7 +18,7 @@ use super::host::Host;
 use super::library::Library;
 use super::parking::Parked;
 use super::{os, placement, refusal};
-use crate::channel::{CPU_WORDS, Phase, Word};
+use crate::channel::{CPU_WORDS, Phase, Special, Word};
 use crate::control::{Placement, Step};
 pub use hand_over::lend;
 
@@ -44,6 +45,8 @@ struct Member {
     /// None once a call has failed, which leaves it in doubt.
     state: Option<u32>,
     parked: RefCell<Option<Parked>>,
+    /// With the present broker.
+    has_deposited: Cell<bool>,
 }
 
 impl Member {
@@ -53,6 +56,10 @@ impl Member {
 
     fn has_pieces_away(&self) -> bool {
         self.away_bytes() != 0
+    }
+
+    fn shares_pieces(&self) -> bool {
+        self.library.as_ref().is_some_and(Library::shares_pieces)
     }
 
     fn nudge(&self) {
@@ -69,6 +76,8 @@ pub struct Cycle<'a> {
     /// Whether each call is made on one process after the other.
     pub sequential: bool,
     pub device_map: Vec<Pair>,
+    /// While shared pieces are on their way out or in.
+    broker: Option<Broker>,
 }
 
 fn setting(name: &CStr) -> Option<u32> {
@@ -93,6 +102,7 @@ impl<'a> Cycle<'a> {
             library: Library::find(pid),
             state: Some(state),
             parked: RefCell::default(),
+            has_deposited: Cell::new(false),
         };
         Self {
             driver,
@@ -102,16 +112,17 @@ impl<'a> Cycle<'a> {
             keep_buffer: false,
             sequential: false,
             device_map: Vec::new(),
+            broker: None,
         }
     }
 
     /// Leaves all checkpointed, or failing that, as many as possible running.
     pub fn suspend(&mut self) -> Result<(), Failure> {
         self.refuse_pieces_away()?;
-        let outcome = self
-            .lock_and_hand_over()
-            .and_then(|()| self.checkpoint())
-            .and_then(|()| self.require(CHECKPOINTED, "checkpoint"));
+        let locked = self.lock_and_hand_over();
+        // It has the originals, for a process that must take its pieces back while others never let go of theirs.
+        self.broker.take_if(|_| locked.is_ok());
+        let outcome = locked.and_then(|()| self.checkpoint()).and_then(|()| self.require(CHECKPOINTED, "checkpoint"));
         if outcome.is_err() {
             let _ = self.resume();
         }
@@ -124,6 +135,7 @@ impl<'a> Cycle<'a> {
         let restored = self.restore();
         self.resolve_doubts();
         let taken_back = self.take_back();
+        self.broker = None;
         let unlocked = self.unlock();
         self.thaw();
         if let Some(host) = &self.host {
@@ -143,11 +155,13 @@ impl<'a> Cycle<'a> {
         }
     }
 
-    fn refuse_special_memory(&self) -> Result<(), Failure> {
+    /// `hands_over` says that the pieces are about to go.
+    fn refuse_special_memory(&self, hands_over: bool) -> Result<(), Failure> {
+        let stays = |kind: &Special| !hands_over || *kind != Special::ImportedPiece;
         let process = |Member { pid, library, .. }: &Member| refusal::Process {
             pid: *pid,
             name: os::read_text(format_args!("/proc/{pid}/comm")).unwrap_or_default().trim().into(),
-            memory: library.as_ref().map(Library::special_memory),
+            memory: library.as_ref().map(|library| library.special_memory().into_iter().filter(stays).collect()),
             driver_version: library.as_ref().map_or(0, |library| library.get(Word::DriverVersion)),
         };
         let unsaved = self.members.iter().filter(|member| member.state != Some(CHECKPOINTED));
@@ -156,7 +170,11 @@ impl<'a> Cycle<'a> {
     }
 
     pub fn lock(&mut self) -> Result<(), Failure> {
-        self.refuse_special_memory()?;
+        self.refuse_special_memory(false)?;
+        self.lock_unchecked()
+    }
+
+    fn lock_unchecked(&mut self) -> Result<(), Failure> {
         let timeout_ms = self.lock_timeout_ms;
         let limit = (timeout_ms > 0).then(|| Duration::from_millis(timeout_ms.into()) + timeout(TIMEOUT_MS));
         self.step(Step::Lock, Call::Lock { timeout_ms }, (RUNNING, LOCKED), limit)
@@ -171,7 +189,10 @@ impl<'a> Cycle<'a> {
 
     pub fn checkpoint(&mut self) -> Result<(), Failure> {
         // Again, since the processes ran until they were locked.
-        self.refuse_special_memory()?;
+        self.refuse_special_memory(false)?;
+        let pinned = self.libraries(LOCKED).map(|(_, library)| library.get(Word::PinnedBytes));
+        let pinned_bytes = pinned.fold(0, u64::saturating_add);
+        self.host.iter().for_each(|host| host.note_pinned_bytes(pinned_bytes));
         let locked = self.members.iter().any(|member| member.state == Some(LOCKED));
         let token = self.host.as_ref().filter(|_| locked).and_then(Host::claim_announcement);
         let cores = self.cores_per_process(LOCKED);

@@ -1,0 +1,48 @@
+//! `suspend` and `resume` on a real card. `real_gpu` explains the variables.
+
+use runsnap_integration::{Spec, Tool, succeed};
+use serde_json::json;
+
+use crate::fake_gpu::start_spec;
+use crate::real_gpu::on_each_libcuda;
+use crate::real_hand_over::framework;
+use crate::support::*;
+use crate::suspend::{command, on_storage};
+
+/// Through memory, through storage, and through a snapshot of the suspended sandbox.
+pub fn survives_suspends(spec: &Spec) {
+    let testbed = testbed();
+    let ((mut sandbox, expected), snapshot) = (start_spec(&testbed, spec), testbed.path("snapshot"));
+    for flag in ["--keep-gpu-buffer", "--keep-gpu-buffer=false", &on_storage(&testbed)] {
+        let report = json(&mut command(&testbed, "suspend", &sandbox, &[flag]));
+        assert!(own_fallbacks(&report).is_empty(), "{report}");
+        let descriptors =
+            runsnap_integration::files_in(format!("/proc/{}/fd", sandbox.state().unwrap()["pid"]).as_ref());
+        let is_gpu = |path: &std::path::PathBuf| path.to_string_lossy().contains("nvidia");
+        assert_eq!(descriptors.iter().flat_map(std::fs::read_link).filter(is_gpu).count(), 0, "the GPU is still open");
+        sandbox.tell("check").unwrap();
+        if flag.contains("image-path") {
+            sandbox.snapshot(&snapshot, &["--leave-running"]).unwrap();
+        }
+        let report = json(&mut command(&testbed, "resume", &sandbox, &[]));
+        assert!(own_fallbacks(&report).is_empty(), "{report}");
+        assert_eq!(sandbox.read_ok().unwrap_or_else(|error| panic!("{error}: {}", sandbox.errors())), expected);
+    }
+    succeed(&mut command(&testbed, "delete", &sandbox, &["--force"])).unwrap();
+    let mut clone = testbed.restore(Tool::Runsnap, &snapshot, &sandbox.bundle, &[]).unwrap();
+    assert_eq!(clone.confirm("check").unwrap_or_else(|error| panic!("{error}: {}", clone.errors())), expected);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn busy_processes_of_another_user_that_share_memory() {
+    let mut spec = Spec::workload("--allocations 300 --busy 3 --shares --child=--shares").with_gpu();
+    spec.0["process"]["user"] = json!({"uid": 1000, "gid": 1000});
+    on_each_libcuda(spec, |spec| survives_suspends(&spec));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn pytorch_workers_with_shared_tensors_and_pinned_memory() {
+    survives_suspends(&framework(&testbed(), "workers"));
+}
