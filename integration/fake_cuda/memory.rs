@@ -135,7 +135,6 @@ impl State {
             let mut contents = vec![0; physical.len];
             physical.file.as_ref().unwrap().read_exact_at(&mut contents, 0).unwrap();
             physical.file = Err(contents);
-            let _ = (!physical.is_exported).then(|| std::fs::remove_file(directory().join(&physical.name)));
         }
         self.place_all();
     }
@@ -254,7 +253,7 @@ pub unsafe extern "C" fn export(descriptor: *mut c_int, handle: u64) -> c_int {
             // SAFETY: the tests that export a mere name give room for a word.
             return sharing::make(unsafe { &mut *descriptor.cast() });
         };
-        fault("export").unwrap_or_else(|| {
+        physical.is_imported.then_some(INVALID_VALUE).or_else(|| fault("export")).unwrap_or_else(|| {
             let (mut file, name) = new_file();
             write!(file, "{EXPORT_MAGIC} {} {} ", physical.name, physical.device).unwrap();
             std::fs::remove_file(directory().join(name)).unwrap();

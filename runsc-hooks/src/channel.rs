@@ -91,20 +91,33 @@ pub const KEEPER_REFUSED: u32 = u32::MAX;
 pub enum Command {
     /// Until `Thaw`, calls that concern pieces wait.
     Freeze = 1,
-    /// Shows each piece to the keeper.
+    /// Shows each piece that the process has made to the keeper. The driver exports no others.
     Offer,
-    /// Gives the broker each shared piece that it lacks.
+    /// Asks the keeper for the numbers of the imported pieces.
+    FindImported,
+    /// Gives the broker each shared piece that the process has made.
     Deposit,
-    /// Lets go of the offered pieces. The application must be parked, for this and the next.
+    /// Lets go of the offered pieces. The application must be parked, for this and the next two.
     Release,
-    /// Makes the pieces that are away again, for the keeper to fill.
+    /// Makes its own pieces again, for the keeper to fill, and deposits those that are shared.
     TakeBack,
+    /// Fetches the imported ones from the broker. One whose maker has died becomes the process's own.
+    TakeBackImported,
     /// Does nothing while a piece is away.
     Thaw,
 }
 
 impl Command {
-    pub const ALL: [Self; 6] = [Self::Freeze, Self::Offer, Self::Deposit, Self::Release, Self::TakeBack, Self::Thaw];
+    pub const ALL: [Self; 8] = [
+        Self::Freeze,
+        Self::Offer,
+        Self::FindImported,
+        Self::Deposit,
+        Self::Release,
+        Self::TakeBack,
+        Self::TakeBackImported,
+        Self::Thaw,
+    ];
 }
 
 #[derive(Clone, Copy)]

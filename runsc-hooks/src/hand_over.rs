@@ -40,14 +40,16 @@ pub enum Request {
     Return,
     /// Answered once all returned pieces are filled, and their originals freed.
     AwaitCopies,
-    /// Gives the number of the shared piece with this identity. `Again` means that it is new, and is to be offered next.
+    /// The piece that has just been offered is shared, and has this identity.
+    Identify,
+    /// Gives the number of the piece with this identity, or `Again` if none has been offered.
     Find,
     /// As `Return`, for a piece that may have been filled already.
     ReturnAgain,
 }
 
 impl Request {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::NoteDescriptors,
         Self::Offer,
         Self::Precopy,
@@ -56,6 +58,7 @@ impl Request {
         Self::AwaitLoading,
         Self::Return,
         Self::AwaitCopies,
+        Self::Identify,
         Self::Find,
         Self::ReturnAgain,
     ];

@@ -16,10 +16,10 @@ pub fn survives_suspends(spec: &Spec) {
     for flag in ["--keep-gpu-buffer", "--keep-gpu-buffer=false", &on_storage(&testbed)] {
         let report = json(&mut command(&testbed, "suspend", &sandbox, &[flag]));
         assert!(own_fallbacks(&report).is_empty(), "{report}");
-        let descriptors =
-            runsnap_integration::files_in(format!("/proc/{}/fd", sandbox.state().unwrap()["pid"]).as_ref());
-        let is_gpu = |path: &std::path::PathBuf| path.to_string_lossy().contains("nvidia");
-        assert_eq!(descriptors.iter().flat_map(std::fs::read_link).filter(is_gpu).count(), 0, "the GPU is still open");
+        let mut exec =
+            command(&testbed, "exec", &sandbox, &["--user=0:0", "--cap=CAP_SYS_PTRACE", "--cap=CAP_DAC_OVERRIDE"]);
+        let open = succeed(exec.args(["/bin/sh", "-c", "readlink /proc/[0-9]*/fd/*; true"])).unwrap();
+        assert!(open.contains("host:") && !open.contains("/dev/nvidia"), "{open}");
         sandbox.tell("check").unwrap();
         if flag.contains("image-path") {
             sandbox.snapshot(&snapshot, &["--leave-running"]).unwrap();

@@ -57,11 +57,9 @@ fn the_gpu_is_freed_while_threads_run_on_and_a_request_waits_for_the_resume() {
     let (mut sandbox, expected) = start_pieces(&testbed, FLAGS);
     let report = json(&mut command(&testbed, "suspend", &sandbox, &[]));
     assert!(number(&report, "gpu_bytes") > 110 * MIB && own_fallbacks(&report).is_empty(), "{report}");
-    remove_unused_gpu_memory(&testbed);
-    assert_eq!(
-        (files_in(&testbed.path("gpu-memory")), keepers(&testbed), status(&sandbox)),
-        (vec![], vec![], "running".into())
-    );
+    assert_eq!((driver_calls(&testbed).last().unwrap().as_str(), keepers(&testbed)), ("checkpoint", vec![]));
+    let open = run_in(&testbed, &sandbox, "readlink /proc/1/fd/*");
+    assert!(open.contains("host:") && !open.contains("/gpu-memory"), "{open}");
     let ticks = sandbox.ask("count").unwrap();
     eventually("it has ticked", || sandbox.ask("count").unwrap() != ticks);
 
@@ -235,5 +233,20 @@ fn nothing_is_lost_whenever_a_suspend_or_a_resume_is_killed() {
         }
         assert_eq!(sandbox.confirm("check").unwrap(), expected, "round {round}");
     }
+    eventually("the keepers have ended", || keepers(&testbed).is_empty());
+}
+
+#[test]
+fn shared_memory_outlives_a_maker_that_dies_while_it_is_suspended() {
+    let testbed = fake_host();
+    let (mut sandbox, _) = start_pieces(&testbed, "--allocations 32 --child=--fake-gpu,16,--allocations,16");
+    let open = sandbox.confirm("child allocations export").unwrap().replace("ok", "allocations open");
+    let expected = sandbox.confirm(&open).and_then(|_| sandbox.confirm("allocations peek")).unwrap();
+    sandbox.verb(Tool::Runsnap, "suspend").unwrap();
+    run_in(&testbed, &sandbox, "kill -9 $(pgrep -P 1 workload)");
+    for verb in ["resume", "suspend", "resume"] {
+        sandbox.verb(Tool::Runsnap, verb).unwrap();
+    }
+    assert_eq!(sandbox.confirm("allocations peek").unwrap(), expected);
     eventually("the keepers have ended", || keepers(&testbed).is_empty());
 }

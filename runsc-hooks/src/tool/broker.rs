@@ -1,4 +1,4 @@
-//! Passing shared pieces between agents. The first to have a piece deposits its descriptor, and the others fetch that.
+//! Passing shared pieces between agents. The one that has made a piece deposits its descriptor, and the others fetch that.
 //!
 //! It is a process of its own, so that it answers while the drop-in waits for an agent, and all its descriptors end with it.
 

@@ -8,8 +8,8 @@ use crate::channel::Special;
 
 /// libcuda 580 restores a process that has exported an IPC handle. 595 kills it at the checkpoint.
 const LAST_VERSION_SAFE_FOR_EXPORTS: u64 = 13_000;
-const FOR_A_HAND_OVER: &str = ". Or let `runsnap checkpoint` take it, with the container running, its processes in one \
-                               network namespace, libcuda on the host, and 2 GiB of the GPU's memory free";
+const FOR_A_HAND_OVER: &str = ". Or let `runsnap checkpoint` take it, with the container running, the exporters alive and in \
+                               its network namespace, libcuda on the host, and 2 GiB of the GPU's memory free";
 
 pub struct Process {
     pub pid: u64,

@@ -53,8 +53,6 @@ pub struct Keeper {
     holding: Holding,
     /// The numbers of the offered pieces that processes share, by their identities.
     shared: HashMap<u64, u64>,
-    /// Of the piece that is to be offered next.
-    identity: Option<u64>,
     heartbeats: Cell<u64>,
 }
 
@@ -99,7 +97,6 @@ impl Keeper {
             leaves_running: true,
             holding,
             shared: HashMap::new(),
-            identity: None,
             heartbeats: Cell::new(0),
         })
     }
@@ -208,7 +205,7 @@ impl Keeper {
             self.start_returning()?;
         }
         if matches!(request, Request::Precopy | Request::Accept | Request::Cancel) {
-            (self.shared, self.identity) = Default::default();
+            self.shared.clear();
         }
         let driver = self.driver;
         let shown = match request {
@@ -231,14 +228,13 @@ impl Keeper {
                 let command = self.command.as_ref().context("no checkpoint is under way")?;
                 messages::send(command, &News::Piece(argument), Some(descriptor.as_fd()))?;
                 self.control.set(Header::PieceNumber.word(), pieces.len() as u64)?;
-                self.shared.extend(self.identity.take().map(|identity| (identity, pieces.len() as u64)));
                 pieces.push((descriptor, argument));
             }
+            (Request::Identify, Holding::Offered(pieces), _) if self.shared.len() < pieces.len() => {
+                self.shared.insert(argument, pieces.len() as u64 - 1);
+            }
             (Request::Find, Holding::Offered(_), _) => {
-                let Some(number) = self.shared.get(&argument) else {
-                    self.identity = Some(argument);
-                    return Ok(Reply::Again);
-                };
+                let Some(number) = self.shared.get(&argument) else { return Ok(Reply::Again) };
                 self.control.set(Header::PieceNumber.word(), *number)?;
             }
             (Request::Precopy, Holding::Offered(pieces), _) => {

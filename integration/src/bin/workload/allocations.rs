@@ -206,7 +206,9 @@ fn describe(start: u64, len: usize) -> String {
                 address,
             );
             let base = match number {
-                1 => context as u64,
+                1 if value != 0 => context as u64,
+                // A pool's blocks depend on what it has held before.
+                18 | 19 if len == OWN => value,
                 3 | 11 => start,
                 17 if value != 0 => default_pool().map_or(0, |pool| pool as u64),
                 19 => start >> 21 << 21,

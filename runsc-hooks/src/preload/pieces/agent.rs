@@ -64,9 +64,11 @@ fn carry_out(frozen: &mut Option<Held<'static, Table>>) -> Result {
         (Some(Command::Freeze), None) => *frozen = Some(TABLE.lock()),
         (Some(Command::Freeze), Some(_)) | (Some(Command::Thaw), None) => {}
         (Some(Command::Offer), Some(table)) => table.offer()?,
+        (Some(Command::FindImported), Some(table)) => table.find_imported()?,
         (Some(Command::Deposit), Some(table)) => table.deposit()?,
         (Some(Command::Release), Some(table)) => table.release_offered()?,
-        (Some(Command::TakeBack), Some(table)) => table.take_back()?,
+        (Some(Command::TakeBack), Some(table)) => table.take_back(false)?,
+        (Some(Command::TakeBackImported), Some(table)) => table.take_back(true)?,
         (Some(Command::Thaw), Some(_)) if channel(Word::AwayBytes).load(SeqCst) == 0 => *frozen = None,
         _ => return Err(INVALID_VALUE),
     }

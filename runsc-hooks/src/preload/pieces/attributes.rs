@@ -10,6 +10,7 @@ const IS_LEGACY_IPC_CAPABLE: u32 = 10;
 const RANGE_START: u32 = 11;
 const RANGE_SIZE: u32 = 12;
 const ALLOWED_HANDLE_TYPES: u32 = 14;
+const IS_RDMA_CAPABLE: u32 = 15;
 const POOL: u32 = 17;
 const MAPPING_SIZE: u32 = 18;
 const MAPPING_START: u32 = 19;
@@ -30,6 +31,8 @@ pub unsafe fn correct(allocation: &Allocation, attribute: u32, answer: usize) {
         MAPPING_START => allocation.span.address,
         MAPPING_SIZE => allocation.span.len,
         POOL if is_from_pool => driver::default_pool(allocation.device).unwrap_or(0),
+        // SAFETY: the caller's promise.
+        IS_RDMA_CAPABLE if is_from_pool => return unsafe { *(answer as *mut u8) = 0 },
         // Their sizes are not documented. The driver has cleared all but the lowest bit.
         SYNC_MEMOPS | IS_LEGACY_IPC_CAPABLE | ALLOWED_HANDLE_TYPES => {
             let is_set = (attribute == IS_LEGACY_IPC_CAPABLE && !is_from_pool)

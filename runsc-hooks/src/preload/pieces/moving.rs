@@ -31,7 +31,11 @@ impl Keeper {
     }
 
     fn ask(&self, request: Request) -> Result {
-        (hand_over::ask(&self.0, request, 0, note_progress) == Reply::Done).then_some(()).ok_or(KEEPER_REFUSED)
+        self.ask_about(request, 0)
+    }
+
+    fn ask_about(&self, request: Request, argument: u64) -> Result {
+        (hand_over::ask(&self.0, request, argument, note_progress) == Reply::Done).then_some(()).ok_or(KEEPER_REFUSED)
     }
 
     /// Makes a request about a piece, which is exported for just that long.
@@ -49,12 +53,9 @@ impl Keeper {
         Err(KEEPER_REFUSED)
     }
 
-    /// Returns its number. A shared piece is shown by the first process that has it.
-    fn offer(&self, piece: &Piece) -> Result<u64> {
-        if piece.identity == 0 || hand_over::ask(&self.0, Request::Find, piece.identity, note_progress) != Reply::Done {
-            self.show(piece.handle, Request::Offer, piece.len as u64)?;
-        }
-        Ok(self.0.get(Header::PieceNumber.word()))
+    /// That of the last piece that was offered or found.
+    fn place(&self) -> Place {
+        Place::Offered(self.0.get(Header::PieceNumber.word()))
     }
 
     /// Returns the handle of new memory, which the keeper has begun to fill.
@@ -98,13 +99,6 @@ impl Broker {
             _ => Err(OPERATING_SYSTEM),
         }
     }
-
-    fn deposit(&self, piece: &Piece) -> Result {
-        match self.swap(piece, None)? {
-            Some(_) => Ok(()),
-            None => self.swap(piece, Some(driver::export(piece.handle)?)).map(drop),
-        }
-    }
 }
 
 fn of_piece<'a>(mappings: &'a [Mapping], piece: &Piece) -> impl Iterator<Item = &'a Mapping> + use<'a> {
@@ -127,56 +121,79 @@ impl Table {
             .filter(|piece| matches!(piece.place, Place::Offered(_)))
             .for_each(|piece| piece.place = Place::Here);
         let keeper = Keeper::greet()?;
-        for piece in self.pieces.iter_mut().filter(|piece| piece.place == Place::Here && piece.is_handed_over()) {
-            piece.place = Place::Offered(keeper.offer(piece)?);
+        let is_due = |piece: &&mut Piece| piece.place == Place::Here && piece.is_handed_over() && !piece.is_imported;
+        for piece in self.pieces.iter_mut().filter(is_due) {
+            keeper.show(piece.handle, Request::Offer, piece.len as u64)?;
+            (piece.identity != 0).then(|| keeper.ask_about(Request::Identify, piece.identity)).transpose()?;
+            piece.place = keeper.place();
         }
         Ok(())
+    }
+
+    pub fn find_imported(&mut self) -> Result {
+        let keeper = Keeper::greet()?;
+        self.pieces.iter_mut().filter(|piece| piece.is_imported).try_for_each(|piece| {
+            keeper.ask_about(Request::Find, piece.identity).map(|()| piece.place = keeper.place())
+        })
     }
 
     pub fn deposit(&self) -> Result {
         let Some(broker) = Broker::connect()? else { return Ok(()) };
-        self.pieces.iter().filter(|piece| piece.identity != 0).try_for_each(|piece| broker.deposit(piece))
+        self.pieces.iter().filter(|piece| piece.identity != 0 && !piece.is_imported).try_for_each(|piece| {
+            let is_new = broker.swap(piece, None)?.is_none();
+            is_new.then(|| broker.swap(piece, Some(driver::export(piece.handle)?))).transpose().map(drop)
+        })
     }
 
     pub fn release_offered(&mut self) -> Result {
+        // All at once. If this fails halfway, `take_back` still deals with each.
         for piece in self.pieces.iter_mut() {
             let Place::Offered(number) = piece.place else { continue };
-            // If this fails halfway, `take_back` maps it again.
             piece.place = Place::Unsettled(number);
             channel(Word::AwayBytes).fetch_add(piece.len as u64, SeqCst);
-            of_piece(&self.mappings, piece).try_for_each(|mapping| driver::unmap(mapping.address, piece.len))?;
-            driver::release(piece.handle)?;
-            piece.change(|piece| (piece.handle, piece.place) = (0, Place::Away(number)));
-            note_progress();
         }
-        Ok(())
+        self.pieces.iter_mut().try_for_each(|piece| {
+            let Place::Unsettled(number) = piece.place else { return Ok(()) };
+            of_piece(&self.mappings, piece).try_for_each(|mapping| driver::unmap(mapping.address, piece.len))?;
+            let_go(piece, number)
+        })
     }
 
-    /// It can be tried again after a failure, also with another keeper.
-    pub fn take_back(&mut self) -> Result {
-        let (broker, keeper) = (Broker::connect()?, Keeper::greet()?);
-        for piece in self.pieces.iter_mut() {
-            let broker = broker.as_ref().filter(|_| piece.identity != 0);
-            match piece.place {
-                Place::Away(number) => {
-                    let known = broker.map(|broker| broker.swap(piece, None)).transpose()?.flatten();
-                    let handle = known.as_ref().map_or_else(|| keeper.make_again(piece, number), driver::import)?;
-                    let (is_imported, place) = (known.is_some(), Place::Unsettled(number));
-                    piece.change(|piece| *piece = Piece { handle, is_imported, place, ..*piece });
-                }
-                Place::Unsettled(number) => {
-                    of_piece(&self.mappings, piece).for_each(|mapping| _ = driver::unmap(mapping.address, piece.len));
-                    (!piece.is_imported)
-                        .then(|| keeper.show(piece.handle, Request::ReturnAgain, number))
-                        .transpose()?;
-                }
-                Place::Here | Place::Offered(_) => continue,
+    /// Either the imported pieces or the others. It can be tried again after a failure, also with another keeper.
+    pub fn take_back(&mut self, imported: bool) -> Result {
+        let (broker, keeper) = (imported.then(Broker::connect).transpose()?.flatten(), Keeper::greet()?);
+        for piece in self.pieces.iter_mut().filter(|piece| piece.is_imported == imported) {
+            if let Place::Unsettled(number) = piece.place {
+                of_piece(&self.mappings, piece).for_each(|mapping| _ = driver::unmap(mapping.address, piece.len));
+                // Its maker may have made it again since.
+                if imported { let_go(piece, number) } else { keeper.show(piece.handle, Request::ReturnAgain, number) }?;
             }
-            of_piece(&self.mappings, piece).try_for_each(|mapping| map_again(mapping, piece))?;
+            if let Place::Away(number) = piece.place {
+                let known = broker.as_ref().map(|broker| broker.swap(piece, None)).transpose()?.flatten();
+                let handle = known.as_ref().map_or_else(|| keeper.make_again(piece, number), driver::import)?;
+                let (is_imported, place) = (known.is_some(), Place::Unsettled(number));
+                piece.change(|piece| *piece = Piece { handle, is_imported, place, ..*piece });
+            }
+            if let Place::Unsettled(_) = piece.place {
+                of_piece(&self.mappings, piece).try_for_each(|mapping| map_again(mapping, piece))?;
+            }
         }
         keeper.ask(Request::AwaitCopies)?;
-        self.pieces.iter_mut().for_each(|piece| piece.place = Place::Here);
-        channel(Word::AwayBytes).store(0, SeqCst);
+        drop(broker);
+        self.deposit()?;
+        for piece in self.pieces.iter_mut().filter(|piece| imported || !piece.is_imported) {
+            if let Place::Unsettled(_) = core::mem::replace(&mut piece.place, Place::Here) {
+                channel(Word::AwayBytes).fetch_sub(piece.len as u64, SeqCst);
+            }
+        }
         Ok(())
     }
+}
+
+/// For one that is no longer mapped.
+fn let_go(piece: &mut Piece, number: u64) -> Result {
+    driver::release(piece.handle)?;
+    piece.change(|piece| (piece.handle, piece.place) = (0, Place::Away(number)));
+    note_progress();
+    Ok(())
 }

@@ -1,31 +1,22 @@
-//! Handing the processes' pieces to the host before the driver's checkpoint, and taking them back after its restore.
-//!
-//! The driver's lock would stop the agent too. So a process is locked, parked, and unlocked for the agent alone.
+//! Handing the processes' pieces to the host, before the driver's checkpoint.
 
 use alloc::format;
 use alloc::vec::Vec;
-use core::cell::Cell;
 use core::time::Duration;
 
-use super::{Cycle, Failure, Member, TIMEOUT_MS, ask, timeout};
+use super::{Cycle, Failure, Member, TIMEOUT_MS, timeout};
 use crate::channel::{Command, Word};
 use crate::control::Step;
 use crate::hand_over::Request;
 use crate::sys;
-use crate::tool::broker::Broker;
-use crate::tool::calls::call_each;
-use crate::tool::driver::{CRASHED, Call, Code, HUNG, LOCKED, NOT_RETURNED, NOT_TRACED, RUNNING};
+use crate::tool::driver::{Call, Code, RUNNING};
 use crate::tool::host::Host;
 use crate::tool::library::Library;
-use crate::tool::parking::Parked;
+use crate::tool::os;
 
-/// For a process that has no work on the GPU.
-const IDLE_LOCK_TIMEOUT_MS: u32 = 5000;
-/// About 20 ms of a call's polling.
-const POLLS_BEFORE_NUDGE: u32 = 20;
 const WAIT_FOR_IMPORTS: Duration = Duration::from_secs(10);
 
-fn command(library: &Library, command: Command, token: u64) -> Result<(), Code> {
+pub(super) fn command(library: &Library, command: Command, token: u64) -> Result<(), Code> {
     library.command(command, token, timeout(TIMEOUT_MS), &mut || ())
 }
 
@@ -34,6 +25,12 @@ fn offer(host: &Host, libraries: &[&Library]) -> bool {
     [Command::Freeze, Command::Offer]
         .into_iter()
         .all(|step| libraries.iter().all(|library| command(library, step, host.token).is_ok()))
+}
+
+/// It fails for a piece whose maker no longer has it, since no other process can export it.
+fn find_imported(host: &Host, libraries: &[&Library]) -> bool {
+    let mut sharers = libraries.iter().filter(|library| library.shares_pieces());
+    sharers.all(|library| command(library, Command::FindImported, host.token).is_ok())
 }
 
 pub fn lend(host: &Host, libraries: &[&Library]) {
@@ -79,167 +76,61 @@ impl Cycle<'_> {
         }
         let givers = self.numbers(RUNNING, Library::has_pieces);
         let libraries: Vec<_> = givers.iter().flat_map(|number| &self.members[*number].library).collect();
-        let is_offered = offer(&host, &libraries) && self.deposit_shared_pieces(&host).is_ok();
+        let is_offered = self.can_sharers_meet() && offer(&host, &libraries) && find_imported(&host, &libraries);
         let locked = self.refuse_special_memory(is_offered).and_then(|()| self.lock_unchecked());
         let locked = locked.and_then(|()| self.refuse_special_memory(is_offered));
         let is_accepted = is_offered && locked.is_ok() && host.ask_keeper(Request::Accept);
-        if !(is_accepted && givers.iter().all(|number| self.park(*number).is_ok())) {
-            self.members.iter().for_each(|member| drop(member.parked.take()));
+        // No process lets go unless all can, since those that share a piece would otherwise come apart.
+        let is_open = is_accepted
+            && givers.iter().all(|number| self.park(*number).is_ok())
+            && givers.iter().all(|number| self.call_parked(*number, Call::Unlock, RUNNING).is_ok());
+        if !is_open {
+            self.unpark_all();
             host.ask_keeper(Request::Cancel);
-            self.thaw();
-            return locked;
-        }
-        let released = givers.iter().try_for_each(|number| self.release(&host, *number, began));
-        self.members.iter().for_each(|member| drop(member.parked.take()));
-        if released.is_err() {
             self.resolve_doubts();
-            self.take_back()?;
-            if self.members.iter().any(Member::has_pieces_away) {
-                return released;
-            }
-            givers.iter().for_each(|number| host.record_pieces(*number, Step::HandOver, began, 0));
             self.thaw();
-            return self.lock();
+            return locked.and_then(|()| self.lock());
         }
-        Ok(())
-    }
-
-    /// Those of the processes that run. The broker is started if any process shares pieces.
-    fn deposit_shared_pieces(&mut self, host: &Host) -> Result<(), Code> {
-        if self.broker.is_none() && self.members.iter().any(Member::shares_pieces) {
-            let name = self.broker.insert(Broker::start(host.token).ok_or(CRASHED)?).name;
-            for (member, library) in self.libraries_where(Member::shares_pieces) {
-                library.set(Word::Broker, name);
-                member.has_deposited.set(false);
-            }
-        }
-        let is_due = |member: &Member| member.state == Some(RUNNING) && !member.has_deposited.replace(true);
-        self.libraries_where(|member| member.shares_pieces() && is_due(member)).try_for_each(|(_, library)| {
-            [Command::Freeze, Command::Deposit].into_iter().try_for_each(|step| command(library, step, host.token))
-        })
-    }
-
-    fn release(&mut self, host: &Host, number: usize, began: u64) -> Result<(), Failure> {
-        host.count_away(1);
-        let released = self
-            .call_parked(number, Call::Unlock, RUNNING)
-            .and_then(|()| self.command_parked(number, Command::Release, host));
-        let outcome = released.and_then(|()| self.lock_parked(number));
-        if outcome.is_err()
-            && released != Err(HUNG)
-            && self.members[number].has_pieces_away()
-            && host.ask_keeper(Request::AwaitLoading)
-        {
-            let _ = self.command_parked(number, Command::TakeBack, host);
-        }
-        let member = &self.members[number];
-        let (pid, handed_bytes) = (member.pid, member.away_bytes());
-        match handed_bytes {
-            0 => host.count_away(-1),
-            _ => host.record_pieces(number, Step::HandOver, began, handed_bytes),
-        }
-        self.keep_from_gpu(number, released == Err(HUNG));
-        outcome.map_err(|code| Failure::Call { action: "hand over GPU memory", pid, code })
-    }
-
-    /// Leaves each process running, or failing that, locked for another try.
-    pub(super) fn take_back(&mut self) -> Result<(), Failure> {
-        let (began, mut first_failure) = (sys::nanoseconds(), None);
-        // So at most one has only some of its shared pieces, and it comes before those that have none.
-        let mut has_sharer_failed = false;
-        for number in self.libraries_where(Member::has_pieces_away).map(|(member, _)| member.slot).collect::<Vec<_>>() {
-            let Member { pid, state, .. } = self.members[number];
-            let shares = self.members[number].shares_pieces();
-            let is_due = state == Some(LOCKED) && !(shares && has_sharer_failed);
-            let outcome = is_due.then(|| self.take_back_one(number, began));
-            has_sharer_failed |= shares && outcome != Some(Ok(()));
-            if let Some(Err(code)) = outcome {
-                first_failure.get_or_insert(Failure::Call { action: "give back GPU memory", pid, code });
-            }
-        }
-        first_failure.map_or(Ok(()), Err)
-    }
-
-    fn take_back_one(&mut self, number: usize, began: u64) -> Result<(), Code> {
-        let host = Host::find().filter(|host| host.ask_keeper(Request::AwaitLoading)).ok_or(NOT_RETURNED)?;
-        let handed_bytes = self.members[number].away_bytes();
-        self.members[number].shares_pieces().then(|| self.deposit_shared_pieces(&host)).transpose()?;
-        self.park(number)?;
-        let outcome = self
-            .call_parked(number, Call::Unlock, RUNNING)
-            .and_then(|()| self.command_parked(number, Command::TakeBack, &host));
-        if outcome.is_ok() {
-            host.count_away(-1);
-            host.record_pieces(number, Step::HandBack, began, handed_bytes);
-        }
-        self.keep_from_gpu(number, outcome == Err(HUNG));
-        self.members[number].parked.take();
-        outcome
-    }
-
-    /// Before a process is unparked. It must never reach the GPU without its memory, nor while its agent may go on.
-    fn keep_from_gpu(&mut self, number: usize, has_hung: bool) {
-        let member = &self.members[number];
-        let (pid, is_exposed) = (member.pid, member.has_pieces_away() && member.state != Some(LOCKED));
-        let is_agent_busy = has_hung
-            && member
-                .library
-                .as_ref()
-                .is_some_and(|library| library.get(Word::Completed) != library.get(Word::Commanded));
-        if is_agent_busy
-            || (is_exposed && ask(self.driver, Call::State, pid) != Ok(LOCKED) && self.lock_parked(number).is_err())
-        {
-            sys::kill(pid);
-        }
-    }
-
-    /// Lets the processes that have their pieces call the driver again. Those that share pieces go on together.
-    pub(super) fn thaw(&self) {
-        let is_sharer_away = self.members.iter().any(|member| member.shares_pieces() && member.has_pieces_away());
-        let is_held = |member: &Member| member.has_pieces_away() || (is_sharer_away && member.shares_pieces());
-        for (_, library) in self.libraries_where(|member| !is_held(member)) {
-            library.set(Word::Gate, 0);
-            if library.get(Word::Commanded) != 0 && library.get(Word::Command) != Command::Thaw as u64 {
-                // An agent that is stuck finds the command when it comes loose.
-                let _ = library.command(Command::Thaw, 0, Duration::from_millis(100), &mut || ());
-            }
-        }
-    }
-
-    fn park(&self, number: usize) -> Result<(), Code> {
-        let Member { pid, library, parked, .. } = &self.members[number];
-        let library = library.as_ref().ok_or(NOT_TRACED)?;
-        let spared = [ask(self.driver, Call::Thread, *pid)?.into(), library.get(Word::Agent)];
-        parked.replace(Some(
-            Parked::all_of(*pid, &spared, [library.driver.clone(), library.own.clone()], library.libc.clone())
-                .ok_or(NOT_TRACED)?,
-        ));
-        Ok(())
-    }
-
-    fn lock_parked(&mut self, number: usize) -> Result<(), Code> {
-        self.call_parked(number, Call::Lock { timeout_ms: IDLE_LOCK_TIMEOUT_MS }, LOCKED)
-    }
-
-    fn call_parked(&mut self, number: usize, call: Call, to: u32) -> Result<(), Code> {
-        let (member, polls) = (&self.members[number], Cell::new(0));
-        let on_poll = || {
-            if polls.replace(polls.get() + 1) % POLLS_BEFORE_NUDGE == POLLS_BEFORE_NUDGE - 1 {
-                member.nudge();
-            }
-            0
+        let Err(failure) = self.release_all(&host, &givers, began) else {
+            self.unpark_all();
+            return Ok(());
         };
-        let result = call_each(self.driver, call, &[member.pid], Some(timeout(TIMEOUT_MS)), &on_poll).remove(0).result;
-        self.members[number].state = result.map(|_| to).ok();
-        result.map(drop)
+        self.resolve_doubts();
+        let taken_back = self.take_back();
+        self.unpark_all();
+        taken_back?;
+        if self.members.iter().any(Member::has_pieces_away) {
+            return Err(failure);
+        }
+        givers.iter().for_each(|number| host.record_pieces(*number, Step::HandOver, began, 0));
+        self.thaw();
+        self.lock()
     }
 
-    fn command_parked(&self, number: usize, command: Command, host: &Host) -> Result<(), Code> {
-        let member = &self.members[number];
-        member
-            .library
-            .as_ref()
-            .ok_or(NOT_TRACED)?
-            .command(command, host.token, timeout(TIMEOUT_MS), &mut || member.nudge())
+    /// Whether they could reach a broker.
+    fn can_sharers_meet(&self) -> bool {
+        let network = |pid: u64| os::read_link(format_args!("/proc/{pid}/ns/net"));
+        self.libraries_where(Member::shares_pieces).all(|(member, _)| network(member.pid) == network(sys::pid()))
+    }
+
+    /// They are parked and unlocked, and are to be locked again.
+    fn release_all(&mut self, host: &Host, givers: &[usize], began: u64) -> Result<(), Failure> {
+        let mut outcome = Ok(());
+        for &number in givers {
+            host.count_away(1);
+            outcome = outcome.and(self.command_parked(number, Command::Release, host).map_err(|code| (number, code)));
+            if !self.members[number].has_pieces_away() {
+                host.count_away(-1);
+            }
+        }
+        for &number in givers {
+            outcome = outcome.and_then(|()| self.lock_parked(number).map_err(|code| (number, code)));
+            host.record_pieces(number, Step::HandOver, began, self.members[number].away_bytes());
+        }
+        outcome.map_err(|(number, code)| Failure::Call {
+            action: "hand over GPU memory",
+            pid: self.members[number].pid,
+            code,
+        })
     }
 }

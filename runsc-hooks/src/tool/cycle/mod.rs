@@ -1,14 +1,15 @@
 //! Taking a set of processes through lock, checkpoint, restore and unlock, in step.
 
+mod hand_back;
 mod hand_over;
+mod holding;
 
 use alloc::string::String;
 use alloc::vec::Vec;
-use core::cell::{Cell, RefCell};
+use core::cell::RefCell;
 use core::ffi::CStr;
 use core::time::Duration;
 
-use super::broker::Broker;
 use super::calls::call_each;
 use super::device_map::Pair;
 use super::driver::{
@@ -45,8 +46,6 @@ struct Member {
     /// None once a call has failed, which leaves it in doubt.
     state: Option<u32>,
     parked: RefCell<Option<Parked>>,
-    /// With the present broker.
-    has_deposited: Cell<bool>,
 }
 
 impl Member {
@@ -76,8 +75,6 @@ pub struct Cycle<'a> {
     /// Whether each call is made on one process after the other.
     pub sequential: bool,
     pub device_map: Vec<Pair>,
-    /// While shared pieces are on their way out or in.
-    broker: Option<Broker>,
 }
 
 fn setting(name: &CStr) -> Option<u32> {
@@ -102,7 +99,6 @@ impl<'a> Cycle<'a> {
             library: Library::find(pid),
             state: Some(state),
             parked: RefCell::default(),
-            has_deposited: Cell::new(false),
         };
         Self {
             driver,
@@ -112,17 +108,16 @@ impl<'a> Cycle<'a> {
             keep_buffer: false,
             sequential: false,
             device_map: Vec::new(),
-            broker: None,
         }
     }
 
     /// Leaves all checkpointed, or failing that, as many as possible running.
     pub fn suspend(&mut self) -> Result<(), Failure> {
         self.refuse_pieces_away()?;
-        let locked = self.lock_and_hand_over();
-        // It has the originals, for a process that must take its pieces back while others never let go of theirs.
-        self.broker.take_if(|_| locked.is_ok());
-        let outcome = locked.and_then(|()| self.checkpoint()).and_then(|()| self.require(CHECKPOINTED, "checkpoint"));
+        let outcome = self
+            .lock_and_hand_over()
+            .and_then(|()| self.checkpoint())
+            .and_then(|()| self.require(CHECKPOINTED, "checkpoint"));
         if outcome.is_err() {
             let _ = self.resume();
         }
@@ -135,7 +130,6 @@ impl<'a> Cycle<'a> {
         let restored = self.restore();
         self.resolve_doubts();
         let taken_back = self.take_back();
-        self.broker = None;
         let unlocked = self.unlock();
         self.thaw();
         if let Some(host) = &self.host {

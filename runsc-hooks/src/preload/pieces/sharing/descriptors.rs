@@ -12,7 +12,8 @@ use crate::sys::File;
 /// Returns the application's descriptor.
 pub fn export(name: usize) -> Result<usize> {
     let mut table = TABLE.lock();
-    (table.named(name)?.properties.handle_types & BY_DESCRIPTOR != 0).then_some(()).ok_or(INVALID_VALUE)?;
+    let piece = table.named(name)?;
+    (piece.properties.handle_types & BY_DESCRIPTOR != 0 && !piece.is_imported).then_some(()).ok_or(INVALID_VALUE)?;
     (table.exports.room() > 0).then_some(()).ok_or(OUT_OF_MEMORY)?;
     let [ours, theirs] = Socket::pair().map_err(|_| OPERATING_SYSTEM)?;
     server::watch(&ours)?;
