@@ -30,7 +30,9 @@ pub struct Returns {
     ready: Vec<Option<Arc<Memory>>>,
     /// Ending one takes a tenth of a second, which the last copy must not spend.
     contexts: Vec<Arc<Context>>,
-    copies: Sender<(Arc<Memory>, Exported)>,
+    /// Of the new pieces. Each last close takes the driver a millisecond, so they stay until our exit.
+    descriptors: Vec<OwnedFd>,
+    copies: Sender<(Arc<Memory>, Handle)>,
     outcomes: Receiver<Result<()>>,
     copies_under_way: usize,
     /// After this, some piece will never be right.
@@ -73,10 +75,9 @@ fn copy(original: &Memory, new: Handle) -> Result<()> {
 
 impl Returns {
     pub fn new(supply: Supply, bytes: u64) -> Result<Self> {
-        let ((copies, queue), (report, outcomes)) = (bounded::<(Arc<Memory>, Exported)>(0), unbounded());
+        let ((copies, queue), (report, outcomes)) = (bounded::<(Arc<Memory>, Handle)>(0), unbounded());
         spawn_pool("gpu-return", COPIERS, move || {
-            // Whoever closes a descriptor last takes the time for that, and the sandbox has less to spare.
-            for (original, (_descriptor, new)) in queue {
+            for (original, new) in queue {
                 let outcome = copy(&original, new);
                 drop(original);
                 let _ = report.send(outcome);
@@ -89,6 +90,7 @@ impl Returns {
             supplied_bytes: 0,
             ready: Vec::new(),
             contexts: Vec::new(),
+            descriptors: Vec::new(),
             copies,
             outcomes,
             copies_under_way: 0,
@@ -137,9 +139,10 @@ impl Returns {
     }
 
     /// Starts copying a piece into `new`, and then frees it.
-    pub fn give_back(&mut self, number: usize, new: Exported, on_wait: &dyn Fn()) -> Result<()> {
+    pub fn give_back(&mut self, number: usize, (descriptor, new): Exported, on_wait: &dyn Fn()) -> Result<()> {
         self.await_supply(|returns| returns.ready.len() > number, on_wait)?;
         self.copies.send((self.ready[number].take().context("the sandbox has asked for a piece twice")?, new))?;
+        self.descriptors.push(descriptor);
         self.copies_under_way += 1;
         Ok(())
     }

@@ -16,6 +16,7 @@ use crate::sys::process::ExitWatch;
 
 /// In our bundle, out of the sandbox's reach.
 const PID_FILE: &str = "sentry";
+const FREE_IN_A_ROW: usize = 32;
 
 /// At a restore, only the gofer knows the sentry in time.
 pub fn note_sentry(bundle: &Path, pid: i32) -> std::io::Result<()> {
@@ -57,14 +58,34 @@ impl Sentry {
 
     /// None unless there is exactly one.
     pub fn new_piece(&self, driver: Driver) -> Result<Option<Exported>> {
-        let mut found = Vec::new();
-        for number in self.descriptors()?.filter(|number| !self.known.contains(number)) {
-            let copy = match self.watch.copy_descriptor(number) {
-                Err(Errno::EBADF) => continue,
-                copy => copy.context("cannot take a descriptor from the sandbox, which needs the right to trace it")?,
-            };
-            found.extend(driver.import(copy.as_fd()).map(|handle| (copy, handle)));
+        // Listing a thousand descriptors takes longer than all else for a piece, and the kernel gives out the lowest.
+        let mut found = self.pieces_among(0.., FREE_IN_A_ROW, driver)?;
+        if found.is_empty() {
+            found = self.pieces_among(self.descriptors()?, usize::MAX, driver)?;
         }
         Ok(found.pop().filter(|_| found.is_empty()))
+    }
+
+    /// It stops after `most_free` new numbers in a row that are not in use.
+    fn pieces_among(
+        &self,
+        numbers: impl Iterator<Item = RawFd>,
+        most_free: usize,
+        driver: Driver,
+    ) -> Result<Vec<Exported>> {
+        let (mut found, mut free) = (Vec::new(), 0);
+        for number in numbers.filter(|number| !self.known.contains(number)) {
+            match self.watch.copy_descriptor(number) {
+                Err(Errno::EBADF) if free == most_free => break,
+                Err(Errno::EBADF) => free += 1,
+                copy => {
+                    let copy =
+                        copy.context("cannot take a descriptor from the sandbox, which needs the right to trace it")?;
+                    found.extend(driver.import(copy.as_fd()).map(|handle| (copy, handle)));
+                    free = 0;
+                }
+            }
+        }
+        Ok(found)
     }
 }
