@@ -60,6 +60,8 @@ pub enum Word {
     SharedPieces,
     /// How many calls are fetching another process's piece.
     Imports,
+    /// 1 once the process has asked the driver about memory. Until then it may have no state but `cuInit`'s.
+    HasUsedGpu,
     /// All the host memory that the process has ever pinned.
     PinnedBytes,
     /// Written by the drop-in: the name of its `broker`'s socket.

@@ -145,6 +145,8 @@ pub enum Placement {
     Process,
     Host,
     Refused,
+    /// The process has nothing on a GPU.
+    NoBuffer,
 }
 
 /// Why a process did not get the fastest path.

@@ -22,7 +22,7 @@ const STEPS: [(Step, &str); 9] = [
 #[derive(Debug, Default, Serialize)]
 pub struct Process {
     pub pid: u64,
-    /// `host`, `sandbox`, or `driver` for the slow path without the preload library.
+    /// `host`, `sandbox`, `none`, or `driver` for the slow path without the preload library.
     pub buffer: &'static str,
     pub buffer_bytes: u64,
     pub zero_bytes: u64,
@@ -67,6 +67,7 @@ pub fn read(exchange: &Exchange) -> Vec<Process> {
         let buffer = match words[Slot::Placement.word(slot)] {
             placement if placement == Placement::Host as u64 => "host",
             placement if placement == Placement::Process as u64 => "sandbox",
+            placement if placement == Placement::NoBuffer as u64 => "none",
             _ => "driver",
         };
         // The programs of an older snapshot give no cause.

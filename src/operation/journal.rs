@@ -64,7 +64,7 @@ pub struct Entry {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("a checkpoint of {0:?} is under way, or a suspend or resume; wait for it to end")]
+#[error("a checkpoint, suspend or resume of {0:?} is under way; wait for it to end")]
 pub struct UnderWay(String);
 
 pub struct Journal {

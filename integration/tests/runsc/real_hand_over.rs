@@ -3,7 +3,7 @@
 
 use runsnap_integration::{Spec, Testbed, Tool, succeed};
 
-use crate::fake_gpu::{handed_over, keepers, start_spec};
+use crate::fake_gpu::{handed_over, keepers, places, start_spec};
 use crate::real_gpu::{on_each_libcuda, python_spec};
 use crate::support::*;
 
@@ -21,7 +21,8 @@ pub fn survives(spec: &Spec, cycles: usize, mib: u64) {
         let report = sandbox
             .snapshot(&snapshot, &["--leave-running"])
             .unwrap_or_else(|error| panic!("{error}: {}", sandbox.errors()));
-        assert!(handed_over(&report).iter().min() >= Some(&mib) && own_fallbacks(&report).is_empty(), "{report}");
+        let with_buffer = handed_over(&report).into_iter().zip(places(&report)).filter(|(_, place)| *place != "none");
+        assert!(with_buffer.map(|(mib, _)| mib).min() >= Some(mib) && own_fallbacks(&report).is_empty(), "{report}");
         assert_eq!(sandbox.confirm("check").unwrap_or_else(|error| panic!("{error}: {}", sandbox.errors())), expected);
     }
     testbed.report("verify", &snapshot).unwrap();
@@ -142,4 +143,15 @@ fn cupy_and_its_pool() {
 #[ignore = "needs an NVIDIA GPU"]
 fn a_gpu_that_is_95_percent_full() {
     survives(&framework(&testbed(), "full"), 1, 4096);
+}
+
+/// As the workers of `torch.compile` are.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_process_that_has_only_initialized_the_driver_is_no_fallback() {
+    let testbed = testbed();
+    let (mut sandbox, _) = start_spec(&testbed, &Spec::workload("--dense 1").with_gpu());
+    sandbox.confirm("cuda dlsym cuInit 0").unwrap();
+    let report = sandbox.snapshot(&testbed.path("snapshot"), &[]).unwrap();
+    assert_eq!((places(&report), own_fallbacks(&report)), (vec!["none"], vec![]), "{report}");
 }

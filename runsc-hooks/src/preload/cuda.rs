@@ -236,6 +236,9 @@ unsafe fn observe(number: usize, version: usize, arguments @ [a, b, c, d, ..]: [
         |[a, b, c, d, e, f]: [usize; 6]| unsafe { transmute::<usize, Function>(target)(a, b, c, d, e, f, handle) };
     let invocation = Invocation { call, target, arguments, ipc_handle: handle.0, is_per_thread, pass_on: &pass_on };
     gate::wait();
+    if !matches!(effect, Effect::LooksUp) && channel(Word::HasUsedGpu).load(SeqCst) == 0 {
+        channel(Word::HasUsedGpu).store(1, SeqCst);
+    }
     // SAFETY: the caller's promise.
     if let Some(code) = unsafe { invocation.share() } {
         return code;

@@ -136,8 +136,8 @@ impl Host {
             Step::Restore => note(Step::Wait, library.get(Word::WaitNanoseconds)),
             _ => return,
         }
+        self.control.set(Slot::Placement.word(slot), library.placement());
         for (field, word) in [
-            (Slot::Placement, Word::Placement),
             (Slot::BufferBytes, Word::BufferBytes),
             (Slot::ZeroBytes, Word::ZeroBytes),
             (Slot::PieceBytes, Word::PieceBytes),

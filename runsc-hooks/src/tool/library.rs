@@ -87,10 +87,18 @@ impl Library {
         }
     }
 
+    /// A `Placement`.
+    pub fn placement(&self) -> u64 {
+        let (noted, is_unused) = (self.get(Word::Placement), self.get(Word::HasUsedGpu) == 0);
+        if noted == Placement::Driver as u64 && is_unused { Placement::NoBuffer as u64 } else { noted }
+    }
+
     /// A `Fallback`, or 0.
     pub fn fallback(&self) -> u64 {
         let noted = self.get(Word::Fallback);
-        if self.get(Word::Placement) == Placement::Driver as u64 || noted == Fallback::NotRecognised as u64 {
+        if self.placement() == Placement::NoBuffer as u64 {
+            0
+        } else if self.placement() == Placement::Driver as u64 || noted == Fallback::NotRecognised as u64 {
             Fallback::NotRecognised as u64
         } else if !self.uses_memcpy() {
             Fallback::NoMemcpy as u64

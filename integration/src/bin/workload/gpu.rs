@@ -126,10 +126,12 @@ struct Fake {
 impl Fake {
     fn new(bytes: usize) -> Result<Self> {
         let contents = Region::new(bytes, |page| page * 4 / (bytes / PAGE) != 1)?;
-        // SAFETY: the fake's constructors do nothing, and `fake_start` has this signature.
+        // SAFETY: the fake's constructors do nothing, and its functions have these signatures.
         unsafe {
             let library = libloading::Library::new("libcuda.so.1")?;
             library.get::<unsafe extern "C" fn(*const u8, usize)>(b"fake_start")?(contents.bytes().as_ptr(), bytes);
+            // As any program does that uses its GPU.
+            library.get::<unsafe extern "C" fn(&mut usize, &mut usize)>(b"cuMemGetInfo_v2")?(&mut 0, &mut 0);
             Ok(Self { library, expected: checksum(contents.bytes()) })
         }
     }
@@ -171,7 +173,7 @@ pub fn call_driver(line: &str) -> Result<u64> {
     }
     // SAFETY: the tests that send these lines give each function the arguments that it takes.
     let code = unsafe {
-        let driver = libloading::Library::new("libcuda.so.1")?;
+        let driver = std::mem::ManuallyDrop::new(libloading::Library::new("libcuda.so.1")?);
         let mut function = *driver.get::<Function>(if *lookup == "dlsym" { name } else { "cuGetProcAddress_v2" })?;
         if *lookup != "dlsym" {
             let plain = std::ffi::CString::new(name.trim_end_matches("_v2"))?;
