@@ -1,5 +1,6 @@
 //! Running workloads in real sandboxes, for the tests, the demo and the benchmark.
 
+mod cluster;
 mod conversation;
 mod daemon;
 mod proxy;
@@ -9,6 +10,7 @@ mod testbed;
 
 use std::path::{Path, PathBuf};
 
+pub use cluster::Cluster;
 pub use conversation::Conversation;
 pub use daemon::Daemon;
 pub use proxy::{Fault, Link, Proxy};

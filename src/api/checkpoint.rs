@@ -92,7 +92,10 @@ impl CheckpointOptions {
 pub fn checkpoint(context: &Context, options: CheckpointOptions) -> Result<CheckpointReport, Error> {
     Ok(context.run("checkpoint", options.container.clone(), move |context| {
         super::sweep(context);
-        let (runsc, request) = (Runsc::find(context)?, options.to_request(context)?);
+        let (mut runsc, mut request) = (Runsc::find(context)?, options.to_request(context)?);
+        if request.kind == Kind::Sandbox {
+            (runsc, request.id) = crate::operation::pod::container_to_save(runsc, &request.id)?;
+        }
         if let Some(reason) = stock::reason(&request) {
             bail!("{reason} gives a stock image instead of a snapshot; do without that, or use the command");
         }

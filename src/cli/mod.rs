@@ -13,6 +13,7 @@ mod inspect;
 mod invocation;
 mod manual;
 mod output;
+mod pod;
 mod prepare;
 mod replay;
 mod restore;
@@ -99,6 +100,9 @@ fn dispatch(invocation: &Invocation, rest: &[OsString]) -> Result<u8> {
     let [_, words @ ..] = rest else { return output::print(&Cli::command().render_help().to_string()) };
     if ["create", "run", "resume", "delete"].contains(&invocation.verb) {
         crate::api::sweep(&invocation.context);
+    }
+    if let Some(status) = pod::intercept(invocation, words)? {
+        return Ok(status);
     }
     match invocation.verb {
         "create" | "run" => create::run(invocation, words),

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail};
 
 /// Each has the variable `RUNSNAP_` and its name in capitals.
-pub const KEYS: [&str; 12] = [
+pub const KEYS: [&str; 16] = [
     "runsc",
     "runsc_flags",
     "state_dir",
@@ -19,6 +19,10 @@ pub const KEYS: [&str; 12] = [
     "instance_metadata",
     "log",
     "system_log",
+    "pod_snapshots",
+    "pod_quota",
+    "pod_keep",
+    "kubelet_dir",
 ];
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -30,7 +30,7 @@ pub fn sandbox_buffer_was_chosen() -> Fallback {
 
 pub fn no_exchange(cause: &str) -> Fallback {
     let cause = format!("the GPU buffer is in the sandbox's memory, because {cause}");
-    let remedy = "start the container as root, outside a pod, and without --overlay2=all or mapped users";
+    let remedy = "start the container as root, and without --overlay2=all or mapped users";
     Fallback::new(NO_HOST_BUFFER, cause, remedy).slow()
 }
 

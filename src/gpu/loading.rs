@@ -1,6 +1,6 @@
 //! Bringing the buffers back: the files before runsc starts, their bytes ahead of the driver.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -15,6 +15,7 @@ use super::exchange::Exchange;
 use super::hand_over::HandOver;
 use super::topology::Gpu;
 use super::{Buffers, MAX_BUFFER, stream_name};
+use crate::disk::Restrictions;
 use crate::gofer::whole_stream::load_into;
 use crate::store::{Loader, Snapshot};
 use crate::sys::threads::{self, Background, try_each_in_parallel};
@@ -116,6 +117,14 @@ pub fn load(
     };
     // Where the word cannot be written, the heartbeat's end tells the sandbox the same.
     let _ = try_each_in_parallel(buffers.slots.iter(), MAX_PROCESSES, load_or_fail);
+}
+
+/// The same before the driver begins, for a process that will not stay.
+pub fn load_whole(exchange: &Exchange, snapshot: Arc<Snapshot>, buffers: &Buffers) -> Result<()> {
+    let (restrictions, failure) = (Restrictions::from_settings(&snapshot.context)?, OnceLock::new());
+    let loader = Arc::new(Loader::start(snapshot, restrictions)?);
+    load(exchange, &loader, buffers, &Default::default(), &|error| drop(failure.set(error)));
+    failure.into_inner().map_or(Ok(()), Err)
 }
 
 /// If the storage stalls, the watchdog ends this process, and so the heartbeat.

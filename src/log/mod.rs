@@ -36,7 +36,7 @@ pub struct Outputs {
     pub timeline: Option<Timeline>,
 }
 
-/// Once for a process. `globals` are runsc's flags.
+/// The first call of a process counts. `globals` are runsc's flags.
 pub fn install(settings: &Settings, globals: &Flags, outputs: Outputs) -> Result<()> {
     let Outputs { stderr, debug_log, has_progress_bar, timeline } = outputs;
     let parse = |text: &str| text.parse::<LevelFilter>().map_err(|_| "use off, error, warn, info, debug or trace");
@@ -60,7 +60,7 @@ pub fn install(settings: &Settings, globals: &Flags, outputs: Outputs) -> Result
     let only = |targets: &[&str]| Targets::from_iter(targets.iter().map(|target| (*target, LevelFilter::TRACE)));
     layers.extend(has_progress_bar.then(|| ProgressBars::default().with_filter(only(&[PROGRESS])).boxed()));
     layers.extend(timeline.map(|timeline| timeline.with_filter(only(&[TIMELINE, PROGRESS])).boxed()));
-    if !layers.is_empty() {
+    if !layers.is_empty() && !tracing::dispatcher::has_been_set() {
         tracing::subscriber::set_global_default(Registry::default().with(layers))?;
     }
     Ok(())

@@ -12,6 +12,7 @@ use crate::gpu::topology::Gpu;
 use crate::runsc::host_files::HostFiles;
 use crate::runsc::network::Network;
 use crate::runsc::sandbox_settings::SandboxSettings;
+use crate::runsc::spec::Spec;
 use crate::store::{self, Snapshot};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -29,6 +30,12 @@ pub struct Facts {
     pub container_id: String,
     /// Its name in a pod.
     pub container_name: Option<String>,
+    /// Whether it is not its sandbox's first container. The facts about a container are those of the one with the GPUs.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub in_pod: bool,
+    /// For a pod of a kubelet's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<super::pod::Shape>,
     /// Whether the container had our mounts. The snapshot then holds the programs.
     pub gpu_hooks: bool,
     pub gpus: Vec<Gpu>,
@@ -85,6 +92,12 @@ impl Facts {
             Incompatible(format!("{} is a snapshot of {content}; pass it in {flag}", snapshot.display()))
         );
         Ok(())
+    }
+
+    /// Whether that is the spec of the container that these are about.
+    pub fn are_about(&self, spec: &Spec) -> bool {
+        let name = spec.container_name();
+        name == self.container_name.as_deref() && (name.is_some() || spec.is_in_pod() == self.in_pod)
     }
 
     /// None unless the snapshot holds at least one.

@@ -8,6 +8,7 @@ pub mod gate;
 mod helper;
 pub mod journal;
 pub mod keeper;
+pub mod pod;
 pub mod recovery;
 pub mod replay;
 pub mod restore;

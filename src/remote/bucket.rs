@@ -73,7 +73,7 @@ impl Bucket {
     }
 
     pub fn key(&self, name: &str) -> Key {
-        self.address.prefix.clone().join(name)
+        name.split('/').fold(self.address.prefix.clone(), Key::join)
     }
 
     pub fn url(&self) -> PathBuf {

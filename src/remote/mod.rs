@@ -5,6 +5,7 @@ mod access;
 mod address;
 mod bucket;
 mod cache;
+mod folder;
 mod pull;
 mod push;
 mod reader;
@@ -19,6 +20,7 @@ use crate::store::Snapshot;
 pub use access::Access;
 pub use address::Address;
 pub use cache::{CacheSettings, parse_size};
+pub use folder::Folder;
 pub use pull::pull;
 pub use push::push;
 

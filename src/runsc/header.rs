@@ -31,10 +31,18 @@ impl Header {
         self.metadata.get(key).map(String::as_str)
     }
 
-    /// The saved spec of the container that has this name in its pod.
+    fn specs(&self) -> BTreeMap<String, serde_json::Value> {
+        self.get("container_specs").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    }
+
+    /// The saved spec of the container that has this name in its pod. None if that could be one of several.
     pub fn spec(&self, container_name: Option<&str>) -> Option<Spec> {
-        let specs: BTreeMap<String, serde_json::Value> = serde_json::from_str(self.get("container_specs")?).ok()?;
-        specs.into_values().map(Spec).find(|spec| spec.container_name() == container_name)
+        let mut all = self.specs().into_values().map(Spec).filter(|spec| spec.container_name() == container_name);
+        all.next().filter(|_| all.next().is_none())
+    }
+
+    pub fn container_count(&self) -> usize {
+        self.get("container_count").and_then(|count| count.parse().ok()).unwrap_or(1)
     }
 
     /// The digest of the programs that the container was saved with.

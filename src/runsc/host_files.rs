@@ -65,6 +65,14 @@ fn mounts_of(file_gofer_pid: i32) -> BTreeMap<PathBuf, bool> {
         .collect()
 }
 
+/// A file in use of a ConfigMap, a Secret or a token, whose directory the kubelet names after the time. Only during a save.
+pub fn in_dated_directory(sentry_pid: i32) -> Option<PathBuf> {
+    let links =
+        fs::read_dir(format!("/proc/{sentry_pid}/fd")).ok()?.flatten().flat_map(|entry| entry.path().read_link());
+    let is_dated = |path: &PathBuf| path.iter().any(|part| part.as_encoded_bytes().starts_with(b"..20"));
+    links.filter(is_dated).max().map(|path| Path::new("/").join(path.strip_prefix(SENTRY_ROOT).unwrap_or(&path)))
+}
+
 /// Only during a save, when the sentry has closed whatever it had merely cached.
 pub fn in_use(sentry_pid: i32, file_gofer_pid: i32, spec: &Spec, bundle: &Path, mapped: &HashSet<u64>) -> HostFiles {
     let mounts = mounts_of(file_gofer_pid);

@@ -14,6 +14,7 @@ pub mod installation;
 pub mod job;
 pub mod messages;
 pub mod network;
+pub mod pod_spec;
 pub mod record;
 pub mod sandbox_settings;
 pub mod spec;

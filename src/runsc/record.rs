@@ -14,6 +14,9 @@ pub struct Record(PathBuf);
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Contents {
+    pub id: String,
+    /// As of runsc's last command.
+    pub status: super::Status,
     pub bundle_dir: PathBuf,
     /// Of the process that serves its files.
     #[serde(default)]
@@ -24,6 +27,7 @@ pub struct Contents {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Sandbox {
+    pub id: String,
     pub pid: i32,
     pub control_socket_path: PathBuf,
     #[serde(default)]
@@ -40,6 +44,17 @@ impl Record {
     /// The same for an id that may be shortened, as runsc allows.
     pub fn find(runsc: &Runsc, id: &str) -> Option<Self> {
         Self::exact(runsc, id).or_else(|| Self::only_one(runsc, id))
+    }
+
+    /// Of all the containers in the sandbox that has this one.
+    pub fn of_sandbox(runsc: &Runsc, id: &str) -> Vec<Contents> {
+        let Some(sandbox) = Self::find(runsc, id).and_then(|record| record.read()?.sandbox) else { return Vec::new() };
+        let (entries, end) =
+            (fs::read_dir(runsc.root()).into_iter().flatten().flatten(), format!("_sandbox:{}.state", sandbox.id));
+        entries
+            .filter(|entry| entry.file_name().to_string_lossy().ends_with(&end))
+            .filter_map(|entry| Self(entry.path()).read())
+            .collect()
     }
 
     fn only_one(runsc: &Runsc, prefix: &str) -> Option<Self> {

@@ -40,7 +40,7 @@ pub fn with_library(entry: &str) -> Option<String> {
     })
 }
 
-fn push(list: &mut Value, item: Value) -> Result<()> {
+pub(super) fn push(list: &mut Value, item: Value) -> Result<()> {
     if list.is_null() {
         *list = json!([]);
     }
@@ -66,7 +66,10 @@ impl Spec {
 
     /// The name by which runsc pairs up a pod's containers at a restore.
     pub fn container_name(&self) -> Option<&str> {
-        self.annotation("io.kubernetes.cri.container-name")
+        let own = self.annotation("io.kubernetes.cri.container-name")?;
+        let annotations = self.0["annotations"].as_object().into_iter().flatten();
+        let mut remaps = annotations.filter(|(key, _)| key.starts_with("dev.gvisor.container-name-remap."));
+        remaps.find_map(|(_, remap)| remap.as_str()?.strip_prefix(own)?.strip_prefix('=')).or(Some(own))
     }
 
     /// Where the checkpoints go that the application starts itself.
@@ -88,7 +91,7 @@ impl Spec {
         mapping["hostID"].as_u64()?.try_into().ok()
     }
 
-    fn device_paths(&self) -> impl Iterator<Item = &str> {
+    pub(super) fn device_paths(&self) -> impl Iterator<Item = &str> {
         items(&self.0["linux"]["devices"]).filter_map(|device| device["path"].as_str())
     }
 
@@ -160,8 +163,8 @@ impl Spec {
     pub fn obstacle_to_exchange(&self, globals: &Flags) -> Option<&'static str> {
         if globals.is_set("overlay") || self.flag("overlay2", globals).is_some_and(|value| value.starts_with("all:")) {
             Some("runsc overlays all mounts")
-        } else if self.is_in_pod() {
-            Some("the container is part of a pod")
+        } else if self.is_in_pod() && self.needs_sharing_hints(globals) {
+            Some("the container is part of a pod under --file-access-mounts=exclusive")
         } else {
             self.mapped_root().map(|_| "the container maps users")
         }

@@ -29,7 +29,7 @@ use tokio::task::JoinHandle;
 
 use super::gate::{self, Gate};
 use super::journal::{Journal, PendingUndo};
-use super::recovery;
+use super::{pod, recovery};
 use crate::error::WorkloadStuck;
 use crate::gofer::{Kind, memory};
 use crate::gpu;
@@ -72,6 +72,7 @@ struct Checkpoint<'a> {
     runsc: Runsc,
     request: &'a Request,
     container: Container,
+    pod: Option<pod::Shape>,
     writer: Arc<Writer>,
     overlap: Arc<Overlap>,
     saver: Arc<Saver>,
@@ -138,6 +139,11 @@ impl<'a> Checkpoint<'a> {
         Bundle::release_dead_buffers(runsc, &state).await;
         let container = preflight::check(runsc, request, state, runsc_version)?;
         ensure!(container.has_hook || journal.pending_undo() != PendingUndo::BrokenHook, hook::STUCK);
+        let pod = if request.kind == Kind::Sandbox {
+            pod::check_for_snapshot(runsc, &container.state, &container.spec).await?
+        } else {
+            None
+        };
         let connections = Connections::plan(runsc, request, &container);
         journal.begin(&container.state.id, &request.directory, container.timeout)?;
         let runsc = runsc.with_call_lock(journal.call_lock.clone());
@@ -161,6 +167,7 @@ impl<'a> Checkpoint<'a> {
             stays_paused: container.is_paused(),
             memory_bytes: Arc::default(),
             container,
+            pod,
             writer,
             overlap,
             saver,

@@ -52,6 +52,8 @@ impl Checkpoint<'_> {
             spec_digest: Some(crate::runsc::spec_difference::digest(spec)),
             container_id: state.id.clone(),
             container_name: spec.container_name().map(String::from),
+            in_pod: spec.is_in_pod(),
+            pod: self.pod.clone(),
             gpu_hooks: bundle.is_some(),
             driver_version: gpus.first().and_then(|_| gpu::driver::version(Path::new("/"))),
             gpus,

@@ -46,7 +46,12 @@ impl Checkpoint<'_> {
         };
         self.judge_save(outcome).await?;
         self.findings = self.survey.finish()?;
-        Ok(())
+        self.findings.dated_file.as_ref().map_or(Ok(()), |path| {
+            let path = path.display();
+            Err(anyhow!(
+                "the pod has {path} in use, whose directory no other pod will have; have the application close it"
+            ))
+        })
     }
 
     /// For when a step between the hook and the save has failed.

@@ -18,6 +18,8 @@ use crate::sys::threads::Background;
 pub struct Findings {
     pub host_files: HostFiles,
     pub exec_processes: Option<Fallback>,
+    /// In a kubelet's pod, a file in use that no other pod will have.
+    pub dated_file: Option<std::path::PathBuf>,
 }
 
 pub struct Survey {
@@ -69,7 +71,11 @@ pub fn start(
         let mapped = host_files::mapped_inodes(pid);
         drop((asking, control));
         let _ = paused.recv();
-        Findings { host_files: host_files::in_use(pid, file_gofer, &spec, &bundle, &mapped), exec_processes }
+        Findings {
+            host_files: host_files::in_use(pid, file_gofer, &spec, &bundle, &mapped),
+            exec_processes,
+            dated_file: spec.pod().and_then(|_| host_files::in_dated_directory(pid)),
+        }
     })?;
     Ok(Survey { go_on: Some(go_on), answered, work: Some(work) })
 }

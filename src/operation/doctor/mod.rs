@@ -1,6 +1,7 @@
 //! Checking a host, and saying what to do about each thing that is amiss. It changes nothing.
 
 mod host;
+mod pods;
 mod storage;
 
 use std::path::Path;
@@ -65,6 +66,7 @@ pub async fn examine(context: &Context, directory: Option<&Path>) -> Vec<Finding
     findings.extend(host::kernel(Path::new("/")));
     findings.extend(host::gpus(Path::new("/"), supported_drivers.as_deref()));
     findings.extend(storage::examine(context, directory));
+    findings.extend(pods::examine(context));
     findings
 }
 

@@ -30,7 +30,7 @@ pub fn from_snapshot(
         return Ok(None);
     }
     let spec = target.spec.as_ref().map_err(|error| anyhow!("{error:#}"))?;
-    if spec.container_name() != facts.container_name.as_deref() {
+    if !facts.are_about(spec) {
         return Ok(None);
     }
     let Some(bundle) = add(runsc, target, header, |directory| programs::extract(snapshot, directory))? else {

@@ -44,12 +44,12 @@ fn is_validated(runsc: &Runsc, spec: &Spec) -> bool {
 
 fn in_settings(runsc: &Runsc, facts: &Facts, target: &Target, spec: &Spec) -> Option<String> {
     let globals = target.existing.as_ref().map_or(Some(runsc.globals.clone()), |state| flags_of_sandbox(state.pid))?;
-    let saved = facts.sandbox_settings.as_ref().filter(|_| spec.container_name() == facts.container_name.as_deref())?;
+    let saved = facts.sandbox_settings.as_ref().filter(|_| facts.are_about(spec))?;
     saved.obstacle(&SandboxSettings::new(spec, &globals), spec, is_validated(runsc, spec))
 }
 
 fn in_host_files(runsc: &Runsc, facts: &Facts, target: &Target, spec: &Spec) -> Option<String> {
-    let applies = is_validated(runsc, spec) && spec.container_name() == facts.container_name.as_deref();
+    let applies = is_validated(runsc, spec) && facts.are_about(spec);
     applies.then(|| host_files::obstacle(&facts.host_files, spec, &target.bundle))?
 }
 
@@ -127,7 +127,7 @@ async fn in_runsc(runsc: &Runsc, facts: &Facts, header: Option<&Header>) -> Resu
 }
 
 fn in_gpus(facts: &Facts, spec: &Spec) -> Option<String> {
-    if facts.gpus.is_empty() || spec.container_name() != facts.container_name.as_deref() {
+    if facts.gpus.is_empty() || !facts.are_about(spec) {
         return None;
     }
     let (version, gpus) = (driver::version(Path::new("/")), topology::of(spec));
@@ -136,7 +136,8 @@ fn in_gpus(facts: &Facts, spec: &Spec) -> Option<String> {
 }
 
 fn in_spec(runsc: &Runsc, header: &Header, spec: &Spec) -> Option<String> {
-    let saved = header.spec(spec.container_name()).filter(|_| is_validated(runsc, spec))?;
+    let is_counterpart = |saved: &Spec| is_validated(runsc, spec) && saved.is_in_pod() == spec.is_in_pod();
+    let saved = header.spec(spec.container_name()).filter(is_counterpart)?;
     if spec.annotation(ADDED_ANNOTATION).is_some() && saved.has_sharing_hints() != spec.has_sharing_hints() {
         return Some(format!(
             "`create` has given the container other mount annotations than were saved, which depend on \

@@ -21,8 +21,8 @@ use crate::context::meter::Counter;
 use crate::error::Fallback;
 use crate::gofer::{Kind, STATE_FILE};
 use crate::gpu::bundle::{self, Bundle};
-use crate::gpu::hand_over::messages;
-use crate::gpu::{fallbacks as gpu_fallbacks, loading, record, topology};
+use crate::gpu::hand_over::{self, messages};
+use crate::gpu::{Buffers, fallbacks as gpu_fallbacks, loading, record, topology};
 use crate::host::{Lease, Role, huge_pages};
 use crate::operation::facts::Facts;
 use crate::operation::helper::Helper;
@@ -31,9 +31,10 @@ use crate::remote::{self, Access, CacheSettings};
 use crate::runsc::flags::Flags;
 use crate::runsc::header::Header;
 use crate::runsc::network::Network;
+use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
 use crate::runsc::wrapper::Streams;
-use crate::runsc::{Runsc, State, gofer_options, stock_image};
+use crate::runsc::{Runsc, State, Status, gofer_options, stock_image};
 use crate::store::{MANIFEST_FILE, Snapshot};
 use crate::sys::confine::missing_landlock;
 use crate::sys::paths::is_url;
@@ -101,6 +102,10 @@ struct Checked {
     contested_network: Option<Network>,
     /// If it holds GPU memory that was handed over: where that goes.
     device_map: Option<Vec<Pair>>,
+    /// How many containers the sandbox needs before any runs.
+    container_count: usize,
+    /// For a later container of a pod, whose GPU buffers no gofer loads.
+    buffers: Option<(Snapshot, Buffers)>,
 }
 
 /// An attached restore may end much later than it knows of a fallback, so `on_fallback` hears of each at once.
@@ -181,17 +186,22 @@ async fn check_and_add(runsc: &Runsc, snapshot: Snapshot, target: &Target) -> Re
     let gpu_buffer_bytes = compatibility::gpu_buffer_bytes(&snapshot, &facts);
     let small_pages = gpu_fallbacks::of_huge_pages(gpu_buffer_bytes, u64::MAX);
     let gpus = spec
-        .filter(|_| {
-            facts.gpu_hand_over.is_some() && spec.and_then(Spec::container_name) == facts.container_name.as_deref()
-        })
+        .filter(|_| facts.gpu_hand_over.is_some() && spec.is_some_and(|spec| facts.are_about(spec)))
         .map(topology::of);
     let device_map = gpus.map(|gpus| loading::device_map((&facts.gpus, &gpus)));
-    let fallbacks = facts.gpu_fallbacks.into_iter().chain(small_pages).chain(missing_landlock()).collect();
-    let contested_network = facts.contested_network;
-    Ok((
-        Checked { path: snapshot.path, gpu_memory, fallbacks, gpu_buffer_bytes, contested_network, device_map },
-        bundle,
-    ))
+    let is_later = bundle.is_some() && spec.is_some_and(|spec| spec.is_in_pod() && facts.are_about(spec));
+    let (path, buffers) = (snapshot.path.clone(), facts.stored_gpu_buffers().filter(|_| is_later).cloned());
+    let checked = Checked {
+        path,
+        gpu_memory,
+        fallbacks: facts.gpu_fallbacks.into_iter().chain(small_pages).chain(missing_landlock()).collect(),
+        gpu_buffer_bytes,
+        contested_network: facts.contested_network.filter(|_| !spec.is_some_and(Spec::is_in_pod)),
+        device_map,
+        container_count: header.as_ref().map_or(1, Header::container_count),
+        buffers: Some(snapshot).zip(buffers),
+    };
+    Ok((checked, bundle))
 }
 
 async fn start(
@@ -212,7 +222,8 @@ async fn start(
         flags = flags.with("bundle", bundle);
     }
     let is_ours = snapshot.is_some();
-    if let Some(Checked { path, mut gpu_memory, device_map, .. }) = snapshot {
+    let container_count = snapshot.as_ref().map_or(1, |checked| checked.container_count);
+    if let Some(Checked { path, mut gpu_memory, device_map, buffers, .. }) = snapshot {
         let load_request =
             LoadRequest { snapshot: path, gpu_bundle, access, cache: request.cache.clone(), ..LoadRequest::default() };
         if let Some((device_map, bundle)) = device_map.zip(additions) {
@@ -223,6 +234,14 @@ async fn start(
             gofers.listen_to(socket.try_clone()?)?;
             // What the keeper allocates must not count as another's. If it has ended, it has said why.
             gpu_memory = Box::pin(async move { gpu_memory.await.map(|()| drop(messages::send(&socket, &(), None))) });
+        }
+        if let Some(state) = target.existing.as_ref().filter(|_| target.spec.as_ref().is_ok_and(Spec::is_in_pod)) {
+            // runsc starts a gofer only for a pod's first container, so that one's work for this one is ours.
+            additions.iter().try_for_each(|bundle| hand_over::note_sentry(&bundle.path, state.pid))?;
+            std::mem::replace(&mut gpu_memory, Box::pin(async { Ok(()) })).await?;
+            if let Some(((snapshot, buffers), bundle)) = buffers.zip(additions) {
+                loading::load_whole(&bundle.exchange(), snapshot.into(), &buffers)?;
+            }
         }
         let image_directory = gofers.serve(Kind::Sandbox, load_request, gpu_memory)?;
         // Older releases default otherwise.
@@ -239,10 +258,13 @@ async fn start(
     } else {
         restore.await?
     };
-    if let Some(helper) = reconnecting {
+    // Until then nothing of a pod runs, and there is nothing to wait for.
+    let started = || Record::of_sandbox(runsc, id).iter().filter(|record| record.status == Status::Running).count();
+    let is_whole = container_count <= 1 || started() >= container_count;
+    if let Some(helper) = reconnecting.filter(|_| is_whole || !status.success()) {
         connections::settle(helper, status.success() && is_detached).await;
     }
-    let wait = status.success() && request.wait && is_ours;
+    let wait = status.success() && request.wait && is_ours && is_whole;
     let mut waited = Ok(());
     if wait && is_detached {
         runsc.context.rename_phase("GPU and last pages");

@@ -118,7 +118,9 @@ fn open(Gofer { context, kind, request: load_request, alarm, .. }: &Gofer) -> Re
     };
     let facts = Facts::of(&snapshot)?;
     facts.require_kind(kind, &snapshot.path)?;
-    if load_request.gpu_bundle.is_none() && facts.has_gpu_state_on_host() {
+    // The command sees to a later container of a pod. Only a command gives its version.
+    let is_seen_to = load_request.gpu_bundle.is_some() || (facts.in_pod && load_request.version.is_some());
+    if !is_seen_to && facts.has_gpu_state_on_host() {
         bail!(Incompatible(format!(
             "{} holds GPU buffers that plain runsc cannot bring back; use `runsnap restore`",
             snapshot.path.display()
@@ -145,7 +147,13 @@ fn serve(gofer: &Gofer, loader: Arc<Loader>, facts: &Facts) -> Result<()> {
             loading::load(&exchange, &loader, &buffers, stop, &|error| alarm.raise(error));
         })
     };
-    let gpu = facts.stored_gpu_buffers().cloned().zip(load_request.gpu_bundle.as_ref()).map(start_gpu).transpose()?;
+    let gpu = facts
+        .stored_gpu_buffers()
+        .filter(|_| !facts.in_pod)
+        .cloned()
+        .zip(load_request.gpu_bundle.as_ref())
+        .map(start_gpu)
+        .transpose()?;
 
     let (sentry, span) = (OnceLock::new(), context.timeline_span("loading", "state and pages"));
     let on_client = |pid| {

@@ -3,7 +3,7 @@
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -12,7 +12,6 @@ use runsc_hooks::control::{Header, RELEASE_FLAG, RESUME_FLAG};
 use super::{Holdings, Report};
 use crate::context::events;
 use crate::context::watchdog::Wait;
-use crate::disk::Restrictions;
 use crate::error::{Fallback, Incompatible};
 use crate::gpu::bundle::Bundle;
 use crate::gpu::hand_over::{self, messages, table};
@@ -28,7 +27,7 @@ use crate::runsc::flags::Flags;
 use crate::runsc::messages::OldHooks;
 use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, State, Status};
-use crate::store::{Loader, Snapshot};
+use crate::store::Snapshot;
 
 const POLL: Duration = Duration::from_millis(10);
 
@@ -187,16 +186,9 @@ impl Resumption<'_> {
 
     /// Whole, before the driver begins. It would otherwise depend on this process, and lose its own if we were killed.
     fn load_buffers(&self, copy: Arc<Snapshot>) -> Result<()> {
-        let (buffers, context) = (self.bundle.suspension().prepare_buffers(&copy)?, &self.runsc.context);
-        let failure = OnceLock::new();
-        if !buffers.slots.is_empty() {
-            context.begin_phase("load", 0);
-            let loader = Arc::new(Loader::start(copy, Restrictions::from_settings(context)?)?);
-            loading::load(&self.bundle.exchange(), &loader, &buffers, &Default::default(), &|error| {
-                drop(failure.set(error))
-            });
-        }
-        failure.into_inner().map_or(Ok(()), Err)
+        let buffers = self.bundle.suspension().prepare_buffers(&copy)?;
+        self.runsc.context.begin_phase("load", 0);
+        if buffers.slots.is_empty() { Ok(()) } else { loading::load_whole(&self.bundle.exchange(), copy, &buffers) }
     }
 
     /// Until the files that it returns are closed, no other resume counts on that room.

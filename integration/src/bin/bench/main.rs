@@ -8,6 +8,7 @@ mod first;
 mod incremental;
 mod measuring;
 mod overheads;
+mod pods;
 mod remote;
 mod shapes;
 mod stock;
@@ -69,6 +70,8 @@ enum Scenario {
     Url,
     /// A quarter of dense on an rclone mount
     Fuse,
+    /// A Python server's pod under a kubelet: cold, restored, and beside an empty one
+    Pods,
     /// 8 GiB of random GPU memory and 4 GiB of host memory
     GpuDense,
     /// A 3-billion-parameter Llama in PyTorch
@@ -189,6 +192,7 @@ fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &
         Scenario::Transfer => return on_each(remote::transfer),
         Scenario::Url => return on_each(remote::restore_from_url),
         Scenario::Fuse => return remote::fuse(&testbed, options, table),
+        Scenario::Pods => return pods::measure(options, table),
         Scenario::Small => ("small", Spec::workload("--dense 64")),
         Scenario::Suspend => {
             return suspend::measure(&testbed, options, &on_gpu(llm(&testbed.path("llm.py"), options)?)?, table);

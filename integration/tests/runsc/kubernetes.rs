@@ -1,0 +1,270 @@
+//! Pods under a real kubelet, API server, containerd and shim.
+//!
+//! A container writes its pod's name when it starts, so a restored pod is known by having another's.
+
+use std::time::{Duration, Instant};
+
+use runsnap_integration::{Cluster, S3};
+use serde_json::{Value, json};
+
+use crate::support::fails;
+
+const SNAPSHOTS: &str = "/var/lib/runsnap/snapshots/default";
+const SERVE: &str = "hostname >/tmp/origin; exec httpd -f -p 8000 -h /tmp";
+
+struct Site(Cluster);
+
+fn restore_from(name: &str) -> Value {
+    json!({"dev.runsnap.restore-from": name})
+}
+
+fn snapshot_when_ready(name: &str) -> Value {
+    json!({"dev.runsnap.snapshot": name, "dev.runsnap.ready": "8000/origin"})
+}
+
+fn server(script: &str) -> Value {
+    json!({"containers": [Cluster::container("web", script)]})
+}
+
+impl Site {
+    fn new() -> Self {
+        Self(Cluster::start().unwrap())
+    }
+
+    fn run(&self, script: &str) -> String {
+        self.0.shell(script).unwrap()
+    }
+
+    fn create(&self, name: &str, annotations: Value, spec: &Value) {
+        self.0.create(&Cluster::pod(name, annotations, spec.clone())).unwrap();
+    }
+
+    /// Says in which pod its container `web` was started.
+    fn start(&self, name: &str, annotations: Value, spec: &Value) -> String {
+        self.create(name, annotations, spec);
+        self.origin(name)
+    }
+
+    fn origin(&self, name: &str) -> String {
+        self.0.await_ready(name).unwrap();
+        self.await_output(name, &format!("kubectl exec {name} -c web -- grep . /tmp/origin"), "")
+    }
+
+    fn await_output(&self, pod: &str, script: &str, words: &str) -> String {
+        let began = Instant::now();
+        loop {
+            match self.0.shell(script) {
+                Ok(output) if output.contains(words) => return output,
+                last => assert!(began.elapsed().as_secs() < 100, "no {words:?} in {last:?}\n{}", self.0.events(pod)),
+            }
+            std::thread::sleep(Duration::from_millis(200));
+        }
+    }
+
+    fn await_event(&self, pod: &str, words: &str) {
+        self.await_output(pod, &format!("kubectl describe pod {pod}"), words);
+    }
+
+    /// What has become of the snapshot that a pod was to take.
+    fn outcome(&self, pod: &str) -> String {
+        self.await_output(pod, &format!("grep . /var/log/pods/default_{pod}_*/runsnap.txt"), "")
+    }
+
+    fn checkpoint(pod: &str, name: &str) -> String {
+        format!("runsnap checkpoint --leave-running --image-path {SNAPSHOTS}/{name} default/{pod}")
+    }
+
+    fn delete_pods(&self) {
+        self.run("kubectl delete deployments,pods --all --timeout 100s");
+    }
+
+    fn damage(&self, snapshot: &str) {
+        let largest = format!("$(ls -S {SNAPSHOTS}/{snapshot}/* | head -n 1)");
+        self.run(&format!("dd if=/dev/urandom of={largest} bs=4096 seek=200 count=1 conv=notrunc"));
+    }
+}
+
+#[test]
+fn an_ordinary_pod_comes_back_whole_and_starts_again_whole_when_a_container_ends() {
+    let site = Site::new();
+    site.run(
+        "kubectl create configmap settings --from-literal a=1; kubectl create secret generic key --from-literal b=2",
+    );
+    let container = |name, script| {
+        let mut container = Cluster::container(name, script);
+        let mount = |name| json!({"name": name, "mountPath": format!("/{name}")});
+        container["volumeMounts"] = ["disk", "memory", "settings", "key"].map(mount).into();
+        container
+    };
+    let mut sidecar = container("sidecar", "hostname >/dev/shm/sidecar; exec sleep 9999");
+    sidecar["restartPolicy"] = "Always".into();
+    let script = format!("cat /settings/a /key/b; exec 3>>/disk/open; hostname >/memory/web; {SERVE}");
+    let mut web = container("web", &script);
+    web["readinessProbe"] = json!({"httpGet": {"port": 8000, "path": "/origin"}, "periodSeconds": 1});
+    let spec = json!({
+        "volumes": [
+            {"name": "disk", "emptyDir": {}},
+            {"name": "memory", "emptyDir": {"medium": "Memory"}},
+            {"name": "settings", "configMap": {"name": "settings"}},
+            {"name": "key", "secret": {"secretName": "key"}},
+        ],
+        "initContainers": [container("init", "hostname >>/disk/init"), sidecar],
+        "containers": [web, container("logger", "until [ -e /tmp/end ]; do echo tick; sleep 0.2; done")],
+    });
+    assert_eq!(site.start("first", json!({}), &spec), "first");
+    site.run(&Site::checkpoint("first", "one"));
+    let files = "cat /disk/init /memory/web /dev/shm/sidecar /settings/a /key/b /etc/hostname";
+    let files = |pod| format!("kubectl exec {pod} -c logger -- {files}");
+    assert_eq!(site.start("second", restore_from("one"), &spec), "first");
+    assert_eq!(site.run(&files("second")), "first\nfirst\nfirst\n12second");
+    site.await_output("second", "kubectl logs second -c logger", "tick");
+    let token = |pod| {
+        site.run(&format!("kubectl exec {pod} -c web -- cat /var/run/secrets/kubernetes.io/serviceaccount/token"))
+    };
+    assert_ne!(token("first"), token("second"));
+
+    site.run("kubectl exec second -c web -- sh -c 'echo second >/memory/web'");
+    site.run(&Site::checkpoint("second", "two"));
+    assert_eq!(site.start("third", restore_from("two"), &spec), "first");
+    site.run("kubectl exec third -c web -- sh -c 'echo third >/disk/init'");
+    assert_eq!(site.run(&files("third")), "third\nsecond\nfirst\n12third");
+    site.run("kubectl exec third -c logger -- touch /tmp/end");
+    site.await_event("third", "starts again whole");
+    site.await_output("third", &files("third"), "first\nsecond\nfirst\n12third");
+    site.delete_pods();
+}
+
+#[test]
+fn one_of_ten_replicas_writes_the_snapshot_and_a_change_makes_another() {
+    let site = Site::new();
+    let pod = Cluster::pod("web", snapshot_when_ready("web"), server(SERVE));
+    let mut template = json!({"metadata": pod["metadata"], "spec": pod["spec"]});
+    template["metadata"]["labels"] = json!({"app": "web"});
+    let spec = json!({"replicas": 10, "selector": {"matchLabels": {"app": "web"}}, "template": template});
+    site.0
+        .create(&json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec}))
+        .unwrap();
+    site.run("kubectl rollout status deployment/web --timeout 100s");
+    let outcomes = "cat /var/log/pods/default_web-*/runsnap.txt";
+    site.await_output("web", outcomes, "was taken");
+    assert!(site.start("later", snapshot_when_ready("web"), &server(SERVE)).starts_with("web-"));
+    assert_eq!(site.run(outcomes).matches("was taken").count(), 1);
+    site.delete_pods();
+
+    let mut changed = server(SERVE);
+    changed["containers"][0]["env"] = json!([{"name": "MODEL", "value": "b"}]);
+    assert_eq!(site.start("changed", snapshot_when_ready("web"), &changed), "changed");
+    assert_eq!(site.outcome("changed"), "the snapshot was taken");
+    assert_eq!(site.start("again", snapshot_when_ready("web"), &changed), "changed");
+    site.run("ctr -n k8s.io images tag --force docker.io/library/runsnap:latest docker.io/library/busybox:latest");
+    assert_eq!(site.start("new-image", snapshot_when_ready("web"), &changed), "new-image");
+    assert_eq!(site.outcome("new-image"), "the snapshot was taken");
+    assert_eq!(site.run(&format!("ls {SNAPSHOTS}/web | wc -l")), "3");
+}
+
+#[test]
+fn a_bad_snapshot_is_an_event_or_a_cold_start_and_no_pod_is_stuck() {
+    let (site, filled) = (Site::new(), format!("head -c 9000000 /dev/urandom >/dev/shm/fill; {SERVE}"));
+    let mut pair = server(&filled);
+    pair["containers"].as_array_mut().unwrap().push(Cluster::container("other", "sleep 9999"));
+    site.start("first", snapshot_when_ready("web"), &pair);
+    assert_eq!(site.outcome("first"), "the snapshot was taken");
+    site.run(&[Site::checkpoint("first", "good"), Site::checkpoint("first", "bad")].join(";"));
+    site.run(&format!("mkdir {SNAPSHOTS}/../other; cp -r {SNAPSHOTS}/good {SNAPSHOTS}/../other/theirs"));
+    ["bad", "web/*"].into_iter().for_each(|name| site.damage(name));
+    let mut halted = pair.clone();
+    halted["containers"][1]["image"] = "absent".into();
+    let cases = [
+        ("missing", "theirs", &pair, "cannot restore the pod from"),
+        ("path", "../other/theirs", &pair, "use one plain name"),
+        ("unfit", "good", &server("sleep 1"), "differs from the snapshot's in its command"),
+        ("damaged", "bad", &pair, "damaged"),
+        ("half", "good", &halted, "Started container web"),
+    ];
+    cases.iter().for_each(|(pod, snapshot, spec, _)| site.create(pod, restore_from(snapshot), spec));
+    cases.iter().for_each(|(pod, _, _, words)| site.await_event(pod, words));
+    site.run("kubectl delete pod half --timeout 30s");
+    site.create("cold", snapshot_when_ready("web"), &pair);
+    assert_eq!(site.outcome("cold"), "the snapshot was taken");
+    assert_eq!(site.start("mended", snapshot_when_ready("web"), &pair), "cold");
+    site.delete_pods();
+}
+
+#[test]
+fn what_no_restore_could_bring_back_is_refused_and_the_pod_goes_on() {
+    let site = Site::new();
+    let mut terminal = server(SERVE);
+    terminal["containers"][0]["tty"] = true.into();
+    let token = server(&format!("exec 3</var/run/secrets/kubernetes.io/serviceaccount/token; {SERVE}"));
+    let mut part = server(SERVE);
+    part["volumes"] = json!([{"name": "data", "emptyDir": {}}]);
+    part["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data", "subPath": "part"}]);
+    let cases = [("terminal", &terminal, "tty: true"), ("token", &token, "close it"), ("part", &part, "subPath")];
+    cases.iter().for_each(|(pod, spec, _)| site.create(pod, snapshot_when_ready(pod), spec));
+    for (pod, _, words) in cases {
+        assert!(site.outcome(pod).contains(words), "{}", site.outcome(pod));
+        assert_eq!(site.origin(pod), pod);
+    }
+    fails(&mut site.0.command(&Site::checkpoint("absent", "x")), 128, &["no pod default/absent"]);
+    assert_eq!(site.run(&format!("find {SNAPSHOTS} -type f")), "");
+}
+
+#[test]
+fn a_bucket_holds_the_snapshots_that_applications_ask_for_within_the_quota() {
+    let site = Site::new();
+    let s3 = site.0.in_network(S3::start).unwrap();
+    let (key, secret, port) = (S3::KEY, S3::SECRET, s3.port);
+    site.run(&format!(
+        r#"printf '%s\n' AWS_ACCESS_KEY_ID={key} AWS_SECRET_ACCESS_KEY={secret} AWS_ENDPOINT_URL=http://127.0.0.1:{port} >/etc/containerd/environment
+        printf '%s\n' 'pod_snapshots = "s3://bucket/pods"' 'pod_quota = "1GB,default=100MB"' >>/etc/runsnap/config.toml
+        systemctl restart containerd"#
+    ));
+    let spec = server(&format!("head -c 60000000 /dev/urandom >/dev/shm/fill; touch /dev/shm/runsnap-warm; {SERVE}"));
+    for name in ["old", "new"] {
+        let annotations = json!({"dev.runsnap.snapshot": name});
+        site.start(name, annotations.clone(), &spec);
+        assert_eq!(site.outcome(name), "the snapshot was taken");
+        assert_eq!(site.start(&format!("{name}-copy"), annotations, &spec), name);
+    }
+    let list = || runsnap_integration::succeed(s3.rclone().args(["lsf", "-R", "--files-only", "s3:bucket/pods"]));
+    let objects = site.0.in_network(list).unwrap();
+    assert!(objects.lines().all(|object| object.starts_with("default/new/")), "{objects}");
+    assert_ne!(site.run("find /var/lib/runsnap/cache -type f"), "");
+    drop(s3);
+    assert_eq!(site.start("offline", json!({"dev.runsnap.snapshot": "new"}), &spec), "offline");
+}
+
+#[test]
+fn twenty_cycles_and_the_removal_leave_nothing_behind() {
+    let site = Site::new();
+    let mut spec = server(SERVE);
+    spec["volumes"] = json!([{"name": "data", "emptyDir": {}}]);
+    spec["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
+    // runsc keeps one empty network for all sandboxes, and runsnap its leases and the digests of images.
+    let remains = "{ set +e; ps -eo comm= | grep -E 'runsnap|runsc|gvisor|exe'; grep -E 'kubelet/pods|run/containerd' /proc/mounts
+        find /run/containerd/runsc /var/lib/runsnap ! -type d; } | grep -vE 'null-netns|/seats|/images/'; echo end";
+    let before = site.run(remains);
+    for round in 0..4 {
+        std::thread::scope(|scope| {
+            for cycle in 0..5 {
+                let (site, spec, name) = (&site, &spec, format!("pod-{round}-{cycle}"));
+                scope.spawn(move || {
+                    site.start(&name, json!({}), spec);
+                    site.run(&Site::checkpoint(&name, &name));
+                    assert_eq!(site.start(&format!("{name}-copy"), restore_from(&name), spec), name);
+                });
+            }
+        });
+        site.run(&format!("kubectl delete pods --all --wait=false; rm -r {SNAPSHOTS}"));
+    }
+    site.delete_pods();
+    site.await_output("", &format!("echo begin; {remains}"), &format!("begin\n{before}"));
+
+    let doctor = || site.run("runsnap doctor --json || :");
+    assert!(doctor().contains("the runtime runsnap"), "{}", doctor());
+    site.run("sed -i /pod_annotations/d /etc/containerd/config.toml");
+    assert!(doctor().contains("add dev.runsnap.* to"), "{}", doctor());
+    site.run("kubectl -n kube-system set env daemonset/runsnap -c install VERB=remove");
+    site.run("kubectl -n kube-system rollout status daemonset/runsnap --timeout 100s");
+    site.run("! grep runsnap /etc/containerd/config.toml && test ! -e /opt/runsnap");
+}

@@ -1,0 +1,198 @@
+//! One namespace's snapshots, in a directory or a bucket. Those that pods have made lie at `NAME/KEY`.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context as _, Result, ensure};
+
+use super::annotations::is_plain_name;
+use crate::context::Context;
+use crate::remote::{self, Access, Address, Folder, parse_size};
+use crate::store::{MANIFEST_FILE, Snapshot};
+use crate::sys::paths::is_url;
+
+const DEFAULT_QUOTA: u64 = 200_000_000_000;
+const DEFAULT_KEEP: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Beside a snapshot, so that it can be taken before that exists.
+const CLAIM: &str = ".claim";
+
+pub struct Catalog {
+    context: Context,
+    location: PathBuf,
+    bucket: Option<Folder>,
+    pub quota: u64,
+    keep: Duration,
+}
+
+pub struct Entry {
+    /// From the namespace on.
+    pub path: PathBuf,
+    bytes: u64,
+    /// When it was written. In a directory, when it was last used.
+    time: SystemTime,
+}
+
+/// The right to write one snapshot.
+pub struct Claim<'a> {
+    catalog: &'a Catalog,
+    name: String,
+    _lock: Option<File>,
+}
+
+/// A size, and any others as `NAMESPACE=SIZE`, with commas between.
+fn parse_quota(text: &str, namespace: &str) -> Result<Option<u64>, &'static str> {
+    let parse = |item: &str| {
+        let (owner, size) = item.split_once('=').unwrap_or(("", item));
+        parse_size(size.trim()).map(|size| (owner.trim().to_owned(), size))
+    };
+    let all = text.split(',').map(parse).collect::<Result<BTreeMap<_, _>, _>>()?;
+    Ok(all.get(namespace).or(all.get("")).copied())
+}
+
+fn is_key(name: &str) -> bool {
+    name.len() == 33 && name.bytes().all(|c| c.is_ascii_hexdigit() || c == b'-')
+}
+
+/// The operator's setting.
+pub fn root(context: &Context) -> Result<PathBuf> {
+    let settings = context.settings();
+    let given = settings.value("pod_snapshots", |text| Ok::<_, &str>(PathBuf::from(text)))?;
+    let root = given.filter(|root| is_url(root)).or_else(|| settings.path("pod_snapshots"));
+    Ok(root.map_or_else(|| settings.state_directory().map(|state| state.join("snapshots")), Ok)?)
+}
+
+impl Catalog {
+    pub fn open(context: &Context, namespace: &str) -> Result<Self> {
+        ensure!(is_plain_name(namespace), "the namespace {namespace:?} cannot name a directory");
+        let (location, settings) = (root(context)?.join(namespace), context.settings());
+        let connect = |address| Folder::connect(context, address, &Access::from_environment(context)?);
+        Ok(Self {
+            context: context.clone(),
+            bucket: Address::parse(&location)?.map(connect).transpose()?,
+            location,
+            quota: settings.value("pod_quota", |text| parse_quota(text, namespace))?.flatten().unwrap_or(DEFAULT_QUOTA),
+            keep: settings.value("pod_keep", humantime::parse_duration)?.unwrap_or(DEFAULT_KEEP),
+        })
+    }
+
+    pub fn is_in_bucket(&self) -> bool {
+        self.bucket.is_some()
+    }
+
+    pub fn location_of(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.location.join(path)
+    }
+
+    pub fn open_snapshot(&self, location: &Path) -> Result<Snapshot> {
+        let access = self.bucket.as_ref().map(|_| Access::from_environment(&self.context)).transpose()?;
+        remote::open(&self.context, location, &access.unwrap_or_default(), None)
+    }
+
+    /// Each file three levels down, with its size and its time.
+    fn files(&self, under: &Path) -> Result<Vec<(PathBuf, u64, SystemTime)>> {
+        if let Some(bucket) = &self.bucket {
+            return bucket.list(under);
+        }
+        let inside = |path: PathBuf| {
+            let names = fs::read_dir(self.location.join(&path)).into_iter().flatten().flatten();
+            names.map(move |entry| path.join(entry.file_name()))
+        };
+        let names: Vec<_> = if under == Path::new("") { inside(under.into()).collect() } else { vec![under.into()] };
+        let describe = |path: PathBuf| {
+            let facts = self.location.join(&path).symlink_metadata().ok()?;
+            Some((path, facts.len(), facts.modified().ok()?))
+        };
+        Ok(names.into_iter().flat_map(inside).flat_map(inside).filter_map(describe).collect())
+    }
+
+    /// The whole ones that pods have made under a name, or with an empty one, all. The newest come first.
+    pub fn entries(&self, name: &str) -> Result<Vec<Entry>> {
+        let mut found = BTreeMap::<PathBuf, (u64, Option<SystemTime>)>::new();
+        for (file, len, time) in self.files(name.as_ref())? {
+            let is_ours = |path: &&Path| {
+                path.iter().count() == 2 && path.file_name().is_some_and(|key| is_key(&key.to_string_lossy()))
+            };
+            let Some(path) = file.parent().filter(is_ours) else { continue };
+            let (bytes, published) = found.entry(path.into()).or_default();
+            (*bytes, *published) = (*bytes + len, published.or(file.ends_with(MANIFEST_FILE).then_some(time)));
+        }
+        let mut entries: Vec<_> =
+            found.into_iter().filter_map(|(path, (bytes, time))| Some(Entry { path, bytes, time: time? })).collect();
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.time));
+        Ok(entries)
+    }
+
+    /// None while another pod has it.
+    pub fn claim(&self, path: &Path) -> Result<Option<Claim<'_>>> {
+        let name = format!("{}{CLAIM}", path.display());
+        if let Some(bucket) = &self.bucket {
+            return Ok(bucket.claim(&name)?.then(|| Claim { catalog: self, name, _lock: None }));
+        }
+        let path = self.location.join(&name);
+        let create = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&path))?;
+            File::create(&path)
+        };
+        let lock =
+            create().with_context(|| format!("cannot write {}; check the setting pod_snapshots", path.display()))?;
+        Ok(lock.try_lock().is_ok().then(|| Claim { catalog: self, name, _lock: Some(lock) }))
+    }
+
+    pub fn remove(&self, path: &Path) -> Result<()> {
+        match &self.bucket {
+            Some(bucket) => bucket.remove(path, MANIFEST_FILE),
+            None => {
+                // First, so that what is left after a failure is no snapshot.
+                fs::remove_file(self.location.join(path).join(MANIFEST_FILE))?;
+                Ok(fs::remove_dir_all(self.location.join(path))?)
+            }
+        }
+    }
+
+    /// Keeps the newest that fit into the quota, and none that is too old.
+    pub fn trim(&self) -> Result<()> {
+        let mut total = 0;
+        for entry in self.entries("")? {
+            if total + entry.bytes <= self.quota && !entry.time.elapsed().is_ok_and(|age| age > self.keep) {
+                total += entry.bytes;
+            } else {
+                tracing::info!("removing {}, which is too old or beyond the quota", entry.path.display());
+                self.remove(&entry.path)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn check_settings(context: &Context) -> Result<()> {
+    Catalog::open(context, "default").map(drop)
+}
+
+/// For a snapshot in a directory.
+pub fn note_use(snapshot: &Path) {
+    let _ = File::open(snapshot.join(MANIFEST_FILE)).and_then(|file| file.set_modified(SystemTime::now()));
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        let _ = match &self.catalog.bucket {
+            Some(bucket) => bucket.release(&self.name),
+            None => fs::remove_file(self.catalog.location.join(&self.name)).map_err(Into::into),
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_namespace_has_its_own_quota_or_the_general_one() {
+        let quotas = ["a", "b"].map(|namespace| parse_quota("1GB, a = 2GB", namespace));
+        assert_eq!(quotas, [Ok(Some(2_000_000_000)), Ok(Some(1_000_000_000))]);
+        assert!(parse_quota("a=much", "b").is_err());
+    }
+}

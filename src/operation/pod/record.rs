@@ -1,0 +1,193 @@
+//! What we know of a pod, between the shim's calls. It lies in runsc's root, and lasts as long as the pod's sandbox.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File};
+use std::io::Write;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::annotations::Wish;
+use super::shape::{Member, Shape};
+use crate::runsc::Runsc;
+use crate::runsc::record::Record;
+use crate::sys::process::{ExitWatch, start_time};
+
+const FILE: &str = "pod.json";
+/// In the pod's log directory, which outlasts its sandboxes and which the kubelet removes with it.
+const SETBACKS: &str = "runsnap.json";
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Stage {
+    /// The shim takes the sandbox for started. Its first container will tell how to start it.
+    Deferred,
+    Cold,
+    /// Nothing runs before all of the snapshot's containers have been started.
+    Restoring,
+    Restored,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Progress {
+    Created,
+    Started,
+    /// An init container of a restored pod, which runsc never hears of. Before and after its start.
+    Skipping,
+    Skipped,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Container {
+    pub id: String,
+    pub member: Member,
+    pub progress: Progress,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Pod {
+    pub sandbox: String,
+    pub namespace: String,
+    pub name: String,
+    pub(super) log_directory: PathBuf,
+    pub(super) wish: Option<Wish>,
+    pub(super) stage: Stage,
+    pub(super) sandbox_digest: String,
+    /// The sources of the `emptyDir` volumes that the sandbox holds.
+    pub(super) volumes: Vec<PathBuf>,
+    /// The one that it is restored from.
+    pub(super) snapshot: Option<(PathBuf, Shape)>,
+    /// The latest of each name, in the order of their first starts.
+    pub(super) containers: Vec<Container>,
+    /// When one was last created or started.
+    pub(super) changed: SystemTime,
+    #[serde(skip)]
+    pub(super) directory: PathBuf,
+}
+
+/// What has gone wrong for a pod, which its next sandbox is not to try again.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Setbacks {
+    /// With the cause.
+    pub snapshots: BTreeMap<PathBuf, String>,
+    /// Why its volumes have to stay on the host.
+    pub volumes: Option<String>,
+}
+
+impl Setbacks {
+    pub fn read(log_directory: &Path) -> Self {
+        fs::read(log_directory.join(SETBACKS))
+            .ok()
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+            .unwrap_or_default()
+    }
+}
+
+fn write_json(directory: &Path, name: &str, value: &impl Serialize) -> Result<()> {
+    let write = || {
+        let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+        draft.write_all(&serde_json::to_vec(value)?)?;
+        anyhow::Ok(draft.persist(directory.join(name)).map(drop)?)
+    };
+    write().with_context(|| format!("cannot write to {}; make room there", directory.display()))
+}
+
+pub fn kubelet_directory(context: &crate::context::Context) -> PathBuf {
+    context.settings().path("kubelet_dir").unwrap_or("/var/lib/kubelet".into())
+}
+
+/// It has a directory for each sandbox, and a link to that for each container.
+fn all_pods(runsc: &Runsc) -> PathBuf {
+    runsc.root().join("runsnap-pods")
+}
+
+impl Pod {
+    /// By the whole id of any of its containers.
+    pub fn of(runsc: &Runsc, id: &str) -> Option<Self> {
+        let bytes = fs::read(all_pods(runsc).join(Path::new(id).file_name()?).join(FILE)).ok()?;
+        let pod: Self = serde_json::from_slice(&bytes).ok()?;
+        Some(Self { directory: all_pods(runsc).join(&pod.sandbox), ..pod })
+    }
+
+    pub fn all(runsc: &Runsc) -> impl Iterator<Item = Self> {
+        let entries = fs::read_dir(all_pods(runsc)).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| !entry.path().is_symlink())
+            .filter_map(|entry| Self::of(runsc, entry.file_name().to_str()?))
+    }
+
+    /// For a change. The pod is read once the lock is ours.
+    pub(super) fn lock(runsc: &Runsc, id: &str) -> Result<(File, Self)> {
+        let lock = File::open(all_pods(runsc).join(id)).and_then(|file| file.lock().map(|()| file)).ok();
+        lock.zip(Self::of(runsc, id)).context("the pod's sandbox has ended")
+    }
+
+    pub(super) fn create(mut self, runsc: &Runsc) -> Result<()> {
+        let is_old = |pod: &Self| pod.changed.elapsed().is_ok_and(|age| age > Duration::from_secs(600));
+        Self::all(runsc)
+            .filter(|pod| is_old(pod) && Record::exact(runsc, &pod.sandbox).is_none())
+            .for_each(Self::remove);
+        self.directory = all_pods(runsc).join(&self.sandbox);
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
+        self.save()
+    }
+
+    pub(super) fn save(&mut self) -> Result<()> {
+        self.changed = SystemTime::now();
+        write_json(&self.directory, FILE, self)
+    }
+
+    pub(super) fn remove(self) {
+        self.containers.iter().for_each(|container| self.unlink(&container.id));
+        let _ = fs::remove_dir_all(&self.directory);
+    }
+
+    pub(super) fn unlink(&self, id: &str) {
+        let _ = fs::remove_file(self.directory.with_file_name(id));
+    }
+
+    /// In the place of any earlier one of that name.
+    pub(super) fn add(&mut self, container: Container) -> Result<()> {
+        std::os::unix::fs::symlink(&self.sandbox, self.directory.with_file_name(&container.id))?;
+        match self.containers.iter().position(|known| known.member.name == container.member.name) {
+            Some(at) => {
+                let earlier = std::mem::replace(&mut self.containers[at], container);
+                self.unlink(&earlier.id)
+            }
+            None => self.containers.push(container),
+        }
+        self.save()
+    }
+
+    pub(super) fn container(&mut self, id: &str) -> Option<&mut Container> {
+        self.containers.iter_mut().find(|container| container.id == id)
+    }
+
+    pub(super) fn shape(&self) -> Shape {
+        let containers = self.containers.iter().map(|container| container.member.clone()).collect();
+        Shape { sandbox: self.sandbox_digest.clone(), containers }
+    }
+
+    pub(super) fn note_setback(&self, change: impl FnOnce(&mut Setbacks)) -> Result<()> {
+        let mut setbacks = Setbacks::read(&self.log_directory);
+        change(&mut setbacks);
+        write_json(&self.log_directory, SETBACKS, &setbacks)
+    }
+
+    /// None once it has ended.
+    pub(super) fn sentry_pid(&self, runsc: &Runsc) -> Option<i32> {
+        let pid = Record::exact(runsc, &self.sandbox)?.read()?.sandbox?.pid;
+        let line = start_time(pid).and_then(|_| fs::read(format!("/proc/{pid}/cmdline")).ok())?;
+        line.split(|byte| *byte == 0).any(|word| word == self.sandbox.as_bytes()).then_some(pid)
+    }
+
+    /// The kubelet then starts the pod again whole, unless it is deleting it.
+    pub(super) fn end_sandbox(&self, runsc: &Runsc) {
+        if let Some(sentry) = self.sentry_pid(runsc).and_then(|pid| ExitWatch::new(pid).ok()) {
+            sentry.kill();
+            sentry.exits_within(Duration::from_secs(10));
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! The process that waits until a pod that has started cold is warm, and then takes its snapshot.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixListener;
+
+use super::annotations::{Ready, Wish};
+use super::catalog::Catalog;
+use super::record::{Pod, Setbacks};
+use super::saving::{check_for_snapshot, container_to_save};
+use crate::disk::Restrictions;
+use crate::error::Fallback;
+use crate::gofer::Kind;
+use crate::operation::checkpoint::{self, Request};
+use crate::operation::helper;
+use crate::remote::{self, Access, Address};
+use crate::runsc::Runsc;
+use crate::runsc::flags::Flags;
+use crate::runsc::spec::Spec;
+use crate::store::{self, Compression, Loader, Snapshot};
+use crate::sys::threads::block_on;
+
+/// Our `argv[0]` in that role.
+pub const NAME: &str = "runsnap-pod-snapshot";
+/// An application makes this file when it is warm. All of a pod's containers share its directory.
+const WARM_FILE: &str = "/dev/shm/runsnap-warm";
+const POLL: Duration = Duration::from_millis(500);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// After the last container's start. Nothing else says that the kubelet has started them all.
+const SETTLING_TIME: Duration = Duration::from_secs(2);
+
+pub fn spawn(runsc: &Runsc, sandbox: &str) -> Result<()> {
+    // The log is a container's, which the shim reads for that one's errors.
+    helper::spawn(NAME, &runsc.without_log(), sandbox, None)
+        .map(drop)
+        .context("cannot start the process that takes the pod's snapshot")
+}
+
+pub fn run(words: &[OsString]) -> Result<()> {
+    let (runsc, sandbox) = helper::arguments(words)?;
+    let context = runsc.context.clone();
+    context.run("pod snapshot", sandbox.clone(), move |_| {
+        let Some(pod) = block_on(await_warmth(&runsc, &sandbox))? else { return Ok(()) };
+        let outcome = take(&runsc, &pod);
+        // Where whoever reads the pod's logs on the node finds it.
+        let said =
+            outcome.as_ref().map_or_else(|error| format!("no snapshot was taken: {error:#}"), |done| (*done).into());
+        let _ = std::fs::write(pod.log_directory.join("runsnap.txt"), said + "\n");
+        outcome.map(drop)
+    })
+}
+
+/// None if the pod has ended first.
+async fn await_warmth(runsc: &Runsc, sandbox: &str) -> Result<Option<Pod>> {
+    loop {
+        tokio::time::sleep(POLL).await;
+        runsc.context.note_progress();
+        let Some(pod) = Pod::of(runsc, sandbox).filter(|pod| pod.sentry_pid(runsc).is_some()) else { return Ok(None) };
+        let is_warm = match &pod.wish {
+            _ if pod.changed.elapsed().is_ok_and(|age| age < SETTLING_TIME) => false,
+            Some(Wish::Snapshot { ready: Some(ready), .. }) => {
+                tokio::time::timeout(PROBE_TIMEOUT, probe(runsc, sandbox, ready))
+                    .await
+                    .is_ok_and(|outcome| outcome.is_ok())
+            }
+            _ => {
+                let mut read = runsc.command("read", &Flags::default().with("size", "1"), sandbox);
+                read.arg(WARM_FILE);
+                runsc.run(read).await.is_ok()
+            }
+        };
+        if is_warm {
+            return Ok(Some(pod));
+        }
+    }
+}
+
+/// The sandbox connects to its own port, so no address is ever the host's to reach.
+async fn probe(runsc: &Runsc, sandbox: &str, Ready { port, path }: &Ready) -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    let socket = directory.path().join("probe");
+    let listener = UnixListener::bind(&socket)?;
+    let mut forward = runsc.command("port-forward", &Flags::default().with("stream", &socket), sandbox);
+    forward.arg(port.to_string());
+    runsc.run(forward).await?;
+    let (mut stream, mut line) = (listener.accept().await?.0, [0; 12]);
+    stream
+        .write_all(format!("GET /{path} HTTP/1.1\r\nHost: localhost:{port}\r\nConnection: close\r\n\r\n").as_bytes())
+        .await?;
+    stream.read_exact(&mut line).await?;
+    // So that the server is done with us, and the snapshot has no half-served request.
+    let _ = tokio::time::timeout(POLL, tokio::io::copy(&mut stream.take(1 << 20), &mut tokio::io::sink())).await;
+    ensure!(line.starts_with(b"HTTP/") && matches!(line[9], b'2' | b'3'), "it is not ready");
+    Ok(())
+}
+
+/// Says what it has done.
+fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
+    let (Some(Wish::Snapshot { name, .. }), context) = (&pod.wish, &runsc.context) else {
+        return Ok("none was asked for");
+    };
+    let (runsc, id) = container_to_save(runsc.clone(), &pod.sandbox)?;
+    let (shape, sentry_pid) = block_on(async {
+        let state = runsc.state(&id).await?;
+        Ok((check_for_snapshot(&runsc, &state, &Spec::of_running(&state.bundle)).await?, state.pid))
+    })?;
+    let path = Path::new(name).join(shape.and_then(|shape| shape.key()).context("the pod has no containers")?);
+    let catalog = Catalog::open(context, &pod.namespace)?;
+    let (location, Some(_claim)) = (catalog.location_of(&path), catalog.claim(&path)?) else {
+        return Ok("another pod is taking the snapshot");
+    };
+    if catalog.entries(name)?.iter().any(|entry| entry.path == path) {
+        if !Setbacks::read(&pod.log_directory).snapshots.contains_key(&location) || is_whole(&catalog, &location) {
+            return Ok("the snapshot exists");
+        }
+        catalog.remove(&path)?;
+    }
+    let memory = crate::gofer::memory::open_main_memory(sentry_pid)
+        .and_then(|file| crate::sys::files::committed_bytes(&file).ok());
+    ensure!(
+        memory.unwrap_or(0) < catalog.quota,
+        "the pod's memory is beyond its namespace's quota; raise the setting pod_quota"
+    );
+    if catalog.is_in_bucket() {
+        let state = context.settings().state_directory()?;
+        let scratch = std::fs::create_dir_all(&state)
+            .and_then(|()| tempfile::Builder::new().prefix("upload-").tempdir_in(state))?;
+        save(&runsc, id, scratch.path())?;
+        // What a pod has left that died in the middle of its upload.
+        catalog.remove(&path)?;
+        remote::push(
+            &Snapshot::open(context, scratch.path())?,
+            Address::require(&location)?,
+            None,
+            &Access::from_environment(context)?,
+        )?;
+    } else {
+        save(&runsc, id, &location)?;
+    }
+    catalog.trim().map(|()| "the snapshot was taken")
+}
+
+fn is_whole(catalog: &Catalog, location: &Path) -> bool {
+    let verify = |snapshot: Snapshot| {
+        let restrictions = Restrictions::from_settings(&snapshot.context)?;
+        store::verify(&Loader::start(snapshot.into(), restrictions)?)
+    };
+    catalog.open_snapshot(location).and_then(verify).is_ok_and(|damage| damage.is_empty())
+}
+
+fn save(runsc: &Runsc, id: String, directory: &Path) -> Result<()> {
+    let request = Request {
+        kind: Kind::Sandbox,
+        id,
+        directory: directory.into(),
+        leave_running: true,
+        parent: None,
+        verify_parent: false,
+        compression: Compression::or_setting(&runsc.context, None)?,
+        gpu_buffer_on_host: true,
+        keep_gpu_buffer: false,
+        flags: Flags::default(),
+    };
+    block_on(checkpoint::run(runsc, &request)).map(|report| report.fallbacks.iter().for_each(Fallback::log))
+}

@@ -1,0 +1,89 @@
+//! The specs that containerd and gVisor's shim write for a pod, and our changes to them.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::spec::{ADDED_ANNOTATION, Spec, items, push};
+
+/// It has the pod's UID, and runsc wants every annotation of its own unchanged at a restore.
+const CGROUP_PARENT: &str = "dev.gvisor.spec.cgroup-parent";
+const HINTS: &str = "dev.gvisor.spec.mount.";
+/// Where the pause container mounts the volumes that the sandbox holds.
+const VOLUMES: &str = "/dev/.runsnap-volumes";
+
+/// What containerd says of a pod in each of its specs.
+#[derive(Clone, Copy)]
+pub struct PodIdentity<'a> {
+    pub sandbox: &'a str,
+    pub namespace: &'a str,
+    pub name: &'a str,
+    pub uid: &'a str,
+}
+
+impl Spec {
+    pub fn cri(&self, name: &str) -> Option<&str> {
+        self.annotation(&format!("io.kubernetes.cri.{name}"))
+    }
+
+    /// None unless a kubelet has asked for it.
+    pub fn pod(&self) -> Option<PodIdentity<'_>> {
+        let [sandbox, namespace, name, uid] =
+            ["id", "namespace", "name", "uid"].map(|field| self.cri(&format!("sandbox-{field}")));
+        Some(PodIdentity { sandbox: sandbox?, namespace: namespace?, name: name?, uid: uid? })
+    }
+
+    pub fn write(&self, bundle: &Path) -> Result<()> {
+        let write = || {
+            let draft = tempfile::NamedTempFile::new_in(bundle)?;
+            std::io::Write::write_all(&mut draft.as_file(), self.0.to_string().as_bytes())?;
+            anyhow::Ok(draft.persist(bundle.join("config.json")).map(drop)?)
+        };
+        write().with_context(|| format!("cannot write to {}; make room there", bundle.display()))
+    }
+
+    /// For a pod's specs. It takes out what would tie a snapshot to this pod, and what only we may set.
+    pub fn make_restorable(&mut self) {
+        let Some(annotations) = self.0["annotations"].as_object_mut() else { return };
+        annotations.shift_remove(ADDED_ANNOTATION);
+        if let Some(parent) = annotations.shift_remove(CGROUP_PARENT) {
+            self.0["linux"]["cgroupsPath"] = parent;
+        }
+    }
+
+    /// For the pause container: has the sandbox itself hold an `emptyDir`, in a file that lies in that. Says whether it
+    /// does. runsc names the contents after the first container that mounts them, so this one does.
+    pub fn hold_volume(&mut self, name: &str, source: &Path) -> Result<bool> {
+        if self.annotation(&format!("{HINTS}{name}.type")).is_some() {
+            return Ok(false);
+        }
+        let source = source.to_string_lossy();
+        for (field, value) in [("source", &*source), ("type", "tmpfs"), ("share", "pod"), ("options", "rw")] {
+            self.0["annotations"][format!("{HINTS}{name}.{field}")] = value.into();
+        }
+        let mount = json!({"destination": format!("{VOLUMES}/{name}"), "type": "bind", "source": source, "options": ["rbind", "rw"]});
+        push(&mut self.0["mounts"], mount).map(|()| true)
+    }
+
+    pub fn mount_sources(&self) -> impl Iterator<Item = PathBuf> {
+        items(&self.0["mounts"]).filter_map(|mount| mount["source"].as_str()).map(PathBuf::from)
+    }
+
+    pub fn environment(&self) -> impl Iterator<Item = (&str, &str)> {
+        items(&self.0["process"]["env"]).filter_map(|entry| entry.as_str()?.split_once('='))
+    }
+
+    /// All that runsc wants unchanged at a restore.
+    pub fn validated_digest(&self) -> String {
+        let is_card = |path: &&str| path.strip_prefix("/dev/nvidia").is_some_and(|minor| minor.parse::<u32>().is_ok());
+        let devices: Vec<_> = self.device_paths().map(|path| Some(path).filter(|path| !is_card(path))).collect();
+        let mut hints: Vec<(&String, &Value)> = self.0["annotations"].as_object().into_iter().flatten().collect();
+        hints.retain(|(key, _)| {
+            key.starts_with("dev.gvisor.") && !key.ends_with(".source") && !key.ends_with(".options")
+        });
+        hints.sort_by_key(|(key, _)| *key);
+        let all = json!([super::spec_difference::digest(self), self.0["linux"]["seccomp"], devices, hints]);
+        blake3::hash(all.to_string().as_bytes()).to_hex()[..32].into()
+    }
+}
