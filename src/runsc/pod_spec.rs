@@ -66,6 +66,10 @@ impl Spec {
         push(&mut self.0["mounts"], mount).map(|()| true)
     }
 
+    pub fn root_in(&self, bundle: &Path) -> PathBuf {
+        bundle.join(self.0["root"]["path"].as_str().unwrap_or_default())
+    }
+
     pub fn mount_sources(&self) -> impl Iterator<Item = PathBuf> {
         items(&self.0["mounts"]).filter_map(|mount| mount["source"].as_str()).map(PathBuf::from)
     }

@@ -210,6 +210,33 @@ fn what_no_restore_could_bring_back_is_refused_and_the_pod_goes_on() {
 }
 
 #[test]
+fn a_hook_or_a_startup_probe_that_stalls_a_restore_costs_one_replica_a_second_start() {
+    let site = Site::new();
+    let (mut hooked, mut probed) = (server(SERVE), server(SERVE));
+    hooked["containers"][0]["lifecycle"] = json!({"postStart": {"exec": {"command": ["true"]}}});
+    hooked["containers"].as_array_mut().unwrap().push(Cluster::container("other", "sleep 9999"));
+    let mut sidecar = Cluster::container("sidecar", "exec httpd -f -p 9000");
+    sidecar["restartPolicy"] = "Always".into();
+    sidecar["startupProbe"] = json!({"tcpSocket": {"port": 9000}, "periodSeconds": 1, "failureThreshold": 600});
+    probed["initContainers"] = json!([sidecar]);
+    let check = |name: &str, spec| {
+        let [first, second, third] = [1, 2, 3].map(|number| format!("{name}-{number}"));
+        site.create(&first, snapshot_when_ready(name), spec);
+        assert_eq!(site.outcome(&first), "the snapshot was taken");
+        for pod in [&second, &third] {
+            site.create(pod, snapshot_when_ready(name), spec);
+            assert!(site.outcome(pod).contains("startup probe or postStart hook"), "{}", site.outcome(pod));
+            assert_eq!(&site.origin(pod), pod);
+        }
+        assert!(!site.0.events(&third).contains("SandboxChanged"), "{}", site.0.events(&third));
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| check("hooked", &hooked));
+        check("probed", &probed);
+    });
+}
+
+#[test]
 fn a_bucket_holds_the_snapshots_that_applications_ask_for_within_the_quota() {
     let site = Site::new();
     let s3 = site.0.in_network(S3::start).unwrap();
@@ -267,4 +294,27 @@ fn twenty_cycles_and_the_removal_leave_nothing_behind() {
     site.run("kubectl -n kube-system set env daemonset/runsnap -c install VERB=remove");
     site.run("kubectl -n kube-system rollout status daemonset/runsnap --timeout 100s");
     site.run("! grep runsnap /etc/containerd/config.toml && test ! -e /opt/runsnap");
+}
+
+/// It needs Debian's containerd, and `scripts/test` skips tests by this name.
+mod engines {
+    use super::*;
+
+    #[test]
+    fn the_installer_keeps_the_runtimes_of_containerd_1_and_refuses_a_file_that_it_cannot_extend() {
+        let site = Site::new();
+        site.run(
+            "rm /usr/local/bin/containerd; ln -sf /bin/true /usr/local/bin/systemctl; cp -r /opt/runsnap /opt/new",
+        );
+        let node = |verb| format!("CONTAINERD_CONFIG=/run/old.toml /opt/new/runsnap-node {verb}");
+        site.run(": >/run/old.toml");
+        fails(&mut site.0.command(&node("install")), 1, &["needs version 2 or 3"]);
+        site.run("printf 'version = 2' >>/run/old.toml");
+        site.run(&[node("install"), node("install")].join(";"));
+        let types =
+            site.run("containerd --config /run/old.toml config dump | grep -o 'io.containerd.run[s]*c.v[12]\"'");
+        assert_eq!(types, "io.containerd.runc.v2\"\nio.containerd.runsc.v1\"");
+        site.run(&node("remove"));
+        assert_eq!(site.run("cat /run/old.toml"), "version = 2");
+    }
 }

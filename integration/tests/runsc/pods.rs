@@ -13,12 +13,13 @@ use crate::support::*;
 struct Pod<'a> {
     testbed: &'a Testbed,
     id: &'a str,
+    containers: Vec<String>,
     calls: Vec<Child>,
 }
 
 impl<'a> Pod<'a> {
     fn new(testbed: &'a Testbed, id: &'a str) -> Self {
-        Self { testbed, id, calls: Vec::new() }
+        Self { testbed, id, containers: Vec::new(), calls: Vec::new() }
     }
 
     fn call(&mut self, verb: &str, flags: &[String], id: &str) -> Conversation {
@@ -34,10 +35,11 @@ impl<'a> Pod<'a> {
 
     /// The first is the pod's own. Each is created, and then started with that verb.
     fn add(&mut self, spec: &Spec, verb: &str, flags: &[String]) -> Conversation {
-        let (kind, id) = match self.calls.len() {
+        let (kind, id) = match self.containers.len() {
             0 => ("sandbox", self.id.to_owned()),
-            calls => ("container", format!("{calls}-of-{}", self.id)),
+            count => ("container", format!("{count}-of-{}", self.id)),
         };
+        self.containers.push(id.clone());
         let spec = spec.clone().annotate("io.kubernetes.cri.container-type", kind);
         let bundle = self.testbed.bundle(&spec.annotate("io.kubernetes.cri.sandbox-id", self.id)).unwrap();
         let bundle = [format!("--bundle={}", bundle.display())];
@@ -48,7 +50,7 @@ impl<'a> Pod<'a> {
         conversation
     }
 
-    /// As gVisor's shim starts a kubelet's pod.
+    /// As gVisor's shim starts a kubelet's pod. A sidecar comes last, so the GPU's memory has to wait for that.
     fn start(&mut self, pause: Spec, spec: &Spec) -> Conversation {
         let identify = |spec: Spec| {
             let fields = [("namespace", "team"), ("name", self.id), ("uid", self.id)];
@@ -56,9 +58,9 @@ impl<'a> Pod<'a> {
                 .iter()
                 .fold(spec, |spec, (key, value)| spec.annotate(&format!("io.kubernetes.cri.sandbox-{key}"), value))
         };
-        let (pause, spec) = (identify(pause), identify(named(spec.clone(), "model")));
-        self.add(&pause, "start", &[]);
-        self.add(&spec, "start", &[])
+        let containers = [pause, named(spec.clone(), "model"), named(self::pause(), "sidecar")].map(identify);
+        let [_, workload, _] = containers.map(|spec| self.add(&spec, "start", &[]));
+        workload
     }
 
     fn snapshot(&self, name: &str, directory: &str, flags: &[&str]) -> Value {
@@ -70,7 +72,9 @@ impl<'a> Pod<'a> {
 
 impl Drop for Pod<'_> {
     fn drop(&mut self) {
-        let _ = succeed(self.testbed.command(Tool::Runsnap, "delete").args(["--force", self.id]));
+        for id in self.containers.iter().rev() {
+            let _ = succeed(self.testbed.command(Tool::Runsnap, "delete").args(["--force", id]));
+        }
         self.calls.iter_mut().for_each(|call| drop(call.kill().and_then(|()| call.wait())));
     }
 }

@@ -18,6 +18,10 @@ const DEFAULT_QUOTA: u64 = 200_000_000_000;
 const DEFAULT_KEEP: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Beside a snapshot, so that it can be taken before that exists.
 const CLAIM: &str = ".claim";
+/// In a snapshot that is whole and fits, and whose containers a kubelet would not start together.
+const STALL_MARK: &str = "stalls";
+/// The cause may have been a passing one.
+const MARK_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Catalog {
     context: Context,
@@ -30,6 +34,7 @@ pub struct Catalog {
 pub struct Entry {
     /// From the namespace on.
     pub path: PathBuf,
+    pub stalls: bool,
     bytes: u64,
     /// When it was written. In a directory, when it was last used.
     time: SystemTime,
@@ -110,17 +115,20 @@ impl Catalog {
 
     /// The whole ones that pods have made under a name, or with an empty one, all. The newest come first.
     pub fn entries(&self, name: &str) -> Result<Vec<Entry>> {
-        let mut found = BTreeMap::<PathBuf, (u64, Option<SystemTime>)>::new();
+        let mut found = BTreeMap::<PathBuf, (u64, Option<SystemTime>, bool)>::new();
         for (file, len, time) in self.files(name.as_ref())? {
             let is_ours = |path: &&Path| {
                 path.iter().count() == 2 && path.file_name().is_some_and(|key| is_key(&key.to_string_lossy()))
             };
             let Some(path) = file.parent().filter(is_ours) else { continue };
-            let (bytes, published) = found.entry(path.into()).or_default();
+            let (bytes, published, stalls) = found.entry(path.into()).or_default();
+            *stalls |= file.ends_with(STALL_MARK) && !time.elapsed().is_ok_and(|age| age > MARK_LIFETIME);
             (*bytes, *published) = (*bytes + len, published.or(file.ends_with(MANIFEST_FILE).then_some(time)));
         }
-        let mut entries: Vec<_> =
-            found.into_iter().filter_map(|(path, (bytes, time))| Some(Entry { path, bytes, time: time? })).collect();
+        let mut entries: Vec<_> = found
+            .into_iter()
+            .filter_map(|(path, (bytes, time, stalls))| Some(Entry { path, stalls, bytes, time: time? }))
+            .collect();
         entries.sort_by_key(|entry| std::cmp::Reverse(entry.time));
         Ok(entries)
     }
@@ -139,6 +147,14 @@ impl Catalog {
         let lock =
             create().with_context(|| format!("cannot write {}; check the setting pod_snapshots", path.display()))?;
         Ok(lock.try_lock().is_ok().then(|| Claim { catalog: self, name, _lock: Some(lock) }))
+    }
+
+    pub fn mark_as_stalling(&self, path: &Path) -> Result<()> {
+        let mark = path.join(STALL_MARK);
+        match &self.bucket {
+            Some(bucket) => bucket.claim(&mark.to_string_lossy()).map(drop),
+            None => Ok(fs::write(self.location.join(mark), "\n")?),
+        }
     }
 
     pub fn remove(&self, path: &Path) -> Result<()> {

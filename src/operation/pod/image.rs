@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result};
 
@@ -11,7 +12,7 @@ use crate::context::Context;
 /// Of the names, sizes and times of all files, which are the same on every node. Only before runsc has used the root.
 pub fn digest(context: &Context, root: &Path) -> Result<String> {
     let directory = context.settings().state_directory()?.join("images");
-    let known = layers_of(root).map(|layers| directory.join(blake3::hash(layers.as_bytes()).to_hex().as_str()));
+    let known = layers_of(root).map(|(layers, _)| directory.join(blake3::hash(layers.as_bytes()).to_hex().as_str()));
     if let Some(digest) =
         known.as_ref().and_then(|path| fs::read_to_string(path).ok()).filter(|digest| digest.len() == 32)
     {
@@ -24,8 +25,13 @@ pub fn digest(context: &Context, root: &Path) -> Result<String> {
     Ok(digest)
 }
 
-/// What names an overlay's lower layers on this node, where they never change.
-fn layers_of(root: &Path) -> Option<String> {
+/// When the image came to this node.
+pub fn arrival(root: &Path) -> Option<SystemTime> {
+    layers_of(root).map(|(_, time)| time)
+}
+
+/// What names an overlay's lower layers on this node, where they never change, and the time of the top one.
+fn layers_of(root: &Path) -> Option<(String, SystemTime)> {
     let (mounts, root) = (fs::read_to_string("/proc/self/mounts").ok()?, root.canonicalize().ok()?);
     let fields = mounts
         .lines()
@@ -33,7 +39,8 @@ fn layers_of(root: &Path) -> Option<String> {
         .rfind(|fields| fields.get(1).is_some_and(|point| root == Path::new(point)))?;
     let layers = fields.get(3)?.split(',').find_map(|option| option.strip_prefix("lowerdir="))?;
     let top = fs::metadata(layers.split(':').next().filter(|top| top.starts_with('/'))?).ok()?;
-    Some(format!("{layers} {} {} {}", top.ino(), top.ctime(), top.ctime_nsec()))
+    let time = SystemTime::UNIX_EPOCH + Duration::new(top.ctime() as u64, top.ctime_nsec() as u32);
+    Some((format!("{layers} {} {time:?}", top.ino()), time))
 }
 
 fn add_files(context: &Context, root: &Path, hasher: &mut blake3::Hasher) -> std::io::Result<()> {

@@ -72,6 +72,8 @@ pub struct Pod {
 pub struct Setbacks {
     /// With the cause.
     pub snapshots: BTreeMap<PathBuf, String>,
+    /// Whether a restore was left waiting for one of its containers.
+    pub has_stalled: bool,
     /// Why its volumes have to stay on the host.
     pub volumes: Option<String>,
 }

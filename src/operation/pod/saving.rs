@@ -1,5 +1,7 @@
 //! What a checkpoint needs to know of a pod.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, bail, ensure};
 
 use super::record::{Pod, Setbacks, Stage};
@@ -35,8 +37,8 @@ pub fn container_to_save(mut runsc: Runsc, name: &str) -> Result<(Runsc, String)
     {
         return Ok((runsc, id));
     }
-    let mut with_gpus =
-        Record::of_sandbox(&runsc, &id).into_iter().filter(|record| Bundle::open(&record.bundle_dir).is_some());
+    let has_gpus = |bundle: &Path| Bundle::open(bundle).is_some() || Spec::of_running(bundle).has_gpus(&runsc.globals);
+    let mut with_gpus = Record::of_sandbox(&runsc, &id).into_iter().filter(|record| has_gpus(&record.bundle_dir));
     let id = with_gpus.next().map_or(id, |record| record.id);
     ensure!(with_gpus.next().is_none(), "several containers of the pod have GPUs; give them all to one container");
     Ok((runsc, id))

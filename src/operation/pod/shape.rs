@@ -47,7 +47,7 @@ impl Member {
         let node = (version?, features.ok(), SandboxSettings::new(spec, &runsc.globals), models, driver);
         Ok(Self {
             name: spec.container_name().unwrap_or_default().into(),
-            image: image::digest(&runsc.context, &bundle.join(spec.0["root"]["path"].as_str().unwrap_or_default()))?,
+            image: image::digest(&runsc.context, &spec.root_in(bundle))?,
             spec: spec.validated_digest(),
             environment: digest(&shared_environment(spec, &own_words(spec))),
             node: digest(&node),

@@ -32,6 +32,9 @@ const LONGEST_GAP: Duration = Duration::from_secs(45);
 /// A container that ends sooner after a restore counts against the snapshot.
 const PROBATION: Duration = Duration::from_secs(60);
 
+pub(super) const STALL: &str = "the kubelet does not start all of the snapshot's containers together, as when it waits for \
+                                one's startup probe or postStart hook, or the pod has fewer";
+
 /// What becomes of one of the shim's calls.
 pub enum Answer {
     PassOn,
@@ -162,6 +165,7 @@ fn choose(runsc: &Runsc, pod: &Pod, name: &str, first: &Member) -> Result<Option
         .filter(|entry| entry.path.file_name().is_some_and(|key| key.to_string_lossy().starts_with(&prefix)));
     // Each try costs the pod a start.
     let mut untried = fitting
+        .filter(|entry| !entry.stalls)
         .map(|entry| catalog.location_of(entry.path))
         .take(2)
         .filter(|location| !setbacks.snapshots.contains_key(location));
@@ -245,6 +249,11 @@ fn blame_snapshot(pod: &Pod, cause: Option<String>) -> Result<()> {
         setbacks.snapshots.remove(location);
         setbacks.snapshots.extend(cause.map(|cause| (location.clone(), cause)));
     })
+}
+
+fn note_stall(pod: &Pod) -> Error {
+    let _ = pod.note_setback(|setbacks| setbacks.has_stalled = true);
+    anyhow!(STALL)
 }
 
 /// Returns the error for the shim.
@@ -342,9 +351,7 @@ pub async fn wait_for_sandbox(runsc: &Runsc, id: &str) -> Result<Answer> {
             Stage::Restoring if pod.changed.elapsed().is_ok_and(|gap| gap > LONGEST_GAP) => {
                 // A call that is under way has the lock, and has its own deadline.
                 let is_idle = Pod::lock(runsc, id).is_ok_and(|(_, now)| now.changed == pod.changed);
-                let cause = "the kubelet has not started all of the snapshot's containers, as when it waits for one's \
-                             startup probe or postStart hook, or the pod has fewer";
-                is_idle.then(|| anyhow!(cause))
+                is_idle.then(|| note_stall(&pod))
             }
             _ => None,
         };
@@ -365,6 +372,9 @@ pub fn answer(runsc: &Runsc, mut pod: Pod, verb: &str, id: &str) -> Answer {
         ("kill" | "delete", Some(Progress::Skipping | Progress::Skipped)) => Answer::Done(None),
         // runsc has no process to signal yet. One that was never started is killed only in passing, as it is deleted.
         ("kill", None | Some(Progress::Started)) if matches!(pod.stage, Stage::Deferred | Stage::Restoring) => {
+            // The kubelet kills a container whose hook or startup probe has failed.
+            let _ =
+                progress.and(pod.sentry_pid(runsc)).map(|_| blame_snapshot(&pod, Some(note_stall(&pod).to_string())));
             pod.end_sandbox(runsc);
             Answer::Done(None)
         }

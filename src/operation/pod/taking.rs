@@ -10,8 +10,10 @@ use tokio::net::UnixListener;
 
 use super::annotations::{Ready, Wish};
 use super::catalog::Catalog;
+use super::image;
 use super::record::{Pod, Setbacks};
 use super::saving::{check_for_snapshot, container_to_save};
+use super::starting::STALL;
 use crate::disk::Restrictions;
 use crate::error::Fallback;
 use crate::gofer::Kind;
@@ -20,6 +22,7 @@ use crate::operation::helper;
 use crate::remote::{self, Access, Address};
 use crate::runsc::Runsc;
 use crate::runsc::flags::Flags;
+use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
 use crate::store::{self, Compression, Loader, Snapshot};
 use crate::sys::threads::block_on;
@@ -113,18 +116,22 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
     let (location, Some(_claim)) = (catalog.location_of(&path), catalog.claim(&path)?) else {
         return Ok("another pod is taking the snapshot");
     };
-    if catalog.entries(name)?.iter().any(|entry| entry.path == path) {
-        if !Setbacks::read(&pod.log_directory).snapshots.contains_key(&location) || is_whole(&catalog, &location) {
+    let find = || anyhow::Ok(catalog.entries(name)?.into_iter().find(|entry| entry.path == path));
+    if let Some(entry) = find()? {
+        let setbacks = Setbacks::read(&pod.log_directory);
+        let has_failed = setbacks.snapshots.contains_key(&location);
+        if !has_failed || is_whole(&catalog, &location) {
+            let stalls = has_failed && setbacks.has_stalled && had_its_images(&runsc, pod);
+            stalls.then(|| catalog.mark_as_stalling(&path)).transpose()?;
+            ensure!(!stalls && !entry.stalls, "{STALL}; do without that, or without the annotation");
             return Ok("the snapshot exists");
         }
         catalog.remove(&path)?;
     }
     let memory = crate::gofer::memory::open_main_memory(sentry_pid)
         .and_then(|file| crate::sys::files::committed_bytes(&file).ok());
-    ensure!(
-        memory.unwrap_or(0) < catalog.quota,
-        "the pod's memory is beyond its namespace's quota; raise the setting pod_quota"
-    );
+    let too_large = "the pod is larger than its namespace's quota; raise the setting pod_quota";
+    ensure!(memory.unwrap_or(0) < catalog.quota, too_large);
     if catalog.is_in_bucket() {
         let state = context.settings().state_directory()?;
         let scratch = std::fs::create_dir_all(&state)
@@ -141,7 +148,17 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
     } else {
         save(&runsc, id, &location)?;
     }
-    catalog.trim().map(|()| "the snapshot was taken")
+    catalog.trim()?;
+    find()?.map(|_| "the snapshot was taken").context(too_large)
+}
+
+/// Whether they were all on the node before the pod, so that the kubelet has not waited for one.
+fn had_its_images(runsc: &Runsc, pod: &Pod) -> bool {
+    let Ok(began) = pod.log_directory.metadata().and_then(|facts| facts.created()) else { return false };
+    Record::of_sandbox(runsc, &pod.sandbox).iter().all(|record| {
+        image::arrival(&Spec::of_running(&record.bundle_dir).root_in(&record.bundle_dir))
+            .is_some_and(|time| time < began)
+    })
 }
 
 fn is_whole(catalog: &Catalog, location: &Path) -> bool {
