@@ -23,7 +23,7 @@ pub enum GpuBuffer {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CheckpointOptions {
-    /// The container's id.
+    /// The container's id, or a kubelet's pod as `NAMESPACE/POD`.
     pub container: String,
     /// Where to write the snapshot. It is created if need be.
     pub directory: PathBuf,

@@ -37,7 +37,7 @@ enum CompressionChoice {
 #[derive(clap::Args)]
 #[command(mut_args(boolean))]
 pub struct Arguments {
-    /// The container
+    /// The container, or a kubelet's pod as NAMESPACE/POD
     id: String,
     /// Where to write the snapshot; created if need be
     #[arg(long, value_name = "DIR")]

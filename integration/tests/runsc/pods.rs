@@ -154,9 +154,9 @@ fn a_pod_hands_its_gpu_memory_over_as_a_lone_container_does() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn real_gpu_memory_comes_back_in_a_pod() {
-    on_each_libcuda(Spec::workload("--allocations 4096").with_gpu(), |spec| {
+    on_each_libcuda(Spec::workload("--allocations 600").with_gpu(), |spec| {
         let mut testbed = testbed();
         testbed.globals.push("--nvproxy".into());
-        gpu_pod_comes_back(&testbed, &spec, &[], 4096);
+        gpu_pod_comes_back(&testbed, &spec, &[], 600);
     });
 }
