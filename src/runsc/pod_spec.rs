@@ -44,10 +44,11 @@ impl Spec {
     }
 
     /// For a pod's specs. It takes out what would tie a snapshot to this pod, and what only we may set.
-    pub fn make_restorable(&mut self) {
+    pub fn make_restorable(&mut self, has_only_cgroup_v2: bool) {
         let Some(annotations) = self.0["annotations"].as_object_mut() else { return };
         annotations.shift_remove(ADDED_ANNOTATION);
-        if let Some(parent) = annotations.shift_remove(CGROUP_PARENT) {
+        // Under cgroup v2 only a leaf takes processes, so runsc uses the pause container's cgroup anyway.
+        if let Some(parent) = annotations.shift_remove(CGROUP_PARENT).filter(|_| !has_only_cgroup_v2) {
             self.0["linux"]["cgroupsPath"] = parent;
         }
     }
@@ -89,5 +90,20 @@ impl Spec {
         hints.sort_by_key(|(key, _)| *key);
         let all = json!([super::spec_difference::digest(self), self.0["linux"]["seccomp"], devices, hints]);
         blake3::hash(all.to_string().as_bytes()).to_hex()[..32].into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sandbox_joins_the_cgroup_that_the_annotation_would_have_given_it() {
+        for (has_only_cgroup_v2, path) in [(false, "/pod1"), (true, "/pod1/pause")] {
+            let mut spec =
+                Spec(json!({"annotations": {CGROUP_PARENT: "/pod1"}, "linux": {"cgroupsPath": "/pod1/pause"}}));
+            spec.make_restorable(has_only_cgroup_v2);
+            assert_eq!(spec.0, json!({"annotations": {}, "linux": {"cgroupsPath": path}}));
+        }
     }
 }

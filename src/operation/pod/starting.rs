@@ -44,7 +44,7 @@ pub enum Answer {
 
 /// `spec` is the one in `bundle`, which is changed.
 pub async fn create(runsc: &Runsc, id: &str, mut spec: Spec, bundle: &Path, pid_file: Option<&Path>) -> Result<Answer> {
-    spec.make_restorable();
+    spec.make_restorable(Path::new("/sys/fs/cgroup/cgroup.controllers").exists());
     if !spec.is_in_pod() {
         return create_sandbox(runsc, spec, bundle).map(|()| Answer::PassOn);
     }
