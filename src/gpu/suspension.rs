@@ -18,6 +18,7 @@ use super::{Buffers, stream_name};
 use crate::host::own_headroom;
 use crate::store::{MANIFEST_FILE, Snapshot};
 use crate::sys::MIB;
+use crate::sys::files::write_json;
 use crate::sys::paths::absolute_text_path;
 
 const RECORD: &str = "suspension.json";
@@ -70,12 +71,7 @@ impl Suspension {
     }
 
     pub fn set_record(&self, record: &Record) -> Result<()> {
-        let write = || {
-            let draft = tempfile::NamedTempFile::new_in(&self.bundle)?;
-            io::Write::write_all(&mut draft.as_file(), &serde_json::to_vec(record)?)?;
-            anyhow::Ok(draft.persist(self.bundle.join(RECORD)).map(drop)?)
-        };
-        write().with_context(|| format!("cannot write to {}; make room there", self.bundle.display()))
+        write_json(&self.bundle, RECORD, record)
     }
 
     pub fn is_resume_due(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::spec::{ADDED_ANNOTATION, Spec, items, push};
@@ -35,12 +35,7 @@ impl Spec {
     }
 
     pub fn write(&self, bundle: &Path) -> Result<()> {
-        let write = || {
-            let draft = tempfile::NamedTempFile::new_in(bundle)?;
-            std::io::Write::write_all(&mut draft.as_file(), self.0.to_string().as_bytes())?;
-            anyhow::Ok(draft.persist(bundle.join("config.json")).map(drop)?)
-        };
-        write().with_context(|| format!("cannot write to {}; make room there", bundle.display()))
+        crate::sys::files::write_json(bundle, "config.json", &self.0)
     }
 
     /// For a pod's specs. It takes out what would tie a snapshot to this pod, and what only we may set.

@@ -111,6 +111,16 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     getrandom::fill(&mut bytes).map(|()| bytes).map_err(|error| io::Error::other(error.to_string()))
 }
 
+/// Replaces a file in one step. Only its owner can read it.
+pub fn write_json(directory: &Path, name: &str, value: &impl serde::Serialize) -> anyhow::Result<()> {
+    let write = || {
+        let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+        io::Write::write_all(&mut draft, &serde_json::to_vec(value)?)?;
+        anyhow::Ok(draft.persist(directory.join(name)).map(drop)?)
+    };
+    write().map_err(|error| error.context(format!("cannot write to {}; make room there", directory.display())))
+}
+
 /// Puts a program in place in one step, so that nobody runs half of it.
 pub fn install_program(
     directory: &Path,

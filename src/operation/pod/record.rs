@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
-use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -14,6 +13,7 @@ use super::annotations::Wish;
 use super::shape::{Member, Shape};
 use crate::runsc::Runsc;
 use crate::runsc::record::Record;
+use crate::sys::files::write_json;
 use crate::sys::process::{ExitWatch, start_time};
 
 const FILE: &str = "pod.json";
@@ -87,15 +87,6 @@ impl Setbacks {
     }
 }
 
-fn write_json(directory: &Path, name: &str, value: &impl Serialize) -> Result<()> {
-    let write = || {
-        let mut draft = tempfile::NamedTempFile::new_in(directory)?;
-        draft.write_all(&serde_json::to_vec(value)?)?;
-        anyhow::Ok(draft.persist(directory.join(name)).map(drop)?)
-    };
-    write().with_context(|| format!("cannot write to {}; make room there", directory.display()))
-}
-
 pub fn kubelet_directory(context: &crate::context::Context) -> PathBuf {
     context.settings().path("kubelet_dir").unwrap_or("/var/lib/kubelet".into())
 }
@@ -111,6 +102,11 @@ impl Pod {
         let bytes = fs::read(all_pods(runsc).join(Path::new(id).file_name()?).join(FILE)).ok()?;
         let pod: Self = serde_json::from_slice(&bytes).ok()?;
         Some(Self { directory: all_pods(runsc).join(&pod.sandbox), ..pod })
+    }
+
+    /// None once its sandbox has ended.
+    pub(super) fn running(runsc: &Runsc, id: &str) -> Option<Self> {
+        Self::of(runsc, id).filter(|pod| pod.sentry_pid(runsc).is_some())
     }
 
     pub fn all(runsc: &Runsc) -> impl Iterator<Item = Self> {

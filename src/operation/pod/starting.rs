@@ -336,7 +336,7 @@ pub async fn wait_for_sandbox(runsc: &Runsc, id: &str) -> Result<Answer> {
     let killed = Answer::Done(Some(serde_json::json!({"id": id, "exitStatus": 137})));
     loop {
         runsc.context.note_progress();
-        let Some(pod) = Pod::of(runsc, id).filter(|pod| pod.sentry_pid(runsc).is_some()) else { return Ok(killed) };
+        let Some(pod) = Pod::running(runsc, id) else { return Ok(killed) };
         let failure = match pod.stage {
             Stage::Cold => return Ok(Answer::PassOn),
             Stage::Restored => match watcher::wait(runsc, id).await {

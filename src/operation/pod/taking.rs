@@ -62,7 +62,7 @@ async fn await_warmth(runsc: &Runsc, sandbox: &str) -> Result<Option<Pod>> {
     loop {
         tokio::time::sleep(POLL).await;
         runsc.context.note_progress();
-        let Some(pod) = Pod::of(runsc, sandbox).filter(|pod| pod.sentry_pid(runsc).is_some()) else { return Ok(None) };
+        let Some(pod) = Pod::running(runsc, sandbox) else { return Ok(None) };
         let is_warm = match &pod.wish {
             _ if pod.changed.elapsed().is_ok_and(|age| age < SETTLING_TIME) => false,
             Some(Wish::Snapshot { ready: Some(ready), .. }) => {
