@@ -171,7 +171,10 @@ impl Server<'_, '_> {
     }
 
     fn register(&self, Register { handle, size, writable, settings }: Register, file: File) -> Result<usize> {
-        let open = self.files.get(handle).and_then(|(_, file)| file.as_ref()).context("no such open file")?;
+        let (name, open) = self.files.get(handle).context("no such open file")?;
+        let open = open.as_ref().with_context(|| {
+            format!("{name} was closed after a failed read; check the snapshot with `runsnap verify`")
+        })?;
         ensure!(writable == (self.image.direction() == Direction::Read), "a client file has the wrong direction");
         let metadata = file.metadata()?;
         ensure!(metadata.is_file(), "a client file is not a regular file");

@@ -52,9 +52,11 @@ impl Site {
     fn containerd(&self) -> Daemon {
         let [root, state, socket, opt] =
             ["containerd", "containerd-state", "containerd.sock", "opt"].map(|name| self.path(name));
+        // With its garbage collection put off, no test depends on when that runs.
         let config = format!(
             "version = 2\nroot = {root:?}\nstate = {state:?}\ndisabled_plugins = ['io.containerd.grpc.v1.cri']\n\
-             [grpc]\naddress = {socket:?}\n[plugins.'io.containerd.internal.v1.opt']\npath = {opt:?}\n"
+             [grpc]\naddress = {socket:?}\n[plugins.'io.containerd.internal.v1.opt']\npath = {opt:?}\n\
+             [plugins.'io.containerd.gc.v1.scheduler']\nschedule_delay = '1h'\nstartup_delay = '1h'\n"
         );
         fs::write(self.path("containerd.toml"), config).unwrap();
         let mut command = Command::new("containerd");
@@ -140,23 +142,19 @@ fn docker_checkpoints_and_starts_from_a_checkpoint() {
     site.assert_it_counts_on();
     site.run(&format!("{docker} checkpoint create --leave-running server first"));
     site.assert_it_counts_on();
+    // Whatever the runtime, Docker fails a step while containerd still has the same content from the one before.
+    let remove_copies = || {
+        let content = format!("ctr -a {} -n moby content", site.path("containerd.sock"));
+        for digest in site.run(&format!("{content} ls -q")).lines() {
+            site.run(&format!("{content} rm {digest}"));
+        }
+    };
+    remove_copies();
     site.run(&format!("{docker} checkpoint create server warm"));
     site.run(&format!("{docker} wait server"));
     site.assert_is_snapshot(&site.path(&format!("docker/containers/{}/checkpoints/warm", id.trim())));
-    // Docker fails this while containerd still has the copy from the checkpoint, whatever the runtime.
-    if let Err(error) = site.try_run(&format!("{docker} start --checkpoint warm server")) {
-        let digest = error
-            .to_string()
-            .split_once("content ")
-            .and_then(|(_, rest)| rest.split_once(": already exists"))
-            .map(|(digest, _)| digest.to_owned());
-        let _ = site.try_run(&format!(
-            "ctr -a {} -n moby content rm {}",
-            site.path("containerd.sock"),
-            digest.expect("another failure")
-        ));
-        site.run(&format!("{docker} start --checkpoint warm server"));
-    }
+    remove_copies();
+    site.run(&format!("{docker} start --checkpoint warm server"));
     site.assert_it_counts_on();
 }
 

@@ -46,7 +46,12 @@ fn unchanged_runsc_commands_get_overlap_a_parent_and_verification() {
     }
     let (pack, len) = largest_pack(&first);
     flip_bit(&pack, len / 2);
-    did_not_start(testbed.restore(Tool::Runsc, &first, &original.bundle, &["--background=false"]), "I/O error");
+    // The sentry closes the pages at the bad read, which may come before it has registered its second memory file.
+    let refusal = testbed.restore(Tool::Runsc, &first, &original.bundle, &["--background=false"]).err().unwrap();
+    assert!(
+        ["I/O error", "closed after a failed read"].iter().any(|words| refusal.to_string().contains(words)),
+        "{refusal}"
+    );
     fs::remove_file(&pack).unwrap();
     did_not_start(testbed.restore(Tool::Runsc, &first, &original.bundle, &[]), "is missing");
 }
