@@ -30,6 +30,11 @@ impl Spec {
         Self::new(&arguments).bind(crate::build_directory().join("workload"), "/workload", "ro")
     }
 
+    /// The Python interpreter of `integration/agent.py`.
+    pub fn agent() -> Self {
+        Self::new(&["/usr/bin/python3", "-c", include_str!("../agent.py")])
+    }
+
     fn push(mut self, list: &str, item: Value) -> Self {
         self.0.pointer_mut(list).and_then(Value::as_array_mut).expect("the spec has this list").push(item);
         self

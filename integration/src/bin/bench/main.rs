@@ -1,5 +1,6 @@
 //! Measures runsnap beside stock runsc. docs/performance.md explains the method.
 
+mod agent;
 mod cores;
 mod crowd;
 mod cycle;
@@ -52,6 +53,8 @@ enum Scenario {
     Restless,
     /// Fifty children of dense
     Lineage,
+    /// A Python interpreter with a snapshot after each of 200 small steps
+    Agent,
     /// --compression auto against none
     Compression,
     /// Eight restores at once
@@ -184,6 +187,7 @@ fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &
         Scenario::Pause => return on_each(incremental::pause),
         Scenario::Restless => return on_each(incremental::restless),
         Scenario::Lineage => return on_each(incremental::lineage),
+        Scenario::Agent => return on_each(agent::measure),
         Scenario::Compression => return on_each(incremental::compression),
         Scenario::Clones => return on_each(incremental::clones),
         Scenario::Scale => return on_each(overheads::scale),
