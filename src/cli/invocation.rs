@@ -56,6 +56,7 @@ impl Invocation<'_> {
     /// A timeline is written after a failure too, and its own failure does not undo the work.
     pub fn observe<T>(&self, show: Show, work: impl FnOnce(&Context) -> Result<T>) -> Result<T> {
         crate::sys::files::grow_descriptor_table();
+        crate::sys::bus_errors::install();
         let path = show.timeline.and_then(|flag| flag.path.as_ref());
         let hint = || {
             format!("cannot write the timeline {}; choose another file", path.cloned().unwrap_or_default().display())

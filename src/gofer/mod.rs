@@ -6,6 +6,7 @@ pub(crate) mod datagram;
 mod destination;
 mod flipcall;
 pub mod load;
+mod mapped_source;
 pub mod memory;
 pub mod precopy;
 mod priority;

@@ -13,8 +13,9 @@ use anyhow::Result;
 use crossbeam_channel::Sender;
 use tokio_util::sync::CancellationToken;
 
+use super::memory::Memory;
 use crate::store::{Writer, fingerprint};
-use crate::sys::files::{committed_bytes, data_ranges, next_data, read_up_to};
+use crate::sys::files::{data_ranges, next_data, read_up_to};
 use crate::sys::ranges;
 use crate::sys::threads::{self, Background};
 use crate::sys::{HUGE_PAGE, MIB, PAGE};
@@ -34,10 +35,10 @@ const FAST_CHANGE: f64 = 200e6;
 const WATCH_INTERVAL: Duration = Duration::from_millis(15);
 
 /// `caught_up` is dropped when the passes have stopped paying. They go on watching after that,
-/// for what a hook or the GPU driver will write. `is_all_there` says that no GPU state is to come.
-pub fn start(writer: Arc<Writer>, memory: File, is_all_there: bool, caught_up: Sender<()>) -> Result<Background<()>> {
+/// for what a hook or the GPU driver will write.
+pub fn start(writer: Arc<Writer>, memory: Arc<Memory>, caught_up: Sender<()>) -> Result<Background<()>> {
     // A failed write is remembered by the writer, and any other failure only loses the head start.
-    Background::spawn("precopy", move |stop| drop(run(&writer, &memory, is_all_there, Some(caught_up), stop)))
+    Background::spawn("precopy", move |stop| drop(run(&writer, &memory, Some(caught_up), stop)))
 }
 
 #[derive(Clone, Copy, Default)]
@@ -55,34 +56,32 @@ fn span(number: u64) -> Range<u64> {
     number * BLOCK..(number + 1) * BLOCK
 }
 
-fn run(
-    writer: &Writer,
-    memory: &File,
-    is_all_there: bool,
-    mut caught_up: Option<Sender<()>>,
-    stop: &CancellationToken,
-) -> Result<()> {
+fn run(writer: &Writer, files: &Memory, mut caught_up: Option<Sender<()>>, stop: &CancellationToken) -> Result<()> {
     // The hook or the GPU driver is what the pause waits for, so it keeps half of a large host.
     let threads = Writer::threads().min(2).max(Writer::threads() / 2);
     let as_stored = |(number, signature)| (number, Block { stored: signature, seen: signature, repeats: 0 });
     let _span = writer.context().timeline_span("pre-copy", "pre-copy");
+    let is_known = |file, data: &[Range<u64>]| {
+        anyhow::Ok(writer.has_parent() && is_mostly_known(writer, file, data, threads, stop)?)
+    };
+    // Files change less than memory does, so they go first, and get one pass.
+    for file in files.overlays() {
+        let data = data_ranges(file)?;
+        if !is_known(file, &data)? {
+            writer.scan_memory(file, &data, threads, stop)?;
+        }
+    }
+    let memory = files.main();
     let mut blocks: Blocks = sample(memory, stop)?.into_iter().map(as_stored).collect();
     let everything = data_ranges(memory)?;
-    if !(writer.has_parent() && is_mostly_known(writer, memory, &everything, threads, stop)?) {
-        let store = |ranges: &[Range<u64>], is_first: bool| {
-            if is_all_there && (!is_first || ranges::total(&everything) <= FIRST_STEP) {
-                writer.expect_repeats();
-            }
-            writer.scan(memory, ranges, threads, stop).map(drop)
-        };
-        if !first_pass(memory, &mut blocks, &everything, store, stop)? {
-            caught_up.take();
-            threads::sleep(stop, SAMPLE_INTERVAL);
-        }
+    let store = |ranges: &[Range<u64>]| writer.scan_memory(memory, ranges, threads, stop).map(drop);
+    if !is_known(memory, &everything)? && !first_pass(memory, &mut blocks, &everything, store, stop)? {
+        caught_up.take();
+        threads::sleep(stop, SAMPLE_INTERVAL);
     }
 
     let (mut passes, mut last_changed) = (1, u64::MAX);
-    while passes < MAX_PASSES && writer.written_bytes() < MAX_WRITTEN * committed_bytes(memory)? && !stop.is_cancelled()
+    while passes < MAX_PASSES && writer.written_bytes() < MAX_WRITTEN * files.committed_bytes()? && !stop.is_cancelled()
     {
         let due = settled_changes(&mut blocks, &sample(memory, stop)?);
         let unsettled = blocks.values().filter(|block| block.seen != block.stored).count() as u64 * BLOCK;
@@ -92,7 +91,7 @@ fn run(
             caught_up.take();
         }
         if !due.is_empty() {
-            writer.scan(memory, &due, threads, stop)?;
+            store(&due)?;
             passes += 1;
         }
         last_changed = changed;
@@ -107,7 +106,7 @@ fn first_pass(
     memory: &File,
     blocks: &mut Blocks,
     everything: &[Range<u64>],
-    store: impl Fn(&[Range<u64>], bool) -> Result<()>,
+    store: impl Fn(&[Range<u64>]) -> Result<()>,
     stop: &CancellationToken,
 ) -> Result<bool> {
     let within_blocks = |range: &Range<u64>| {
@@ -129,7 +128,7 @@ fn first_pass(
                     ranges::push_merged(&mut ranges, range);
                 }
             }
-            store(&ranges, step == FIRST_STEP)?;
+            store(&ranges)?;
             step *= 2;
         }
         if remaining.peek().is_some() {
@@ -159,12 +158,13 @@ fn is_mostly_known(
     threads: usize,
     stop: &CancellationToken,
 ) -> Result<bool> {
-    const WINDOW: u64 = 16 * MIB as u64;
-    let windows = data.iter().flat_map(|range| ranges::split(range, WINDOW));
-    let windows: Vec<_> = windows.filter(|window| ranges::len(window) == WINDOW).collect();
-    let windows: Vec<_> = windows.iter().step_by(windows.len().div_ceil(8).max(1)).cloned().collect();
+    // Without tags, a window must hold many whole chunks.
+    let (size, count) = if writer.knows_pages() { (16 * PAGE as u64, 48) } else { (16 * MIB as u64, 8) };
+    let windows =
+        || data.iter().flat_map(|range| ranges::split(range, size)).filter(|window| ranges::len(window) == size);
+    let windows: Vec<_> = windows().step_by(windows().count().div_ceil(count).max(1)).collect();
     let before = writer.written_bytes();
-    writer.scan(memory, &windows, threads, stop)?;
+    writer.scan_memory(memory, &windows, threads, stop)?;
     Ok(writer.written_bytes() - before < ranges::total(&windows) / 5)
 }
 

@@ -9,12 +9,13 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::datagram::Limits;
+use super::mapped_source::MappedSource;
 use super::session::Completer;
 use super::state_file::StateFile;
 use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, STATE_FILE, Submission};
 use crate::context::Context;
 use crate::disk::Direction;
-use crate::store::{Layout, Stream, Writer};
+use crate::store::{Layout, Source, Stream, Writer};
 use crate::sys::files::data_ranges;
 use crate::sys::ranges;
 use crate::sys::threads::Background;
@@ -118,7 +119,9 @@ impl ImageFile for Pages {
         if state.files.is_empty() && self.kind == Kind::Sandbox {
             let (writer, file) = (self.writer.clone(), file.clone());
             state.main_pass = Some(Background::spawn("scan", move |stop| {
-                writer.scan(&*file, &data_ranges(&file)?, Writer::threads(), stop)
+                let mapped = MappedSource::new(&file);
+                let source = mapped.as_ref().map_or(&*file as &dyn Source, |mapped| mapped);
+                writer.scan_memory(source, &data_ranges(&file)?, Writer::threads(), stop)
             })?);
         }
         state.files.push((file, size));
@@ -138,19 +141,19 @@ impl ImageFile for Pages {
         for (number, (file, _)) in files.iter().enumerate().skip(layouts.len()) {
             let wanted = submitted.iter().filter(|(file, _)| *file == number).map(|(_, range)| range.clone());
             let wanted = ranges::cover(wanted, PAGE as u64);
-            layouts.push(self.writer.scan(&**file, &wanted, Writer::threads(), &CancellationToken::new())?);
+            layouts.push(self.writer.scan_memory(&**file, &wanted, Writer::threads(), &CancellationToken::new())?);
         }
         // What was cut off would pass for holes, and so for zeros.
         let is_whole = |(file, size): &(Arc<File>, u64)| file.metadata().is_ok_and(|metadata| metadata.len() >= *size);
         ensure!(files.iter().all(is_whole), "the sandbox's memory has shrunk during the save");
         let (mut stream, mut memory_bytes) = (Stream::default(), 0);
-        for (file, range) in submitted {
-            let stored = layouts[file].append(range, &mut stream);
-            memory_bytes += if file == 0 { stored } else { 0 };
+        for (file, range) in &submitted {
+            let stored = layouts[*file].append(range.clone(), &mut stream);
+            memory_bytes += if *file == 0 { stored } else { 0 };
         }
         self.observer.before_release(memory_bytes)?;
         self.writer.check()?;
-        self.writer.add_stream(PAGES_FILE, stream)
+        self.writer.add_memory(PAGES_FILE, stream, submitted)
     }
 }
 

@@ -35,8 +35,8 @@ pub(super) struct Granter<'a> {
 impl Granter<'_> {
     pub fn answer_requests(&self, stop: &CancellationToken) -> Result<()> {
         let (mut answered, mut reservation) = ([false; MAX_PROCESSES], Reservation::new(self.context, self.sentry_pid));
-        let own_memory = crate::gofer::memory::open_main_memory(self.sentry_pid);
-        let own_bytes = || own_memory.iter().flat_map(committed_bytes).sum::<u64>();
+        let own_memory = crate::gofer::memory::Memory::open(self.sentry_pid);
+        let own_bytes = || own_memory.iter().flat_map(|memory| committed_bytes(memory.main())).sum::<u64>();
         // What the sandbox's own memory may grow to, once a buffer is to be there.
         let mut own_limit = None::<u64>;
         let mut before = self.control.read()?;

@@ -68,7 +68,7 @@ pub fn run(context: &Context, location: &Path, clones: u16, cache: Option<Cache>
 fn load_clone(snapshot: Snapshot) -> Result<(IoMethod, Vec<File>)> {
     let restrictions = Restrictions::from_settings(&snapshot.context)?;
     let (loader, mut memories) = (Arc::new(Loader::start(snapshot.into(), restrictions)?), Vec::new());
-    for (name, stream) in loader.snapshot().streams() {
+    for (name, stream) in loader.snapshot().streams().iter().filter(|(name, _)| !crate::store::is_tags_stream(name)) {
         let memory = File::from(memfd_create("runsnap-replay", MFdFlags::MFD_CLOEXEC)?);
         memory.set_len(stream.len())?;
         load_into(&loader, name, memory.try_clone()?, false, |_| Ok(()))?;

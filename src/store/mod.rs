@@ -13,6 +13,7 @@ pub use format::block::{BLOCK, Hash};
 pub use format::chunker::fingerprint;
 pub use format::index::{FILE_NAME as INDEX_FILE, Pack};
 pub use format::manifest::{FILE_NAME as MANIFEST_FILE, Manifest, RawFacts, Sizes};
+pub use format::page_tags::is_tags_stream;
 pub use format::stream::Stream;
 pub use read::job::Priority;
 pub use read::loader::Loader;

@@ -18,6 +18,11 @@ pub trait Sink: Send + Sync {
         false
     }
 
+    /// Whether each chunk is to be checked against its hash too, and not only against its checksum.
+    fn needs_hashes(&self) -> bool {
+        false
+    }
+
     /// Once this fails, what has not been read yet is not.
     fn check_wanted(&self) -> Result<()> {
         Ok(())

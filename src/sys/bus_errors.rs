@@ -17,17 +17,27 @@ thread_local! {
     static GUARDED: Cell<(usize, usize, *const AtomicBool)> = const { Cell::new((0, 0, std::ptr::null())) };
 }
 
-/// Runs `access`, and sets `broken` before any page of the span is replaced.
-///
-/// # Safety
-/// The span must lie in a mapping that the caller owns, and that nothing refers to as plain bytes.
-pub(super) unsafe fn guard(start: *mut u8, len: usize, broken: &AtomicBool, access: impl FnOnce()) {
-    static INSTALLED: Once = Once::new();
+static INSTALLED: Once = Once::new();
+
+pub fn install() {
     INSTALLED.call_once(|| {
         let action = SigAction::new(SigHandler::SigAction(handle), SaFlags::SA_ONSTACK, SigSet::empty());
         // SAFETY: the handler only reads a constant thread-local, and makes system calls.
         let _ = unsafe { sigaction(Signal::SIGBUS, &action) };
     });
+}
+
+/// It never is in a program that embeds the library.
+pub fn is_installed() -> bool {
+    INSTALLED.is_completed()
+}
+
+/// Runs `access`, and sets `broken` before any page of the span is replaced.
+///
+/// # Safety
+/// The span must lie in a mapping that the caller owns, and that nothing refers to as plain bytes.
+pub(super) unsafe fn guard(start: *mut u8, len: usize, broken: &AtomicBool, access: impl FnOnce()) {
+    install();
     GUARDED.set((start.addr(), start.addr() + len, broken));
     compiler_fence(SeqCst);
     access();

@@ -1,7 +1,7 @@
 //! Safe wrappers over the kernel interfaces that need `unsafe`, and small helpers for files, signals and threads.
 
 #[allow(unsafe_code)]
-mod bus_errors;
+pub mod bus_errors;
 #[allow(unsafe_code)]
 pub mod cache;
 pub mod confine;
@@ -14,6 +14,8 @@ pub mod fake_tree;
 pub mod files;
 pub mod leftovers;
 pub mod locks;
+#[allow(unsafe_code)]
+pub mod nh;
 #[allow(unsafe_code)]
 pub mod packet_filter;
 pub mod paths;

@@ -23,6 +23,8 @@ pub enum Advice {
     Unmap = libc::MADV_DONTNEED,
     Huge = libc::MADV_HUGEPAGE,
     Small = libc::MADV_NOHUGEPAGE,
+    /// Maps pages now, and fails where reading them would raise SIGBUS. Linux 5.14.
+    Map = 22,
     /// Allocates pages now, and fails where touching them would raise SIGBUS. Linux 5.14.
     Populate = 23,
     /// Makes huge pages whatever the host's `shmem_enabled` says. Linux 6.1.
@@ -92,6 +94,14 @@ impl SharedMemory {
         let target = self.pointer(offset, bytes.len());
         // SAFETY: the span is inside our mapping, of which no slice is ever lent out.
         unsafe { super::bus_errors::guard(target, bytes.len(), &self.broken, || self.write(offset, bytes)) };
+        if self.broken.load(SeqCst) { Err(Errno::EFAULT) } else { Ok(()) }
+    }
+
+    /// The same for `read`.
+    pub fn try_read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Errno> {
+        let source = self.pointer(offset, bytes.len());
+        // SAFETY: the span is inside our mapping, of which no slice is ever lent out.
+        unsafe { super::bus_errors::guard(source, bytes.len(), &self.broken, || self.read(offset, bytes)) };
         if self.broken.load(SeqCst) { Err(Errno::EFAULT) } else { Ok(()) }
     }
 

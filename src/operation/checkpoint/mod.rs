@@ -31,7 +31,8 @@ use super::gate::{self, Gate};
 use super::journal::{Journal, PendingUndo};
 use super::{pod, recovery};
 use crate::error::WorkloadStuck;
-use crate::gofer::{Kind, memory};
+use crate::gofer::Kind;
+use crate::gofer::memory::Memory;
 use crate::gpu;
 use crate::gpu::bundle::Bundle;
 use crate::host::huge_pages;
@@ -152,7 +153,11 @@ impl<'a> Checkpoint<'a> {
         let options =
             Options::on_this_host(context, request.compression, request.parent.as_deref(), request.verify_parent)?;
         let writer = Arc::new(Writer::create(context, &request.directory, options)?);
-        let memory = if request.kind == Kind::Sandbox { memory::open_main_memory(container.state.pid) } else { None };
+        // Tags pay where pages are met again, in a pause or by a child. Beside a GPU's state they would gain little.
+        if !container.has_cuda_phase && (request.leave_running || container.has_hook || writer.has_parent()) {
+            writer.tag_pages()?;
+        }
+        let memory = if request.kind == Kind::Sandbox { Memory::open(container.state.pid).map(Arc::new) } else { None };
         // A hook may be there to free memory.
         if let (Some(memory), false) = (&memory, container.has_hook) {
             preflight::check_space(&writer, memory)?;

@@ -1,6 +1,5 @@
 //! The work that goes on while runsc runs the hook and the GPU checkpoint.
 
-use std::fs::File;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -12,6 +11,7 @@ use super::preflight::Container;
 use super::{CUDA_FLAGS, Request};
 use crate::context::Context;
 use crate::error::Fallback;
+use crate::gofer::memory::Memory;
 use crate::gofer::{Kind, precopy};
 use crate::gpu::bundle::Bundle;
 use crate::gpu::exchange::Exchange;
@@ -22,7 +22,6 @@ use crate::gpu::saving::{Announcement, Settings};
 use crate::gpu::{Buffers, record};
 use crate::runsc::Runsc;
 use crate::store::Writer;
-use crate::sys::files::committed_bytes;
 use crate::sys::threads::Background;
 
 pub struct Overlap {
@@ -31,7 +30,7 @@ pub struct Overlap {
     catching_up: crossbeam_channel::Receiver<()>,
     gpu: Option<Announcement>,
     exchange: Option<Exchange>,
-    memory: Mutex<Option<File>>,
+    memory: Mutex<Option<Arc<Memory>>>,
     paused_at: OnceLock<Instant>,
     pub missing_precopy: Option<Fallback>,
     pub keeper: KeeperProcess,
@@ -43,7 +42,7 @@ impl Overlap {
         writer: &Arc<Writer>,
         container: &Container,
         request: &Request,
-        memory: Option<File>,
+        memory: Option<Arc<Memory>>,
     ) -> Result<Self> {
         // With nothing to wait for and no pause to shorten, a pre-copy only hashes everything twice.
         let has_time =
@@ -51,7 +50,7 @@ impl Overlap {
         let (caught_up, catching_up) = crossbeam_channel::bounded(0);
         let precopy = match &memory {
             Some(memory) if has_time && writer.can_remove_chunks() => {
-                Some(precopy::start(writer.clone(), memory.try_clone()?, !container.has_cuda_phase, caught_up)?)
+                Some(precopy::start(writer.clone(), memory.clone(), caught_up)?)
             }
             _ => None,
         };
@@ -138,13 +137,19 @@ impl Overlap {
 
     /// About what a pass over the sandbox has to read.
     pub fn memory_bytes(&self) -> u64 {
-        let on_host = self.memory.lock().iter().flat_map(committed_bytes).sum::<u64>();
+        let on_host = self.memory.lock().iter().flat_map(|memory| memory.committed_bytes()).sum::<u64>();
         on_host + self.gpu.as_ref().map_or(0, Announcement::buffer_bytes)
     }
 
     /// Whether its memory file is vast and nearly empty.
     pub fn is_sparse(&self) -> bool {
-        let len = self.memory.lock().iter().flat_map(File::metadata).map(|metadata| metadata.len()).sum::<u64>();
+        let len = self
+            .memory
+            .lock()
+            .iter()
+            .flat_map(|memory| memory.main().metadata())
+            .map(|metadata| metadata.len())
+            .sum::<u64>();
         len / 8 > self.memory_bytes() + (1 << 30)
     }
 

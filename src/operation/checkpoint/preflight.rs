@@ -1,6 +1,5 @@
 //! What is checked before the workload is touched.
 
-use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +9,7 @@ use runsc_hooks::control::{GROUP_TOGGLE, PROGRAMS_DIRECTORY};
 
 use super::{CUDA_FLAGS, HOOK_FLAGS, Request};
 use crate::gofer::Kind;
+use crate::gofer::memory::Memory;
 use crate::gpu::bundle::Bundle;
 use crate::gpu::driver;
 use crate::host::{can_swap, headroom_of, own_headroom};
@@ -20,7 +20,7 @@ use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, State, Status, stock_image};
 use crate::store::{Snapshot, Writer};
 use crate::sys::MIB;
-use crate::sys::files::{committed_bytes, is_on_tmpfs};
+use crate::sys::files::is_on_tmpfs;
 
 /// runsc's default for a hook, and the drop-in's longest wait for a copy.
 const STEP_TIMEOUT: Duration = Duration::from_secs(600);
@@ -128,17 +128,17 @@ fn check_headroom(State { id, pid, .. }: &State) -> Result<()> {
 }
 
 /// Zeros, repeats, a parent and compression can make it fit, so in doubt it is measured.
-pub fn check_space(writer: &Writer, memory: &File) -> Result<()> {
+pub fn check_space(writer: &Writer, memory: &Memory) -> Result<()> {
     let directory = writer.directory();
     let free_memory =
         if is_on_tmpfs(&directory.handle) && !can_swap(std::process::id() as i32) { own_headroom() } else { None };
     let room = directory.free_bytes().into_iter().chain(free_memory).min();
-    let size = committed_bytes(memory)?;
+    let size = memory.committed_bytes()?;
     if let Some(room) = room.filter(|room| *room < size) {
         writer.context().begin_phase("measure", size);
         ensure!(
-            !writer.needs_more_than(room, memory)?,
-            "No space left in {}: it has room for {} MiB, which is too little for {} MiB of memory; \
+            !writer.needs_more_than(room, memory.files())?,
+            "No space left in {}: it has room for {} MiB, which is too little for {} MiB of memory and files; \
              free some space or choose another directory",
             directory.path.display(),
             room / MIB as u64,

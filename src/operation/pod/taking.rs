@@ -128,8 +128,7 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
         }
         catalog.remove(&path)?;
     }
-    let memory = crate::gofer::memory::open_main_memory(sentry_pid)
-        .and_then(|file| crate::sys::files::committed_bytes(&file).ok());
+    let memory = crate::gofer::memory::Memory::open(sentry_pid).and_then(|memory| memory.committed_bytes().ok());
     let too_large = "the pod is larger than its namespace's quota; raise the setting pod_quota";
     ensure!(memory.unwrap_or(0) < catalog.quota, too_large);
     if catalog.is_in_bucket() {

@@ -15,6 +15,8 @@ pub const MAX_STREAM: u64 = 1 << 48;
 pub const MAX_PACKS: u32 = 1 << 20;
 pub const MAX_STREAMS: u32 = 1024;
 pub const MAGIC: [u8; 8] = *b"RSNPINDX";
+/// In a chunk's codec byte.
+const HAS_CHECKSUM: u8 = 0x80;
 const ZEROS: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,7 +64,8 @@ impl Index {
                 out.extend(chunk.len.to_le_bytes());
                 out.extend(chunk.stored_len.to_le_bytes());
                 out.extend(chunk.crc.to_le_bytes());
-                out.push(chunk.codec as u8);
+                out.push(chunk.codec as u8 | chunk.checksum.map_or(0, |_| HAS_CHECKSUM));
+                out.extend(chunk.checksum.iter().flatten());
             }
         }
         out.extend((self.streams.len() as u32).to_le_bytes());
@@ -114,13 +117,24 @@ impl Index {
         for _ in 0..input.u32()? {
             let (hash, len, stored_len, crc, [codec]) =
                 (input.take()?, input.u32()?, input.u32()?, input.u32()?, input.take()?);
+            let checksum = (codec & HAS_CHECKSUM != 0).then(|| input.take()).transpose()?;
             let whole_pages = (1..=MAX_CHUNK).contains(&(len as usize)) && (len as usize).is_multiple_of(PAGE);
             input.require(whole_pages, "a chunk has an invalid length")?;
             let fits =
                 |codec: &Codec| if *codec == Codec::None { stored_len == len } else { (1..len).contains(&stored_len) };
-            let codec =
-                Codec::from_byte(codec).filter(fits).ok_or(input.malformed("a chunk has an unknown encoding"))?;
-            let chunk = Chunk { hash, pack: self.packs.len() as u32, offset: end as u32, len, stored_len, codec, crc };
+            let codec = Codec::from_byte(codec & !HAS_CHECKSUM)
+                .filter(fits)
+                .ok_or(input.malformed("a chunk has an unknown encoding"))?;
+            let chunk = Chunk {
+                hash,
+                checksum,
+                pack: self.packs.len() as u32,
+                offset: end as u32,
+                len,
+                stored_len,
+                codec,
+                crc,
+            };
             end = chunk.span().end;
             input.require(end <= MAX_PACK, "a pack is too large")?;
             self.chunks.push(chunk);

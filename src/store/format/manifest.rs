@@ -7,16 +7,17 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::index::Index;
+use super::page_tags;
 use super::stream::Stream;
 use crate::error::{Damage, Incompatible};
 
 pub const FILE_NAME: &str = "manifest.json";
 pub const MAX_LEN: u64 = 1 << 20;
-/// An index takes 61 bytes for a chunk of 256 KiB, so this allows for more than 16 TiB.
+/// An index takes 77 bytes for a chunk of 256 KiB, so this allows for more than 13 TiB.
 pub const MAX_INDEX: u64 = 4 << 30;
-pub const FIRST_VERSION: u32 = 1;
-/// The files are alike. The number keeps earlier releases from a restore that would leave those streams out.
-pub const VERSION_WITH_BLOCKS: u32 = 2;
+const FIRST_VERSION: u32 = 1;
+/// The one that is written.
+const VERSION: u32 = 2;
 /// Every version starts so. The checksum follows, and covers the rest of the file.
 const PREFIX: &str = "{\n  \"checksum\": \"";
 const CHECKSUM_LEN: usize = 64;
@@ -30,7 +31,21 @@ pub struct Manifest {
     pub index_blake3: String,
     pub index_bytes: u64,
     pub lineage: Lineage,
+    #[serde(flatten)]
+    pub ancestry: Ancestry,
     pub facts: RawFacts,
+}
+
+/// A snapshot's place among others. Format 1 has none of it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ancestry {
+    pub id: Option<String>,
+    pub parent_id: Option<String>,
+    /// That of its earliest ancestor, which may be itself.
+    pub root_id: Option<String>,
+    /// The most hard links that one of its packs had when it was written. Fewer show that snapshots have been removed.
+    pub most_links: u64,
 }
 
 /// What the snapshot took from its parent. It is only ever shown.
@@ -68,7 +83,9 @@ impl Sizes {
 
     pub(crate) fn of(index: &Index, lineage: Lineage) -> Self {
         let stored_bytes: u64 = index.packs.iter().map(|pack| pack.len).sum();
-        let total = |measure: fn(&Stream) -> u64| index.streams.values().map(measure).fold(0, u64::saturating_add);
+        let streams =
+            index.streams.iter().filter(|(name, _)| !page_tags::is_tags_stream(name)).map(|(_, stream)| stream);
+        let total = |measure: fn(&Stream) -> u64| streams.clone().map(measure).fold(0, u64::saturating_add);
         Self {
             image_bytes: total(Stream::len),
             zero_bytes: total(Stream::zero_bytes),
@@ -83,7 +100,17 @@ impl Sizes {
 impl Manifest {
     pub fn new(index: &[u8], lineage: Lineage, facts: RawFacts) -> Self {
         let index_blake3 = blake3::hash(index).to_string();
-        Self { version: FIRST_VERSION, index_blake3, index_bytes: index.len() as u64, lineage, facts }
+        let ancestry = Ancestry::default();
+        Self { version: VERSION, index_blake3, index_bytes: index.len() as u64, lineage, ancestry, facts }
+    }
+
+    /// For format 1, the start of the index's hash.
+    pub fn id(&self) -> String {
+        self.ancestry.id.clone().unwrap_or_else(|| self.index_blake3.chars().take(16).collect())
+    }
+
+    pub fn root_id(&self) -> String {
+        self.ancestry.root_id.clone().unwrap_or_else(|| self.id())
     }
 
     /// Decodes while it hashes, so that a false index costs no more memory than its well-formed part.
@@ -119,7 +146,7 @@ impl Manifest {
             version: u32,
         }
         let Versioned { version } = serde_json::from_slice(bytes).map_err(|error| damage(error.to_string()))?;
-        if !(FIRST_VERSION..=VERSION_WITH_BLOCKS).contains(&version) {
+        if !(FIRST_VERSION..=VERSION).contains(&version) {
             let message = format!("{} has format version {version}; upgrade runsnap to open it", path.display());
             return Err(Incompatible(message).into());
         }

@@ -6,4 +6,5 @@ pub mod chunker;
 pub mod codec;
 pub mod index;
 pub mod manifest;
+pub mod page_tags;
 pub mod stream;

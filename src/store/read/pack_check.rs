@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::error::Damage;
-use crate::store::format::chunk::Chunk;
+use crate::store::format::chunk::{Check, Chunk};
 use crate::store::format::index::Pack;
 
 #[derive(Clone)]
@@ -46,7 +46,7 @@ impl<'a> PackCheck<'a> {
                 span = &self.partial;
             }
             if span.len() == chunk.size() {
-                chunk.open(span, &self.path, |_| ())?;
+                chunk.open(span, &self.path, Check::Full, |_| ())?;
                 take(chunk.offset.into(), span)?;
                 self.remaining = rest;
                 self.partial.clear();

@@ -1,5 +1,5 @@
 //! The loader's threads. Workers verify and deliver, and a dispatcher keeps any disk or network busy.
-//! A chunk goes into a private buffer, is checked against its hash, and only then is copied to its sink.
+//! A chunk goes into a private buffer, is checked, and only then is copied to its sink.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -18,6 +18,7 @@ use crate::context::meter::Counter;
 use crate::disk::{Buffer, Pool, TransferError};
 use crate::error::Damage;
 use crate::host::{Lease, Role};
+use crate::store::format::chunk::Check;
 use crate::store::format::codec::Codec;
 use crate::store::format::stream::ChunkId;
 use crate::sys::threads::spawn_pool;
@@ -213,7 +214,9 @@ impl Pipeline {
             copies.try_for_each(|(_, span, position)| load.sink.write(*position, &content[span.clone()]))
         };
         let named = |damage| Damage { file: self.snapshot.pack_path(chunk.pack), ..damage };
-        chunk.open(&stored[..chunk.size()], Path::new(""), place).map_err(named)?
+        // A network is slower than the hash, and others may write to a bucket.
+        let check = if load.sink.needs_hashes() || self.snapshot.is_remote() { Check::Full } else { Check::Quick };
+        chunk.open(&stored[..chunk.size()], Path::new(""), check, place).map_err(named)?
     }
 }
 

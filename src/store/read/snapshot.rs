@@ -18,7 +18,7 @@ use crate::context::watchdog::Wait;
 use crate::disk::Pool;
 use crate::error::{Damage, Incompatible};
 use crate::store::format::block::{BLOCK, HASH_OF_ZEROS, Hash};
-use crate::store::format::chunk::Chunk;
+use crate::store::format::chunk::{Check, Chunk};
 use crate::store::format::index::{self, Index, Pack};
 use crate::store::format::manifest::{self, Manifest, RawFacts, Sizes};
 use crate::store::format::stream::{Content, Extent, Stream};
@@ -31,7 +31,7 @@ pub struct Snapshot {
     pub path: PathBuf,
     /// That of whatever reads it.
     pub context: Context,
-    manifest: Manifest,
+    pub manifest: Manifest,
     pub(in crate::store) index: Index,
     pub(in crate::store) location: PackLocation,
 }
@@ -142,7 +142,9 @@ impl Snapshot {
             let (path, span) = (self.pack_path(chunk.pack), &mut buffer[..chunk.size()]);
             let mut attempt = |afresh| {
                 self.read_span(chunk, span, afresh)?;
-                anyhow::Ok(chunk.open(span, &path, |content| bytes.extend(&content[offset as usize..][..len as usize])))
+                anyhow::Ok(chunk.open(span, &path, Check::Full, |content| {
+                    bytes.extend(&content[offset as usize..][..len as usize])
+                }))
             };
             attempt(false)?.or_else(|_| anyhow::Ok(attempt(true)??))?;
         }

@@ -20,6 +20,10 @@ const MAX_FINDINGS: usize = 100;
 struct Nowhere;
 
 impl Sink for Nowhere {
+    fn needs_hashes(&self) -> bool {
+        true
+    }
+
     fn write(&self, _: u64, _: &[u8]) -> Result<()> {
         Ok(())
     }

@@ -51,5 +51,5 @@ fn a_stream_that_is_cut_otherwise_has_no_block_hashes() {
     let directory = scratch();
     write(directory.path(), Options::default(), &[("pages", &noise(1, 4 * BLOCK))]).unwrap();
     let snapshot = Snapshot::open(&Context::default(), directory.path()).unwrap();
-    assert!(snapshot.version() == 1 && snapshot.block_hashes("pages", 0..4 * BLOCK as u64).unwrap_err().is::<Damage>());
+    assert!(snapshot.block_hashes("pages", 0..4 * BLOCK as u64).unwrap_err().is::<Damage>());
 }

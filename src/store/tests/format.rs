@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::error::{Damage, Incompatible};
-use crate::store::format::chunk::Chunk;
+use crate::store::format::chunk::{Check, Chunk};
 use crate::store::format::codec::Codec;
 use crate::store::format::index::Index;
 
@@ -72,7 +72,8 @@ fn a_chunk_that_decompresses_to_another_length_is_damage() {
     for (codec, mut bytes) in [(Codec::Zstd, text(1, 8 * PAGE)), (Codec::Planes, weights(1, 8 * PAGE))] {
         let mut chunk = Chunk::of(&bytes);
         chunk.compress(codec, &mut bytes);
-        let open = |len| Chunk { len, ..chunk }.open(&bytes[..chunk.size()], Path::new("pack"), <[u8]>::len);
+        let open =
+            |len| Chunk { len, ..chunk }.open(&bytes[..chunk.size()], Path::new("pack"), Check::Full, <[u8]>::len);
         assert_eq!(open(chunk.len).unwrap(), 8 * PAGE);
         for len in [7 * PAGE, 9 * PAGE] {
             assert!(open(len as u32).unwrap_err().problem.contains("length"));

@@ -2,7 +2,7 @@ use super::*;
 use crate::error::Damage;
 use crate::sys::MIB;
 
-fn child_of(parent: &Path, verify: bool) -> Options {
+pub fn child_of(parent: &Path, verify: bool) -> Options {
     Options {
         parent: Some(Parent::open(&Context::default(), parent, verify, Default::default()).unwrap()),
         ..Options::default()
@@ -38,7 +38,7 @@ fn a_child_writes_what_changed_leaves_its_parent_alone_and_outlives_it() {
 }
 
 #[test]
-fn a_long_line_of_children_neither_grows_nor_splinters() {
+fn a_long_line_of_children_does_not_grow_when_their_parents_are_removed() {
     let (mut parent, mut memory) = (scratch(), weights(1, 48 * MIB));
     let zstd = |options| Options { compression: Compression::Zstd, ..options };
     let fresh = write(parent.path(), zstd(Options::default()), &[("a", &memory)]).unwrap().sizes.stored_bytes;
@@ -47,19 +47,25 @@ fn a_long_line_of_children_neither_grows_nor_splinters() {
         memory[start..start + MIB / 2].copy_from_slice(&weights(generation as u64, MIB / 2));
         let stored =
             write(child.path(), zstd(child_of(parent.path(), false)), &[("a", &memory)]).unwrap().sizes.stored_bytes;
-        assert!(stored < fresh * 13 / 10 && files(child.path()).len() < 42, "generation {generation}: {stored}");
+        assert!(stored < fresh * 13 / 10, "generation {generation}: {stored}");
         parent = child;
     }
     assert!(read(parent.path(), "a").unwrap() == memory);
 }
 
 #[test]
-fn a_mostly_dead_pack_is_not_linked() {
-    let (parent, child, memory) = (scratch(), scratch(), noise(1, 24 * MIB));
-    write(parent.path(), Options::default(), &[("a", &memory)]).unwrap();
-    let sizes = write(child.path(), child_of(parent.path(), false), &[("a", &memory[..6 * MIB])]).unwrap().sizes;
-    assert_eq!((sizes.lineage.shared_bytes, sizes.stored_bytes), (0, 6 * MIB as u64));
-    assert!(read(child.path(), "a").unwrap() == memory[..6 * MIB]);
+fn a_mostly_dead_pack_is_given_up_only_once_an_ancestor_has_gone() {
+    let ([first, second, third, fourth], memory) = ([(); 4].map(|()| scratch()), noise(1, 24 * MIB));
+    write(first.path(), Options::default(), &[("a", &memory)]).unwrap();
+    let shared_and_stored = |child: &Path, parent: &Path| {
+        let sizes = write(child, child_of(parent, false), &[("a", &memory[..6 * MIB])]).unwrap().sizes;
+        [sizes.lineage.shared_bytes, sizes.stored_bytes].map(|bytes| bytes as usize / MIB)
+    };
+    assert_eq!(shared_and_stored(second.path(), first.path()), [24, 24]);
+    assert_eq!(shared_and_stored(third.path(), second.path()), [24, 24]);
+    drop(first);
+    assert_eq!(shared_and_stored(fourth.path(), third.path()), [0, 6]);
+    assert!(read(fourth.path(), "a").unwrap() == memory[..6 * MIB]);
 }
 
 #[test]
@@ -76,7 +82,7 @@ fn damage_in_a_parent_is_repaired_when_read_and_never_copied() {
         read(repaired.path(), "a").unwrap() == memory && verify(&loader(repaired.path()).unwrap()).unwrap().is_empty()
     );
 
-    let error = write(scratch().path(), child_of(parent.path(), false), &[("a", &memory[..4 * MIB])]).unwrap_err();
+    let error = write(scratch().path(), child_of(parent.path(), false), &[("a", &memory[..MIB])]).unwrap_err();
     assert!(error.is::<Damage>() && error.to_string().contains("--verify-parent"), "{error:#}");
 }
 

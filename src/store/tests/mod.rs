@@ -1,6 +1,7 @@
 mod blocks;
 mod format;
 mod lineage;
+mod pages;
 mod power_cut;
 mod remote_packs;
 mod round_trip;

@@ -68,9 +68,6 @@ proptest! {
         let compression = if zstd { Compression::Zstd } else { Compression::None };
         let options = Options { restrictions: Restrictions { threads, buffered, direct: false }, compression, ..Options::default() };
         let (writer, go_on) = (Writer::create(&Context::default(), directory.path(), options).unwrap(), CancellationToken::new());
-        if threads != zstd {
-            writer.expect_repeats();
-        }
         let earlier = [&stale[..stale.len() / PAGE * PAGE], &memory[..memory.len() / 2]].concat();
         writer.scan(&file_with(&earlier), &whole(&earlier), 3, &go_on).unwrap();
         writer.add_source("memory", &file_with(&memory), &go_on).unwrap();

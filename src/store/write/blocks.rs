@@ -68,11 +68,9 @@ impl Writer {
         Ok(blocks)
     }
 
-    /// The snapshot then has the format version that such streams came with.
     pub fn add_blocks(&self, name: &str, blocks: impl IntoIterator<Item = StoredBlock>) -> Result<()> {
         let mut stream = Stream::default();
         blocks.into_iter().for_each(|StoredBlock(content)| stream.push(Extent { content, len: BLOCK as u64 }));
-        self.has_blocks.store(true, std::sync::atomic::Ordering::SeqCst);
         self.add_stream(name, stream)
     }
 }

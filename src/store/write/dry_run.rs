@@ -15,8 +15,8 @@ use crate::store::format::chunk::Chunk;
 use crate::store::format::codec::Codec;
 
 impl Writer {
-    /// Whether storing it would take more than `room`.
-    pub fn needs_more_than(&self, room: u64, source: &dyn Source) -> Result<bool> {
+    /// Whether storing them as memory would take more than `room`.
+    pub fn needs_more_than(&self, room: u64, sources: &[impl Source]) -> Result<bool> {
         let (seen, needed, exceeded) = (Mutex::new(HashSet::new()), AtomicU64::new(0), CancellationToken::new());
         let may_compress = self.compressor.may_compress(&self.output);
         let count = |mut buffer: Buffer, spans: &[Range<usize>], _| {
@@ -36,7 +36,16 @@ impl Writer {
             }
             Ok(Vec::new())
         };
-        self.scanner.scan(count, source, &source.data_ranges()?, Self::threads(), &exceeded)?;
+        for source in sources {
+            self.scanner.scan(
+                count,
+                self.known_pages.get(),
+                source,
+                &source.data_ranges()?,
+                Self::threads(),
+                &exceeded,
+            )?;
+        }
         Ok(exceeded.is_cancelled())
     }
 }

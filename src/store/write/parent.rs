@@ -3,26 +3,37 @@
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 
+use super::known_pages::KnownPages;
 use super::pack_writer::PackWriter;
+use super::tags_stream;
 use crate::context::Context;
 use crate::disk::Restrictions;
-use crate::error::Fallback;
+use crate::error::{Damage, Fallback};
+use crate::store::format::manifest::Ancestry;
 use crate::store::read::loader::Loader;
 use crate::store::read::snapshot::Snapshot;
 use crate::store::read::verify;
-use crate::sys::MIB;
 
-/// Unused bytes in linked packs, as a share of the used bytes, that a child may carry.
-const MAX_UNUSED_SHARE: f64 = 0.2;
-const SMALL_PACK: u64 = 8 * MIB as u64;
-const MAX_SMALL_PACKS: usize = 32;
+pub(super) const UNUSABLE_PARENT: &str = "cannot take over the parent's data; try again with --verify-parent";
 
 pub struct Parent {
     snapshot: Arc<Snapshot>,
     /// The packs that failed, if they have been read.
     damaged: Option<Vec<u32>>,
+}
+
+/// What a child has of its parent.
+#[derive(Default)]
+pub(super) struct Inheritance {
+    /// The child's, but for its own id.
+    pub ancestry: Ancestry,
+    pub known_pages: Option<KnownPages>,
+    /// Whether snapshots that shared the parent's packs have gone since it was written.
+    pub follows_removal: bool,
+    /// Why an intact pack is not linked.
+    pub unlinked: Option<Fallback>,
 }
 
 impl Parent {
@@ -37,13 +48,29 @@ impl Parent {
         self.damaged.is_some()
     }
 
+    pub(super) fn pass_on(&self, output: &PackWriter) -> Result<Inheritance> {
+        // First, while the packs are read through the page cache, where the next child will find most of the tags.
+        let mut known_pages = match tags_stream::read(&self.snapshot) {
+            Err(error) if error.is::<Damage>() && self.is_verified() => None,
+            read => read.context(UNUSABLE_PARENT)?,
+        };
+        let (manifest, files) = (&self.snapshot.manifest, self.snapshot.pack_files());
+        let links = files.iter().flat_map(|file| file.metadata()).map(|metadata| metadata.nlink()).max().unwrap_or(0);
+        let unlinked = self.link_packs(output)?;
+        if let Some(known) = &mut known_pages {
+            let (packs, chunks) = (output.packs.lock(), &self.snapshot.index.chunks);
+            known.state.get_mut().renumber(|id| packs.find(&chunks[id as usize].hash));
+        }
+        let (parent_id, root_id) = (Some(manifest.id()), Some(manifest.root_id()));
+        let most_links = if unlinked.is_some() { 0 } else { links + 1 };
+        let ancestry = Ancestry { id: None, parent_id, root_id, most_links };
+        Ok(Inheritance { ancestry, known_pages, follows_removal: links < manifest.ancestry.most_links, unlinked })
+    }
+
     /// Links the packs now, so that the parent may be deleted during the checkpoint. The chunks of
     /// a pack that is damaged or cannot be linked stay unknown, and are written from memory.
     /// Returns why, if that is so for an intact pack.
-    pub(super) fn link_packs(
-        &self,
-        PackWriter { packs, staging, engine, .. }: &PackWriter,
-    ) -> Result<Option<Fallback>> {
+    fn link_packs(&self, PackWriter { packs, staging, engine, .. }: &PackWriter) -> Result<Option<Fallback>> {
         let (index, mut obstacle) = (&self.snapshot.index, None);
         let packs_with_files = index.packs.iter().zip(self.snapshot.pack_files());
         for ((pack, file), chunks) in packs_with_files.zip(index.chunks.chunk_by(|a, b| a.pack == b.pack)) {
@@ -72,56 +99,4 @@ impl Parent {
 /// A link shares its owner and mode, and a snapshot must be private to us.
 pub fn is_private(metadata: &std::fs::Metadata) -> bool {
     metadata.mode() & 0o077 == 0 && metadata.uid() == nix::unistd::geteuid().as_raw()
-}
-
-#[derive(Clone, Copy)]
-pub struct Usage {
-    pub pack: usize,
-    pub len: u64,
-    pub used: u64,
-}
-
-/// The inherited packs whose used chunks are to be written anew, so that a long line of children
-/// neither grows nor splinters. `total_used` counts the child's own packs too.
-pub fn packs_to_rewrite(mut inherited: Vec<Usage>, total_used: u64) -> Vec<usize> {
-    inherited.retain(|usage| usage.used > 0);
-    inherited.sort_by(|a, b| (a.used * b.len).cmp(&(b.used * a.len)));
-    let splintered = inherited.iter().filter(|usage| usage.len < SMALL_PACK).count() > MAX_SMALL_PACKS;
-    let mut unused: u64 = inherited.iter().map(|usage| usage.len - usage.used).sum();
-    let is_due = |usage: &Usage| {
-        let due = 2 * usage.used < usage.len
-            || unused as f64 > MAX_UNUSED_SHARE * total_used as f64
-            || (splintered && usage.len < SMALL_PACK);
-        unused -= if due { usage.len - usage.used } else { 0 };
-        due
-    };
-    inherited.into_iter().filter(is_due).map(|usage| usage.pack).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn rewritten(len_mib: u64, used_percent: &[u64]) -> Vec<usize> {
-        let len = len_mib * MIB as u64;
-        let packs: Vec<_> = used_percent
-            .iter()
-            .enumerate()
-            .map(|(pack, percent)| Usage { pack, len, used: len * percent / 100 })
-            .collect();
-        packs_to_rewrite(packs.clone(), packs.iter().map(|usage| usage.used).sum())
-    }
-
-    #[test]
-    fn the_emptiest_packs_go_until_little_is_unused() {
-        assert_eq!(rewritten(256, &[99, 90, 100, 0]), [0; 0]);
-        assert_eq!(rewritten(256, &[100, 100, 100, 100, 100, 40]), [5]);
-        assert_eq!(rewritten(256, &[80, 70, 75, 85]), [1]);
-    }
-
-    #[test]
-    fn many_small_packs_are_merged() {
-        assert!(rewritten(1, &[100; MAX_SMALL_PACKS]).is_empty());
-        assert_eq!(rewritten(1, &[100; MAX_SMALL_PACKS + 1]).len(), MAX_SMALL_PACKS + 1);
-    }
 }

@@ -1,21 +1,24 @@
 //! The end of a writer: a snapshot, or nothing.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
 
 use super::packs::Sealed;
+use super::parent::UNUSABLE_PARENT;
 use super::scan::BUFFER;
 use super::writer::Writer;
 use crate::disk::{self, Direction, IoMethod, Transfer};
-use crate::store::format::manifest::{self, Lineage, Manifest, RawFacts, Sizes};
+use crate::store::format::chunk::Check;
+use crate::store::format::manifest::{self, Ancestry, Lineage, Manifest, RawFacts, Sizes};
 use crate::store::format::stream::{ChunkId, Stream};
 use crate::sys::threads::try_each_in_parallel;
 
 #[derive(Clone, Debug)]
 pub struct Totals {
+    pub id: String,
+    pub parent_id: Option<String>,
     pub sizes: Sizes,
     /// Everything that went to the disk, unused chunks included.
     pub written_bytes: u64,
@@ -61,7 +64,7 @@ impl Writer {
             }
             disk::transfer_now(Direction::Read, &mut buffer, &reads)?;
             for ((chunk, start), (_, file)) in chunks.iter().zip(&sources) {
-                chunk.open(&buffer[*start..*start + chunk.size()], &file.path, |_| ())?;
+                chunk.open(&buffer[*start..*start + chunk.size()], &file.path, Check::Quick, |_| ())?;
             }
             let new_ids = self.output.write(buffer, &chunks, 0, |_, _| None)?;
             moved.lock().extend(batch.iter().copied().zip(new_ids));
@@ -72,11 +75,12 @@ impl Writer {
 
     /// Makes the streams a durable snapshot. No pass may be running.
     pub fn publish(&self, facts: RawFacts) -> Result<Totals> {
+        if let Some((known, (name, origins))) = self.known_pages.get().zip(self.memory_origins.lock().take()) {
+            self.add_tags(known, name, &origins)?;
+        }
         let mut streams = std::mem::take(&mut *self.streams.lock());
-        let worth_moving = self.output.packs.lock().worth_moving(&mut streams);
-        let moved = self
-            .move_chunks(&worth_moving)
-            .context("cannot take over the parent's data; try again with --verify-parent")?;
+        let worth_moving = self.output.packs.lock().worth_moving(&mut streams, self.follows_removal);
+        let moved = self.move_chunks(&worth_moving).context(UNUSABLE_PARENT)?;
         for id in streams.values_mut().flat_map(Stream::chunks_mut) {
             *id = moved.get(id).copied().unwrap_or(*id);
         }
@@ -91,13 +95,16 @@ impl Writer {
             unread_bytes: if self.parent_verified == Some(true) { 0 } else { inherited_bytes },
         };
         let encoded = index.encode();
-        let version =
-            if self.has_blocks.load(SeqCst) { manifest::VERSION_WITH_BLOCKS } else { manifest::FIRST_VERSION };
-        let manifest = Manifest { version, ..Manifest::new(&encoded, lineage, facts) }.encode()?;
+        let id = format!("{:016x}", u64::from_ne_bytes(crate::sys::files::random()?));
+        let root_id = self.ancestry.root_id.clone().or(Some(id.clone()));
+        let ancestry = Ancestry { id: Some(id.clone()), root_id, ..self.ancestry.clone() };
+        let manifest = Manifest { ancestry, ..Manifest::new(&encoded, lineage, facts) }.encode()?;
         check_readable(&manifest, &encoded)?;
         self.check()?;
         self.output.staging.publish(&encoded, &manifest, &index.packs)?;
         Ok(Totals {
+            id,
+            parent_id: self.ancestry.parent_id.clone(),
             sizes: Sizes::of(&index, lineage),
             written_bytes: self.written_bytes(),
             early_bytes: early_bytes.saturating_sub(mark.in_flight_bytes),

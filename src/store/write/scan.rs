@@ -1,4 +1,4 @@
-//! One pass over a source: read, drop zero pages, and cut into chunks, on many cores.
+//! One pass over a source: read, drop zero pages and known ones, and cut into chunks, on many cores.
 //!
 //! Workers take batches in order. Each hands the pages after its last cut to the next, so the
 //! chunks are those that a single thread would cut. Only that hand-over is serial.
@@ -11,32 +11,31 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::layout::{Layout, Run};
+use super::known_pages::KnownPages;
+use super::layout::{Layout, Place, Run};
+use super::pages::{Page, Pages};
 use super::throttle::Throttle;
 use crate::context::Context;
 use crate::context::meter::Counter;
 use crate::disk::{Buffer, Pool};
 use crate::host::Lease;
 use crate::store::Source;
-use crate::store::format::chunker::{MAX_CHUNK, ends_chunk, fingerprint};
+use crate::store::format::chunker::{MAX_CHUNK, ends_chunk};
 use crate::store::format::stream::ChunkId;
 use crate::sys::ranges;
 use crate::sys::threads::in_parallel;
-use crate::sys::{KIB, MIB, PAGE};
+use crate::sys::{MIB, PAGE};
 
 pub const BUFFER: usize = 4 * MIB;
 /// A batch is read in after this much room, which takes the pages that are handed over.
 const HEADROOM: usize = MAX_CHUNK;
 const BATCH: u64 = (BUFFER - HEADROOM) as u64;
 
-/// Small enough to be still in the core's own cache when its pages are looked at.
-const READ_STEP: u64 = 256 * KIB as u64;
-
 /// The start of a chunk whose end lies in a later batch.
 #[derive(Default)]
 struct Carry {
     bytes: Vec<u8>,
-    positions: Vec<u64>,
+    pages: Vec<Page>,
 }
 
 struct Batch {
@@ -85,9 +84,10 @@ impl Scanner {
     }
 
     /// `store` takes a buffer, the chunks in it and the worker's number.
-    pub fn scan(
+    pub(super) fn scan(
         &self,
         store: impl Fn(Buffer, &[Range<usize>], usize) -> Result<Vec<ChunkId>> + Sync,
+        known: Option<&KnownPages>,
         source: &dyn Source,
         ranges: &[Range<u64>],
         threads: usize,
@@ -106,12 +106,12 @@ impl Scanner {
                 let mut buffer = context.meter().time(Counter::WaitingMicroseconds, || self.pool.take());
                 let Some(batch) = batches.lock().next() else { break };
                 let (began, scanned) = (Instant::now(), ranges::total(&batch.ranges));
-                let Some(cut) =
-                    read_and_cut(context, source, batch, &mut buffer).context("cannot read what is to be stored")?
+                let Some(cut) = read_and_cut(context, known, source, batch, &mut buffer)
+                    .context("cannot read what is to be stored")?
                 else {
                     break;
                 };
-                cut.record(&store(buffer, &cut.spans, worker)?, &mut runs);
+                cut.record(&store(buffer, &cut.spans, worker)?, known, &mut runs);
                 context.meter().add(Counter::Scanned, scanned);
                 context.meter().add(Counter::WorkingMicroseconds, began.elapsed().as_micros() as u64);
                 context.note_progress();
@@ -125,88 +125,66 @@ impl Scanner {
 /// The whole chunks in a buffer.
 struct Cut {
     spans: Vec<Range<usize>>,
-    /// The position in the source of each of their pages.
-    positions: Vec<u64>,
+    /// Their pages.
+    pages: Vec<Page>,
+    /// The batch's other pages.
+    reused: Vec<Run>,
 }
 
 impl Cut {
-    fn record(&self, ids: &[ChunkId], runs: &mut Vec<Run>) {
-        let mut rest = self.positions.as_slice();
+    fn record(&self, ids: &[ChunkId], known: Option<&KnownPages>, runs: &mut Vec<Run>) {
+        let mut rest = self.pages.as_slice();
         for (span, &chunk) in self.spans.iter().zip(ids) {
             let pages;
             (pages, rest) = rest.split_at(span.len() / PAGE);
-            let mut offset = 0;
-            for neighbours in pages.chunk_by(|a, b| a + PAGE as u64 == *b) {
-                let len = (neighbours.len() * PAGE) as u32;
-                runs.push(Run { position: neighbours[0], len, chunk, offset });
-                offset += len;
+            for (page, offset) in pages.iter().zip((0..).step_by(PAGE)) {
+                Run::push_page(runs, page.position, Place { chunk, offset });
             }
+            known.inspect(|known| known.state.write().set_tags(chunk, pages.iter().map(|page| page.tag).collect()));
         }
+        runs.extend(&self.reused);
     }
 }
 
 /// None means that the worker with the previous batch has failed, and reports why.
 fn read_and_cut(
     context: &Context,
+    known: Option<&KnownPages>,
     source: &dyn Source,
     batch: Batch,
     buffer: &mut [u8],
 ) -> std::io::Result<Option<Cut>> {
-    let pages = read_nonzero_pages(context, source, &batch.ranges, &mut buffer[HEADROOM..])?;
-    let Ok(Carry { bytes: carried, mut positions }) = batch.from_previous.map_or(Ok(Carry::default()), |c| c.recv())
-    else {
+    let Pages { new, reused, ends_reused } =
+        Pages::read(context, known, source, &batch.ranges, &mut buffer[HEADROOM..])?;
+    let Ok(Carry { bytes: carried, mut pages }) = batch.from_previous.map_or(Ok(Carry::default()), |c| c.recv()) else {
         return Ok(None);
     };
     let (mut start, mut end) = (HEADROOM - carried.len(), HEADROOM);
     buffer[start..end].copy_from_slice(&carried);
     let mut spans = Vec::new();
-    for (position, fingerprint) in pages {
-        positions.push(position);
+    let mut end_chunk =
+        |start: &mut usize, end| spans.extend((*start < end).then(|| std::mem::replace(start, end)..end));
+    for page in new {
+        // A chunk of pages that lie far apart would be read again for each of them.
+        if page.follows_reused {
+            end_chunk(&mut start, end);
+        }
         end += PAGE;
-        if ends_chunk(fingerprint, (end - start) / PAGE) {
-            spans.push(start..end);
-            start = end;
+        if ends_chunk(page.fingerprint, (end - start) / PAGE) {
+            end_chunk(&mut start, end);
         }
+        pages.push(page);
     }
-    match batch.to_next {
-        Some(next) => {
-            let positions = positions.split_off(positions.len() - (end - start) / PAGE);
-            let mut bytes = carried;
-            bytes.clear();
-            bytes.extend_from_slice(&buffer[start..end]);
-            // Nobody listens if the next worker has failed.
-            let _ = next.send(Carry { bytes, positions });
-        }
-        None => spans.extend((start < end).then_some(start..end)),
+    if ends_reused || batch.to_next.is_none() {
+        end_chunk(&mut start, end);
     }
-    Ok(Some(Cut { spans, positions }))
-}
-
-/// Packs the non-zero pages at the start of `buffer`, and lists their positions and fingerprints.
-fn read_nonzero_pages(
-    context: &Context,
-    source: &dyn Source,
-    ranges: &[Range<u64>],
-    buffer: &mut [u8],
-) -> std::io::Result<Vec<(u64, u64)>> {
-    let (mut pages, mut zeros) = (Vec::with_capacity(buffer.len() / PAGE), 0);
-    for range in ranges.iter().flat_map(|range| ranges::split(range, READ_STEP)) {
-        let (start, len) = (pages.len() * PAGE, ranges::len(&range) as usize);
-        source.fill(&mut buffer[start..start + len], range.start)?;
-        buffer[start + len..start + len.next_multiple_of(PAGE)].fill(0);
-        for offset in (0..len).step_by(PAGE) {
-            let page = start + offset..start + offset + PAGE;
-            let fingerprint = fingerprint(&buffer[page.clone()]);
-            if fingerprint == 0 {
-                zeros += PAGE.min(len - offset) as u64;
-            } else {
-                if page.start != pages.len() * PAGE {
-                    buffer.copy_within(page, pages.len() * PAGE);
-                }
-                pages.push((range.start + offset as u64, fingerprint));
-            }
-        }
+    if let Some(next) = batch.to_next {
+        let pages = pages.split_off(pages.len() - (end - start) / PAGE);
+        let mut bytes = carried;
+        bytes.clear();
+        bytes.extend_from_slice(&buffer[start..end]);
+        // Nobody listens if the next worker has failed.
+        let _ = next.send(Carry { bytes, pages });
     }
-    context.meter().add(Counter::Zero, zeros);
-    Ok(pages)
+    Ok(Some(Cut { spans, pages, reused }))
 }

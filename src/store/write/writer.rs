@@ -4,19 +4,18 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context as _, Result, ensure};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::compression::{Compression, Compressor};
+use super::known_pages::KnownPages;
 use super::layout::Layout;
 use super::pack_writer::PackWriter;
 use super::packs::Packs;
-use super::parent::Parent;
+use super::parent::{Inheritance, Parent};
 use super::scan::Scanner;
-use super::tag_cache::TagCache;
 use crate::context::Context;
 use crate::disk::{Buffer, Directory, Restrictions};
 use crate::error::Fallback;
@@ -24,6 +23,8 @@ use crate::host::{Lease, Role};
 use crate::store::Source;
 use crate::store::format::chunk::Chunk;
 use crate::store::format::index::is_stream_name;
+use crate::store::format::manifest::Ancestry;
+use crate::store::format::page_tags::Origin;
 use crate::store::format::stream::{ChunkId, Stream};
 use crate::sys;
 
@@ -61,7 +62,7 @@ impl Options {
 /// A page goes through its first four parts in turn.
 pub struct Writer {
     pub(super) scanner: Scanner,
-    tag_cache: OnceLock<Option<TagCache>>,
+    pub(super) known_pages: OnceLock<KnownPages>,
     pub(super) compressor: Compressor,
     pub(super) output: PackWriter,
     pub(super) streams: Mutex<BTreeMap<String, Stream>>,
@@ -69,7 +70,10 @@ pub struct Writer {
     pub(super) parent_verified: Option<bool>,
     unlinked_parent: Option<Fallback>,
     pub(super) mark: Mutex<Mark>,
-    pub(super) has_blocks: AtomicBool,
+    pub(super) ancestry: Ancestry,
+    pub(super) follows_removal: bool,
+    /// The stream of memory, and where it was read from.
+    pub(super) memory_origins: Mutex<Option<(&'static str, Vec<Origin>)>>,
 }
 
 /// How far the writer was at the moment of `mark`.
@@ -88,17 +92,20 @@ impl Writer {
     ) -> Result<Self> {
         sys::files::raise_open_file_limit();
         let output = PackWriter::create(context, directory, restrictions)?;
-        let unlinked_parent = parent.as_ref().map(|parent| parent.link_packs(&output)).transpose()?.flatten();
+        let Inheritance { ancestry, known_pages, follows_removal, unlinked } =
+            parent.as_ref().map(|parent| parent.pass_on(&output)).transpose()?.unwrap_or_default();
         Ok(Self {
             scanner: Scanner::new(context, Self::threads(), memory_limit, lease)?,
-            tag_cache: OnceLock::new(),
+            known_pages: known_pages.map(OnceLock::from).unwrap_or_default(),
             compressor: Compressor::new(compression),
             output,
             streams: Mutex::default(),
             parent_verified: parent.as_ref().map(Parent::is_verified),
-            unlinked_parent,
+            unlinked_parent: unlinked,
             mark: Mutex::default(),
-            has_blocks: AtomicBool::new(false),
+            ancestry,
+            follows_removal,
+            memory_origins: Mutex::default(),
         })
     }
 
@@ -188,9 +195,36 @@ impl Writer {
         self.add_stream(name, stream)
     }
 
-    /// From now on a pass costs more the first time, and less when it meets the same bytes again.
-    pub fn expect_repeats(&self) {
-        self.tag_cache.get_or_init(|| TagCache::new(self.context()));
+    /// From now on a pass over memory costs more the first time, and less when it or a child meets the same pages again.
+    pub fn tag_pages(&self) -> Result<()> {
+        let seed = sys::files::random()?;
+        self.known_pages.get_or_init(|| KnownPages::new(seed));
+        Ok(())
+    }
+
+    /// Whether any pages are known by their tags.
+    pub fn knows_pages(&self) -> bool {
+        self.known_pages.get().is_some_and(|known| !known.state.read().layouts.is_empty())
+    }
+
+    /// Like `scan`, for a source whose pages stay where they are from one pass or snapshot to the next.
+    pub fn scan_memory(
+        &self,
+        source: &dyn Source,
+        ranges: &[Range<u64>],
+        threads: usize,
+        stop: &CancellationToken,
+    ) -> Result<Layout> {
+        let (store, known) =
+            (|buffer, spans: &[Range<usize>], worker| self.store(buffer, spans, worker), self.known_pages.get());
+        let layout = self.scanner.scan(store, known, source, ranges, threads, stop)?;
+        known.inspect(|known| known.state.write().layouts.push(layout.clone()));
+        Ok(layout)
+    }
+
+    /// For the one stream that is made of such passes.
+    pub fn add_memory(&self, name: &'static str, stream: Stream, origins: Vec<Origin>) -> Result<()> {
+        self.add_stream(name, stream).map(|()| *self.memory_origins.lock() = Some((name, origins)))
     }
 
     /// Stores the given ascending ranges of a source; only the last may end inside a page. Returns
@@ -203,15 +237,18 @@ impl Writer {
         threads: usize,
         stop: &CancellationToken,
     ) -> Result<Layout> {
-        let store = |buffer, spans: &[Range<usize>], worker| match self.tag_cache.get() {
-            Some(Some(tags)) => tags.find_or_store(buffer, spans, |buffer, spans| self.store(buffer, spans, worker)),
-            _ => self.store(buffer, spans, worker),
-        };
-        self.scanner.scan(store, source, ranges, threads, stop)
+        self.scanner.scan(
+            |buffer, spans, worker| self.store(buffer, spans, worker),
+            None,
+            source,
+            ranges,
+            threads,
+            stop,
+        )
     }
 
     /// Hashes the chunks of a buffer, and starts writing those that are new.
-    fn store(&self, mut buffer: Buffer, spans: &[Range<usize>], worker: usize) -> Result<Vec<ChunkId>> {
+    pub(super) fn store(&self, mut buffer: Buffer, spans: &[Range<usize>], worker: usize) -> Result<Vec<ChunkId>> {
         self.check()?;
         let mut chunks: Vec<_> = spans.iter().map(|span| (Chunk::of(&buffer[span.clone()]), span.start)).collect();
         self.compressor.compress(&self.output, &mut buffer, &mut chunks);

@@ -18,8 +18,9 @@ use super::preflight::check_space;
 use crate::context::Context;
 use crate::disk::Direction;
 use crate::error::Stalled;
+use crate::gofer::memory::Memory;
 use crate::gofer::save::{Save, SaveObserver};
-use crate::gofer::{self, Image, ImageFile, Kind, PAGES_METADATA_FILE, memory, precopy};
+use crate::gofer::{self, Image, ImageFile, Kind, PAGES_METADATA_FILE, precopy};
 use crate::host::own_headroom;
 use crate::log::alarm::Alarm;
 use crate::runsc::gofer_options::Preparation;
@@ -93,10 +94,10 @@ impl Standalone {
     /// At the second Open: the first may not tell the pid, and the third must not be refused.
     fn start_precopy(&self, writer: &Arc<Writer>) -> Result<()> {
         let Some(&pid) = self.progress.sandbox.get() else { return Ok(()) };
-        let Some(memory) = self.progress.with_rights(move || memory::open_main_memory(pid))? else { return Ok(()) };
+        let Some(memory) = self.progress.with_rights(move || Memory::open(pid))? else { return Ok(()) };
         check_space(writer, &memory)?;
         if writer.can_remove_chunks() {
-            *self.progress.precopy.lock() = Some(precopy::start(writer.clone(), memory, false, bounded(0).0)?);
+            *self.progress.precopy.lock() = Some(precopy::start(writer.clone(), memory.into(), bounded(0).0)?);
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! The packs of a snapshot in the making: finding chunks, and placing new ones.
 
+mod compaction;
 mod sealing;
 
 use std::collections::HashMap;

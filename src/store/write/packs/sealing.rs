@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 
+use super::compaction::{Usage, packs_to_rewrite};
 use super::{OpenPack, Packs};
 use crate::store::format::chunk::Chunk;
 use crate::store::format::index::{Index, Pack};
 use crate::store::format::stream::{ChunkId, Stream};
-use crate::store::write::parent::{Usage, packs_to_rewrite};
 use crate::store::write::staging::Staging;
 use crate::sys::threads::try_each_in_parallel;
 
@@ -44,12 +44,12 @@ impl Packs {
     }
 
     /// The inherited chunks that should be written anew.
-    pub fn worth_moving(&self, streams: &mut BTreeMap<String, Stream>) -> Vec<ChunkId> {
+    pub fn worth_moving(&self, streams: &mut BTreeMap<String, Stream>, follows_removal: bool) -> Vec<ChunkId> {
         let used = self.used_by(streams);
         let usage =
             |pack: usize| Usage { pack, len: self.packs[pack].len, used: self.size_of(used[pack].iter().copied()) };
         let inherited = (0..self.packs.len()).filter(|&pack| self.packs[pack].inherited.is_some()).map(usage).collect();
-        let rewritten = packs_to_rewrite(inherited, self.size_of(used.iter().flatten().copied()));
+        let rewritten = packs_to_rewrite(inherited, self.size_of(used.iter().flatten().copied()), follows_removal);
         rewritten.into_iter().flat_map(|pack| &used[pack]).map(|&id| id as ChunkId).collect()
     }
 
