@@ -44,7 +44,10 @@ mod store;
 mod sys;
 
 pub use api::checkpoint::{CheckpointOptions, GpuBuffer, checkpoint};
+pub use api::fork::{ForkCopy, ForkOptions, fork};
+pub use api::housekeeping::{prune, snapshots};
 pub use api::restore::{RestoreOptions, restore};
+pub use api::rollback::{RollbackOptions, rollback};
 pub use api::snapshot::{Inspection, Snapshot, Verification, pull};
 #[doc(hidden)]
 pub use cli::main;
@@ -53,7 +56,11 @@ pub use context::meter::Progress;
 pub use context::settings::Settings;
 pub use error::{Damage, Error, ErrorKind, Fallback};
 pub use operation::checkpoint::CheckpointReport;
+pub use operation::fork::ForkReport;
+pub use operation::listing::{ListedSnapshot, Listing};
+pub use operation::prune::{PruneOptions, PruneReport};
 pub use operation::restore::RestoreReport;
+pub use operation::rollback::RollbackReport;
 pub use remote::TransferReport;
 pub use runsc::Status;
 pub use store::{Compression, Sizes};

@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -33,6 +34,8 @@ pub struct CheckpointOptions {
     pub parent: Option<PathBuf>,
     /// Read the parent first, and write afresh what is damaged.
     pub verify_parent: bool,
+    /// Kept in the snapshot, for [`snapshots`](crate::snapshots) and [`prune`](crate::prune).
+    pub labels: BTreeMap<String, String>,
     /// When to compress.
     pub compression: Option<Compression>,
     /// Where the GPU's state goes on its way to the snapshot.
@@ -53,6 +56,7 @@ impl CheckpointOptions {
             leave_running: false,
             parent: None,
             verify_parent: false,
+            labels: BTreeMap::new(),
             compression: None,
             gpu_buffer: None,
             keep_gpu_buffer: false,
@@ -62,13 +66,8 @@ impl CheckpointOptions {
     }
 
     pub(crate) fn to_request(&self, context: &Context) -> Result<Request> {
-        let parse = |text: &str| match text {
-            "host" => Ok(GpuBuffer::Host),
-            "sandbox" => Ok(GpuBuffer::Sandbox),
-            _ => Err("use host or sandbox"),
-        };
-        let gpu_buffer =
-            self.gpu_buffer.map_or_else(|| context.settings().value("gpu_buffer", parse), |own| Ok(Some(own)));
+        crate::operation::labels::check(&self.labels)?;
+        let on_host = self.gpu_buffer.map(|own| Ok(own == GpuBuffer::Host));
         Ok(Request {
             kind: self.kind,
             id: self.container.clone(),
@@ -76,8 +75,9 @@ impl CheckpointOptions {
             leave_running: self.leave_running,
             parent: self.parent.clone(),
             verify_parent: self.verify_parent,
+            labels: self.labels.clone(),
             compression: Compression::or_setting(context, self.compression)?,
-            gpu_buffer_on_host: gpu_buffer? != Some(GpuBuffer::Sandbox),
+            gpu_buffer_on_host: on_host.unwrap_or_else(|| Request::wants_gpu_buffer_on_host(context))?,
             keep_gpu_buffer: self.keep_gpu_buffer,
             flags: super::parse_flags(&self.runsc_flags)?,
         })
@@ -101,6 +101,7 @@ pub fn checkpoint(context: &Context, options: CheckpointOptions) -> Result<Check
         }
         let report = block_on(checkpoint::run(&runsc, &request))?;
         report.fallbacks.iter().for_each(Fallback::log);
+        context.note_for_metrics(|notes| notes.add_checkpoint(report.pause_seconds, &report.fallbacks));
         tracing::info!(
             pause_seconds = %format_args!("{:.3}", report.pause_seconds),
             image_bytes = report.sizes.image_bytes,

@@ -2,7 +2,10 @@
 //! What is public here is a promise to every later release.
 
 pub mod checkpoint;
+pub mod fork;
+pub mod housekeeping;
 pub mod restore;
+pub mod rollback;
 pub mod snapshot;
 
 use std::ffi::OsString;
@@ -16,6 +19,7 @@ use crate::runsc::flags::Flags;
 pub fn sweep(context: &Context) {
     crate::runsc::job::sweep_jobs();
     crate::gpu::sweep_bundles(context);
+    crate::operation::fork::sweep(context);
 }
 
 fn parse_flags(words: &[OsString]) -> Result<Flags> {

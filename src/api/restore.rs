@@ -1,14 +1,13 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::Result;
 
 use crate::operation::restore::{self, Request, VALIDATION_FLAG};
 use crate::remote::{self, CacheSettings};
+use crate::runsc::Runsc;
 use crate::runsc::wrapper::Streams;
-use crate::runsc::{Runsc, error_log};
 use crate::sys::threads::block_on;
 use crate::{Context, Error, Fallback, RestoreReport};
 
@@ -66,7 +65,7 @@ impl RestoreOptions {
             Some(_) => (flags, Streams::Ours),
             None => (
                 flags.with("bundle", self.bundle).with("detach", "true"),
-                Streams::Given([self.stdin, self.stdout, self.stderr].map(|file| file.map(Arc::new))),
+                Streams::given([self.stdin, self.stdout, self.stderr]),
             ),
         };
         let cache = CacheSettings::choose(context, self.cache_directory, self.cache_bytes)?;
@@ -89,25 +88,24 @@ pub fn restore(context: &Context, options: RestoreOptions) -> Result<RestoreRepo
             request.flags = request.flags.without(&[VALIDATION_FLAG]);
         }
         tracing::info!("from {}", remote::describe(&request.directory));
-        let Some(on_fallback) = as_command else { return restore_or_explain(&runsc, &request) };
-        let report = block_on(restore::run(&runsc, &request, &|fallback| {
+        let is_detached = request.flags.is_set("detach");
+        let tell = |fallback: &Fallback| {
             fallback.log();
-            on_fallback(fallback);
-        }))?;
+            as_command.inspect(|on_fallback| on_fallback(fallback));
+        };
+        let report = match as_command {
+            None => block_on(restore::run_or_explain(&runsc, &request)),
+            Some(_) if is_detached && request.wait => block_on(restore::run_with_complaint(&runsc, &request, &tell)),
+            Some(_) => block_on(restore::run(&runsc, &request, &tell)),
+        }?;
         if !report.status.success() {
             tracing::warn!("runsc restore has ended with {}", report.status);
         }
+        context.note_for_metrics(|notes| {
+            // An attached restore lasts as long as its container, and has that one's exit status.
+            (notes.is_untimed, notes.has_failed) = (!is_detached, is_detached && !report.status.success());
+            notes.add_fallbacks(&report.fallbacks);
+        });
         Ok(report)
     })?)
-}
-
-/// runsc's standard error is the container's, so its complaint is taken from its `--log`.
-fn restore_or_explain(runsc: &Runsc, request: &Request) -> Result<RestoreReport> {
-    let scratch = tempfile::NamedTempFile::new().context("cannot make a scratch file; make room, or set TMPDIR")?;
-    let path = runsc.globals.value("log").filter(|path| !path.is_empty()).map_or(scratch.path().into(), PathBuf::from);
-    let before = path.metadata().map_or(0, |metadata| metadata.len());
-    let report = block_on(restore::run(&runsc.with_global("log", &path), request, &Fallback::log))?;
-    let complaint = || File::open(&path).map(|log| error_log::read_from(log, before)).unwrap_or_default();
-    ensure!(report.status.success(), "runsc restore has ended with {}: {}", report.status, complaint());
-    Ok(report)
 }

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use crate::disk::{IoMethod, Restrictions};
+use crate::error::ErrorKind;
 use crate::operation::facts::Facts;
 use crate::remote::{self, Access, Address};
 use crate::runsc::stock_image;
@@ -24,6 +25,14 @@ pub struct Snapshot(Arc<store::Snapshot>);
 pub struct Inspection {
     /// Its directory or URL.
     pub snapshot: PathBuf,
+    /// Its own id, which stays the same when it is copied.
+    pub id: String,
+    /// That of the snapshot which was given as its parent.
+    pub parent_id: Option<String>,
+    /// When it was taken, in Unix milliseconds.
+    pub created_ms: u64,
+    /// Those that its checkpoint was given.
+    pub labels: BTreeMap<String, String>,
     /// The version of its format.
     pub format_version: u32,
     /// How large it is.
@@ -68,14 +77,19 @@ impl Snapshot {
     /// Reads nothing more.
     pub fn inspect(&self) -> Result<Inspection, Error> {
         let Self(snapshot) = self;
+        let facts = Facts::of(snapshot)?;
         Ok(Inspection {
+            id: snapshot.manifest.id(),
+            parent_id: snapshot.manifest.ancestry.parent_id.clone(),
+            created_ms: facts.unix_milliseconds(),
+            labels: facts.labels.clone(),
             snapshot: snapshot.path.clone(),
             format_version: snapshot.version(),
             sizes: snapshot.sizes(),
             packs: snapshot.pack_count(),
             chunks: snapshot.chunk_count(),
             streams: snapshot.streams().iter().map(|(name, stream)| (name.clone(), stream.len())).collect(),
-            facts: Facts::of(snapshot)?,
+            facts,
         })
     }
 
@@ -137,7 +151,10 @@ pub fn pull(
     let parent = parent.map(PathBuf::from);
     Ok(context.run("pull", address.to_string(), move |context| {
         let shown = directory.display();
-        ensure!(!stock_image::exists(&directory), "{shown} already holds an image; choose another directory");
+        ensure!(
+            !stock_image::exists(&directory),
+            ErrorKind::Exists.error(format!("{shown} already holds an image; choose another directory"))
+        );
         let report =
             remote::pull(context, address, &directory, parent.as_deref(), &Access::from_environment(context)?)?;
         tracing::info!(transferred_bytes = report.transferred_bytes, "pulled into {shown}");

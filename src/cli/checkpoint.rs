@@ -51,6 +51,9 @@ pub struct Arguments {
     /// Read the parent first, and write afresh what is damaged
     #[arg(long, requires = "parent")]
     verify_parent: bool,
+    /// A label to keep in the snapshot; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(String, String)>,
     /// When to compress [default: auto]
     #[arg(long, value_enum, value_name = "WHEN")]
     compression: Option<CompressionChoice>,
@@ -64,6 +67,10 @@ pub struct Arguments {
     timeline: TimelineFlag,
     #[command(flatten)]
     format: Format,
+}
+
+fn parse_label(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.trim().into(), value.trim().into())).ok_or("write it as KEY=VALUE")
 }
 
 pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Flags) -> Result<u8> {
@@ -82,6 +89,7 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
         leave_running: arguments.leave_running,
         parent: arguments.parent,
         verify_parent: arguments.verify_parent,
+        labels: arguments.label.into_iter().collect(),
         compression,
         gpu_buffer: arguments.gpu_buffer.map(|choice| match choice {
             GpuBufferChoice::Host => GpuBuffer::Host,
@@ -94,8 +102,8 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
     let request = options.to_request(&invocation.context)?;
     if let Some(reason) = stock::reason(&request) {
         ensure!(
-            request.parent.is_none() && compression != Some(Compression::Zstd),
-            "{reason} gives a stock image, which has neither a parent nor zstd; drop one of the two"
+            request.parent.is_none() && request.labels.is_empty() && compression != Some(Compression::Zstd),
+            "{reason} gives a stock image, which has no parent, labels or zstd; drop one of the two"
         );
         return block_on(write_stock_image(&runsc, &request, reason, format));
     }

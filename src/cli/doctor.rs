@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
 use serde_json::json;
 
 use super::output::Format;
@@ -33,7 +33,11 @@ pub fn run(invocation: &Invocation, Arguments { directory, format }: Arguments) 
         format!("{level:<8}{check:<12}{finding}\n{remedy}")
     };
     let ok = findings.iter().all(|finding| finding.level != Level::Problem);
-    format.print(&json!({"ok": ok, "findings": findings}), &findings.iter().map(line).collect::<String>())?;
-    ensure!(ok, "this host has a problem; its remedy is above");
-    Ok(0)
+    let (mut report, failure) = (
+        json!({"ok": ok, "findings": findings}),
+        (!ok).then(|| anyhow!("this host has a problem; its remedy is above")),
+    );
+    failure.iter().for_each(|error| report["error"] = super::output::describe(error));
+    format.print(&report, &findings.iter().map(line).collect::<String>())?;
+    failure.map_or(Ok(0), Err)
 }

@@ -11,6 +11,7 @@ pub fn run(invocation: &Invocation, arguments: &SnapshotArguments) -> Result<u8>
     let Inspection { snapshot, facts, sizes, packs, chunks, .. } = &report;
     let mut rows = vec![
         ("Snapshot", format!("{} (format {})", snapshot.display(), report.format_version)),
+        ("Id", report.parent_id.iter().fold(report.id.clone(), |id, parent| format!("{id}, a child of {parent}"))),
         ("Container", facts.container_id.clone()),
         ("Created", format!("{} by runsnap {} on Linux {}", facts.created, facts.runsnap_version, facts.kernel)),
         ("runsc", facts.runsc_version.clone()),
@@ -27,6 +28,7 @@ pub fn run(invocation: &Invocation, arguments: &SnapshotArguments) -> Result<u8>
         ),
         ("Saved", format!("{} by compression", size(sizes.compression_saved_bytes))),
     ];
+    rows.extend(report.labels.iter().map(|(key, value)| ("Label", format!("{key}={value}"))));
     rows.extend((facts.kind == Kind::Filesystem).then(|| ("Holds", "file systems only".into())));
     rows.extend(
         facts.unconfirmed.then(|| ("Status", "unconfirmed: runsnap did not see whether runsc's save succeeded".into())),

@@ -6,6 +6,7 @@ mod convert;
 mod create;
 mod doctor;
 mod exec;
+mod fork;
 mod gated;
 mod helpers;
 mod hooks;
@@ -15,10 +16,13 @@ mod manual;
 mod output;
 mod pod;
 mod prepare;
+mod prune;
 mod replay;
 mod restore;
 mod resume;
+mod rollback;
 mod setup;
+mod snapshots;
 mod start;
 mod summary;
 mod suspend;
@@ -59,23 +63,23 @@ pub fn main() -> u8 {
         let (context, verb) =
             (Context::new(settings.with_runsc_flags(globals.words())), rest.first().map(|verb| verb.to_string_lossy()));
         let invocation = Invocation { context, words: &words, globals: &globals, verb: &verb.unwrap_or_default() };
-        let status = dispatch(&invocation, rest).unwrap_or_else(|error| fail(&error, &globals));
+        let status = dispatch(&invocation, rest).unwrap_or_else(|error| fail(&error, &words));
         let _ = closer::leave_gpu_to_helper(&invocation.context);
         Ok(status)
     });
-    outcome.unwrap_or_else(|error| fail(&error, &Flags::parse_global(&words).0))
+    outcome.unwrap_or_else(|error| fail(&error, &words))
 }
 
-fn fail(error: &anyhow::Error, globals: &Flags) -> u8 {
+fn fail(error: &anyhow::Error, words: &[OsString]) -> u8 {
+    let (globals, rest) = Flags::parse_global(words);
     if let Some(usage) = error.downcast_ref::<clap::Error>() {
         let _ = usage.print();
         if !usage.use_stderr() {
             return 0;
         }
     }
-    let usage =
-        error.is::<clap::Error>().then(|| error.to_string().lines().take_while(|line| !line.is_empty()).collect());
-    let message = format!("runsnap: {}", usage.unwrap_or_else(|| format!("{error:#}")));
+    output::report_failure(error, verbs::has_json_flag(rest));
+    let message = format!("runsnap: {}", output::describe(error)["message"].as_str().unwrap_or_default());
     if let Some(log) = globals.value("log").and_then(error_log::open) {
         error_log::append(log, &message);
     }
@@ -87,7 +91,7 @@ fn fail(error: &anyhow::Error, globals: &Flags) -> u8 {
         ErrorKind::Damaged => EXIT_DAMAGED,
         ErrorKind::Incompatible => EXIT_INCOMPATIBLE,
         ErrorKind::WorkloadStuck => EXIT_WORKLOAD_STUCK,
-        ErrorKind::Cancelled | ErrorKind::Stalled | ErrorKind::Other => EXIT_FAILED,
+        _ => EXIT_FAILED,
     }
 }
 
@@ -121,6 +125,10 @@ fn run_parsed(invocation: &Invocation, (verb, flags): (Verb, Flags)) -> Result<u
         Verb::Checkpoint(arguments) => checkpoint::run(invocation, Kind::Sandbox, arguments, flags),
         Verb::Fscheckpoint(arguments) => checkpoint::run(invocation, Kind::Filesystem, arguments, flags),
         Verb::Restore(arguments) => restore::run(invocation, arguments, flags),
+        Verb::Fork(arguments) => fork::run(invocation, arguments),
+        Verb::Rollback(arguments) => rollback::run(invocation, arguments),
+        Verb::Snapshots(arguments) => snapshots::run(invocation, &arguments),
+        Verb::Prune(arguments) => prune::run(invocation, arguments),
         Verb::Suspend(arguments) => suspend::run(invocation, arguments),
         Verb::Suspended(arguments) => suspend::list(invocation, &arguments),
         Verb::Inspect(arguments) => inspect::run(invocation, &arguments),

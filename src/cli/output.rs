@@ -1,7 +1,10 @@
 //! What the verbs print.
 
+use std::fs::File;
 use std::io::{ErrorKind, IsTerminal, Write};
 use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -9,6 +12,33 @@ use serde::Serialize;
 use crate::error::Fallback;
 use crate::error::{printable, printable_json};
 pub use crate::sys::units::size;
+
+/// Where the JSON goes instead of standard output.
+static REPORT_FILE: OnceLock<File> = OnceLock::new();
+/// A command prints one object, even if it fails after that.
+static HAS_REPORTED: AtomicBool = AtomicBool::new(false);
+
+/// For the verbs that start containers, which may have standard output as their own.
+#[derive(clap::Args)]
+pub struct ReportFlags {
+    #[command(flatten)]
+    format: Format,
+    /// Write that object to this file instead, such as /dev/fd/3
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+}
+
+impl ReportFlags {
+    pub fn open(&self) -> Result<Format> {
+        if let Some(path) = &self.report {
+            let file = File::create(path);
+            let file =
+                file.with_context(|| format!("cannot write the report {}; choose another file", path.display()))?;
+            REPORT_FILE.get_or_init(|| file);
+        }
+        Ok(Format { json: self.format.json || self.report.is_some() })
+    }
+}
 
 #[derive(clap::Args)]
 pub struct Format {
@@ -56,7 +86,27 @@ pub fn print(text: &str) -> Result<u8> {
 }
 
 pub fn print_json(report: &impl Serialize) -> Result<u8> {
-    write_line(&printable_json(&serde_json::to_string(report)?))
+    let line = printable_json(&serde_json::to_string(report)?);
+    HAS_REPORTED.store(true, Relaxed);
+    let Some(mut file) = REPORT_FILE.get() else { return write_line(&line) };
+    writeln!(file, "{line}").context("cannot write the report").map(|()| 0)
+}
+
+/// The value of a report's `error`.
+pub fn describe(error: &anyhow::Error) -> serde_json::Value {
+    let kind = crate::ErrorKind::of(error);
+    let (name, message) = match error.downcast_ref::<clap::Error>() {
+        Some(usage) => ("usage", usage.to_string().lines().take_while(|line| !line.is_empty()).collect()),
+        None => (kind.name(), format!("{error:#}")),
+    };
+    serde_json::json!({"kind": name, "message": message, "retryable": kind.is_retryable()})
+}
+
+/// `has_json_flag` is from the raw words, since those may be what has failed.
+pub fn report_failure(error: &anyhow::Error, has_json_flag: bool) {
+    if (has_json_flag || REPORT_FILE.get().is_some()) && !HAS_REPORTED.load(Relaxed) {
+        let _ = print_json(&serde_json::json!({"error": describe(error)}));
+    }
 }
 
 /// The report of what has been done. An error would say that it has not.

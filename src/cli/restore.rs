@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::output::{self, Format, TimelineFlag, is_watched, size};
+use super::output::{self, ReportFlags, TimelineFlag, is_watched, size};
 use super::{Invocation, Show, boolean};
 use crate::RestoreOptions;
 use crate::operation::restore::loads_first;
@@ -27,14 +27,15 @@ pub struct Arguments {
     #[command(flatten)]
     timeline: TimelineFlag,
     #[command(flatten)]
-    format: Format,
+    report: ReportFlags,
 }
 
 pub fn run(
     invocation: &Invocation,
-    Arguments { id, image_path: directory, cache_dir, cache_size, timeline, format }: Arguments,
+    Arguments { id, image_path: directory, cache_dir, cache_size, timeline, report }: Arguments,
     flags: Flags,
 ) -> Result<u8> {
+    let format = report.open()?;
     let (attached, wait) = (!flags.is_set("detach"), format.json || timeline.path.is_some());
     let options = RestoreOptions {
         wait,
@@ -48,9 +49,11 @@ pub fn run(
     let show = Show { container: &id, progress_bar: !attached, timeline: Some(&timeline) };
     let report = invocation.observe(show, |context| Ok(crate::restore(context, options)?))?;
     let status = report.status;
-    if format.json && (attached || status.success()) {
+    if let Some(error) = report.failure().filter(|_| !attached) {
+        output::report_failure(&error, format.json);
+    } else if format.json {
         output::print_outcome(&report);
-    } else if is_watched() && !attached && status.success() {
+    } else if is_watched() && !attached {
         let rest = match report.loaded_bytes {
             0 => String::new(),
             bytes if wait || loads_first(&flags) => format!("; loaded and verified {}", size(bytes)),

@@ -5,7 +5,8 @@ use std::ffi::OsString;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::{
-    checkpoint, convert, doctor, hooks, manual, output, prepare, replay, restore, resume, setup, suspend, transfer,
+    checkpoint, convert, doctor, fork, hooks, manual, output, prepare, prune, replay, restore, resume, rollback, setup,
+    snapshots, suspend, transfer,
 };
 use crate::runsc::flags::Flags;
 
@@ -24,7 +25,7 @@ Exit status:
   2    Wrong arguments
   120  The snapshot is damaged
   121  The snapshot is sound, but does not fit this host, spec or release
-  122  A checkpoint or suspend could not leave the container as asked
+  122  A checkpoint, suspend or rollback could not leave the container as asked
   128  Any other failure; after a checkpoint, the container is as it was";
 
 const ABOUT_CHECKPOINT: &str = "\
@@ -75,6 +76,12 @@ pub enum Verb {
     /// Start a container from a snapshot or a stock image
     #[command(after_help = ABOUT_RESTORE)]
     Restore(restore::Arguments),
+    /// Start running copies of a container
+    #[command(after_help = example("fork agent try-1 try-2=/srv/bundle-2"))]
+    Fork(fork::Arguments),
+    /// Take a container back to a snapshot, under the same id
+    #[command(after_help = example("rollback --image-path ./steps/7 agent"))]
+    Rollback(rollback::Arguments),
     /// runsc's `create`, with the GPU hooks added to a spec that has GPUs
     Create,
     /// runsc's `run`, likewise
@@ -88,6 +95,12 @@ pub enum Verb {
     /// List the suspended containers, with what they hold
     #[command(after_help = example("suspended --json"))]
     Suspended(suspend::Listing),
+    /// List the snapshots under a directory, as a tree
+    #[command(after_help = example("snapshots ./steps"))]
+    Snapshots(snapshots::Arguments),
+    /// Remove snapshots by number, age, label or total size
+    #[command(after_help = example("prune --keep-last 10 --keep-label milestone ./steps"))]
+    Prune(prune::Arguments),
     /// Describe a snapshot
     #[command(after_help = example("inspect --json ./snapshot"))]
     Inspect(output::SnapshotArguments),
@@ -147,6 +160,12 @@ pub fn parse(verb: &str, words: &[OsString]) -> Result<(Verb, Flags), clap::Erro
         .chain(arguments);
     let matches = Cli::command().try_get_matches_from(line)?;
     Ok((Cli::from_arg_matches(&matches)?.verb, Flags(theirs)))
+}
+
+/// For a verb with its words, which need not be right otherwise.
+pub fn has_json_flag(words: &[OsString]) -> bool {
+    let [verb, words @ ..] = words else { return false };
+    Verb::has_subcommand(&verb.to_string_lossy()) && Flags::parse_verb(words, |_| true).0.is_set("json")
 }
 
 /// Makes a switch one of Go's booleans: `--flag`, or `--flag=false`.

@@ -23,9 +23,11 @@ pub fn run(invocation: &Invocation, arguments: &SnapshotArguments) -> Result<u8>
     if arguments.format.json {
         let ok = damage.is_empty();
         let snapshot = snapshot.to_string_lossy();
-        output::print_json(
-            &json!({"snapshot": snapshot, "ok": ok, "damage": damage, "stored_bytes": stored_bytes, "seconds": seconds, "io": io}),
-        )?;
+        let mut report = json!({"snapshot": snapshot, "ok": ok, "damage": damage, "stored_bytes": stored_bytes, "seconds": seconds, "io": io});
+        if let Some(last) = damage.last() {
+            report["error"] = output::describe(&last.clone().into());
+        }
+        output::print_json(&report)?;
     }
     let Some(last) = damage.pop() else {
         let text = format!("{} is intact: {}", snapshot.display(), speed(stored_bytes.unwrap_or(0), seconds));

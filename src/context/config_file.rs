@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail};
 
 /// Each has the variable `RUNSNAP_` and its name in capitals.
-pub const KEYS: [&str; 16] = [
+pub const KEYS: [&str; 17] = [
     "runsc",
     "runsc_flags",
     "state_dir",
@@ -19,6 +19,7 @@ pub const KEYS: [&str; 16] = [
     "instance_metadata",
     "log",
     "system_log",
+    "metrics_file",
     "pod_snapshots",
     "pod_quota",
     "pod_keep",

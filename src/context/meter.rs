@@ -114,13 +114,11 @@ impl Meter {
         phases.push(Phase { name, began: Instant::now(), done_before, span: Some(span()) });
     }
 
-    /// Returns them all with their seconds, as text.
-    pub(super) fn end_phases(&self) -> String {
+    /// Returns them all with their seconds.
+    pub(super) fn end_phases(&self) -> Vec<(&'static str, f64)> {
         let phases = std::mem::take(&mut *self.phases.lock());
         let ends = phases.iter().skip(1).map(|next| next.began).chain([Instant::now()]);
-        let describe =
-            |(phase, end): (&Phase, Instant)| format!("{} {:.3}", phase.name, (end - phase.began).as_secs_f64());
-        phases.iter().zip(ends).map(describe).collect::<Vec<_>>().join(", ")
+        phases.iter().zip(ends).map(|(phase, end)| (phase.name, (end - phase.began).as_secs_f64())).collect()
     }
 
     pub(super) fn progress(&self) -> Option<Progress> {

@@ -4,11 +4,12 @@
 pub mod config_file;
 pub mod events;
 pub mod meter;
+mod metrics;
 pub mod settings;
 pub mod watchdog;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
@@ -34,6 +35,9 @@ pub struct Context(Arc<Shared>);
 struct Shared {
     settings: Settings,
     cancellation: CancellationToken,
+    /// Whether the call that is under way has gone too far to be cancelled.
+    is_committed: AtomicBool,
+    metrics_notes: Mutex<metrics::Notes>,
     watchdog: Watchdog,
     meter: Meter,
     /// The name and the span of the call that is under way.
@@ -47,6 +51,8 @@ impl Context {
         Self(Arc::new(Shared {
             settings,
             cancellation: CancellationToken::new(),
+            is_committed: AtomicBool::new(false),
+            metrics_notes: Mutex::default(),
             watchdog: Watchdog::default(),
             meter: Meter::default(),
             call: Mutex::default(),
@@ -75,12 +81,25 @@ impl Context {
 
     /// Fails once it is cancelled.
     pub(crate) fn check(&self) -> Result<()> {
-        if self.0.cancellation.is_cancelled() { Err(self.cancellation_error()) } else { Ok(()) }
+        let is_cancelled = self.0.cancellation.is_cancelled() && !self.0.is_committed.load(SeqCst);
+        if is_cancelled { Err(self.cancellation_error()) } else { Ok(()) }
+    }
+
+    /// The last check of this call, which then goes on to its end.
+    pub(crate) fn commit(&self) -> Result<()> {
+        self.check().map(|()| self.0.is_committed.store(true, SeqCst))
+    }
+
+    pub(crate) fn note_for_metrics(&self, note: impl FnOnce(&mut metrics::Notes)) {
+        note(&mut self.0.metrics_notes.lock());
     }
 
     /// Ends when it is cancelled, with the error to give.
     pub(crate) async fn cancelled(&self) -> anyhow::Error {
         self.0.cancellation.cancelled().await;
+        if self.0.is_committed.load(SeqCst) {
+            std::future::pending::<()>().await;
+        }
         self.cancellation_error()
     }
 
@@ -108,6 +127,10 @@ impl Context {
         let outcome = self.check().and_then(|()| self.supervise(work));
         let (seconds, phases) = (began.elapsed().as_secs_f64(), self.0.meter.end_phases());
         self.emit_progress();
+        self.0.is_committed.store(false, SeqCst);
+        let notes = std::mem::take(&mut *self.0.metrics_notes.lock());
+        metrics::record(self, metrics::Run { name, seconds, phases: &phases, failure: outcome.as_ref().err(), notes });
+        let phases = phases.iter().map(|(name, seconds)| format!("{name} {seconds:.3}")).collect::<Vec<_>>().join(", ");
         match &outcome {
             Ok(_) => tracing::info!(seconds = %format_args!("{seconds:.3}"), phases, "finished"),
             Err(error) => tracing::error!(seconds = %format_args!("{seconds:.3}"), phases, "failed: {error:#}"),

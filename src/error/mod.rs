@@ -20,7 +20,7 @@ pub enum ErrorKind {
     Damaged,
     /// The snapshot is sound, but does not fit this host, spec, runsc or runsnap.
     Incompatible,
-    /// After a checkpoint, the container could not be resumed or ended. The message says whether the snapshot is whole.
+    /// The container could not be resumed or ended after a checkpoint, or brought back in a rollback. The message says whether the snapshot is whole.
     WorkloadStuck,
     /// By [`Context::cancel`](crate::Context::cancel).
     Cancelled,
@@ -28,6 +28,14 @@ pub enum ErrorKind {
     Stalled,
     /// Anything else.
     Other,
+    /// There is no such container or snapshot.
+    NotFound,
+    /// Another operation has the container or the directory for now.
+    Busy,
+    /// The storage is full.
+    NoSpace,
+    /// The snapshot or the container that was to be made is there already.
+    Exists,
 }
 
 impl Error {
@@ -51,9 +59,43 @@ impl ErrorKind {
             None if error.is::<Incompatible>() => Self::Incompatible,
             None if error.is::<Stalled>() => Self::Stalled,
             None if error.is::<Cancelled>() => Self::Cancelled,
-            None => Self::Other,
+            None => match error.downcast_ref::<OfKind>() {
+                Some(OfKind(kind, _)) => *kind,
+                None if error.chain().any(is_lack_of_space) => Self::NoSpace,
+                None => Self::Other,
+            },
         }
     }
+
+    /// Its name in reports and metrics, which never changes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Damaged => "damaged",
+            Self::Incompatible => "unfit",
+            Self::WorkloadStuck => "workload_stuck",
+            Self::Cancelled => "cancelled",
+            Self::Stalled => "stalled",
+            Self::NotFound => "not_found",
+            Self::Busy => "busy",
+            Self::NoSpace => "no_space",
+            Self::Exists => "exists",
+            Self::Other => "other",
+        }
+    }
+
+    /// Whether the same call can succeed later, with nothing else done about it.
+    pub fn is_retryable(self) -> bool {
+        matches!(self, Self::Busy | Self::Stalled | Self::Cancelled)
+    }
+
+    pub(crate) fn error(self, message: impl Into<String>) -> anyhow::Error {
+        OfKind(self, message.into()).into()
+    }
+}
+
+fn is_lack_of_space(cause: &(dyn std::error::Error + 'static)) -> bool {
+    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
+    cause.downcast_ref::<std::io::Error>().is_some_and(|error| matches!(error.kind(), StorageFull | QuotaExceeded))
 }
 
 #[doc(hidden)]
@@ -114,3 +156,8 @@ pub struct Cancelled(pub &'static str);
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Stalled(pub String);
+
+/// For the kinds that need no type of their own.
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
+struct OfKind(ErrorKind, String);

@@ -80,7 +80,7 @@ impl Image for Save {
     }
 
     fn report(&self, error: anyhow::Error) {
-        self.writer.fail(format!("{error:#}"));
+        self.writer.fail(&error);
     }
 }
 

@@ -49,6 +49,13 @@ pub fn user_bundle(flags: &Flags) -> io::Result<PathBuf> {
     std::path::absolute(flags.value("bundle").filter(|path| !path.is_empty()).unwrap_or(".".as_ref()))
 }
 
+/// The bundle that a container was started from, before any additions.
+pub fn user_bundle_of(state: &State) -> Result<PathBuf> {
+    let Some(bundle) = Bundle::of(state)? else { return Ok(state.bundle.clone()) };
+    let noted = fs::read_to_string(bundle.path.join(MARKER)).ok().filter(|path| !path.is_empty());
+    noted.map(PathBuf::from).context("an earlier release has started the container, and not noted its bundle; name one")
+}
+
 impl Bundle {
     /// `saved` is the spec in the image, for a restore.
     pub fn create(
@@ -67,7 +74,7 @@ impl Bundle {
         let bundle = Self { path: bundles.join(&pending.name), _pending: Some(pending) };
         DirBuilder::new().mode(0o700).create(&bundle.path).with_context(hint)?;
         let fill = || -> Result<()> {
-            fs::write(bundle.path.join(MARKER), "")?;
+            fs::write(bundle.path.join(MARKER), user_bundle.as_os_str().as_encoded_bytes())?;
             // In a user namespace, runsc opens the mounts as the mapped user.
             make_directory(&bundle.path, if spec.mapped_root().is_some() { 0o711 } else { 0o700 })?;
             make_directory(&bundle.programs(), 0o755)?;

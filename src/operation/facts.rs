@@ -1,8 +1,11 @@
 //! What a manifest says about the host, the sandbox and the run.
 
+use std::time::SystemTime;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::labels::Labels;
 use crate::error::Fallback;
 use crate::error::{Damage, Incompatible};
 use crate::gofer::Kind;
@@ -20,6 +23,14 @@ use crate::store::{self, Snapshot};
 pub struct Facts {
     pub kind: Kind,
     pub created: String,
+    /// The same in Unix milliseconds. Format 1 lacks it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub created_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    /// Whether it is the copy of a suspended GPU, which its container needs and no restore can use.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub gpu_copy: bool,
     pub runsnap_version: String,
     pub runsc_version: String,
     pub kernel: String,
@@ -68,8 +79,10 @@ impl Facts {
     /// What does not depend on the container.
     pub fn of_this_run() -> Self {
         let kernel = nix::sys::utsname::uname().map(|names| names.release().to_string_lossy().into());
+        let now = SystemTime::now();
         Self {
-            created: humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string(),
+            created: humantime::format_rfc3339_seconds(now).to_string(),
+            created_ms: Some(unix_milliseconds(now)),
             runsnap_version: env!("CARGO_PKG_VERSION").into(),
             kernel: kernel.unwrap_or_default(),
             ..Self::default()
@@ -77,9 +90,17 @@ impl Facts {
     }
 
     pub fn of(snapshot: &Snapshot) -> Result<Self> {
-        let damage =
-            |error| Damage::new(&snapshot.path.join(store::MANIFEST_FILE), 0, format!("in its facts, {error}"));
-        Ok(serde_json::from_value(snapshot.facts().clone().into()).map_err(damage)?)
+        Self::in_manifest(&snapshot.manifest, &snapshot.path)
+    }
+
+    pub fn in_manifest(manifest: &store::Manifest, directory: &std::path::Path) -> Result<Self> {
+        let damage = |error| Damage::new(&directory.join(store::MANIFEST_FILE), 0, format!("in its facts, {error}"));
+        Ok(serde_json::from_value(manifest.facts.clone().into()).map_err(damage)?)
+    }
+
+    /// To the second for format 1.
+    pub fn unix_milliseconds(&self) -> u64 {
+        self.created_ms.unwrap_or_else(|| humantime::parse_rfc3339(&self.created).map_or(0, unix_milliseconds))
     }
 
     pub fn require_kind(&self, wanted: Kind, snapshot: &std::path::Path) -> Result<()> {
@@ -113,4 +134,8 @@ impl Facts {
     pub fn for_store(&self) -> Result<store::RawFacts> {
         Ok(serde_json::from_value(serde_json::to_value(self)?)?)
     }
+}
+
+pub fn unix_milliseconds(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
 }

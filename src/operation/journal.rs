@@ -63,10 +63,6 @@ pub struct Entry {
     pub timeout: Duration,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("a checkpoint, suspend or resume of {0:?} is under way; wait for it to end")]
-pub struct UnderWay(String);
-
 pub struct Journal {
     pub path: PathBuf,
     pub call_lock: Arc<CallLock>,
@@ -85,7 +81,8 @@ impl Journal {
         let path = all_journals(runsc).join(state.pid.to_string());
         let journal = Self::try_lock(&path, state.pid)
             .with_context(|| format!("cannot use {}; make room there", path.display()))?;
-        Ok(journal.ok_or_else(|| UnderWay(state.id.clone()))?)
+        let under_way = format!("a checkpoint, suspend or resume of {:?} is under way; wait for it to end", state.id);
+        journal.ok_or_else(|| crate::error::ErrorKind::Busy.error(under_way))
     }
 
     /// Whether any checkpoint under this root is under way or unfinished.

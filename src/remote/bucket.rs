@@ -18,7 +18,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use super::{Access, Address};
 use crate::context::Context;
-use crate::error::Damage;
+use crate::error::{Damage, ErrorKind};
 use crate::store::MANIFEST_FILE;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
@@ -118,12 +118,10 @@ impl Bucket {
         }
         match error {
             _ if ["NoSuchBucket", "ContainerNotFound"].contains(&code.as_str()) => {
-                anyhow!("there is no bucket {:?}; create it, or check the URL and the endpoint", address.bucket)
+                ErrorKind::NotFound.error(format!("there is no bucket {:?}; create it, or check the URL and the endpoint", address.bucket))
             }
             Error::NotFound { .. } if name == MANIFEST_FILE => {
-                anyhow!(
-                    "{address} is not a snapshot: it has no {MANIFEST_FILE}, which a push writes last; check the URL or push again"
-                )
+                ErrorKind::NotFound.error(format!("{address} is not a snapshot: it has no {MANIFEST_FILE}, which a push writes last; check the URL or push again"))
             }
             Error::NotFound { .. } => Damage::new(&self.url().join(name), 0, "it is missing").into(),
             _ if matches!(status(&text), Some(401 | 403))

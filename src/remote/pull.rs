@@ -11,6 +11,7 @@ use super::reader::{self, Opened};
 use super::{Access, Address, STREAMS, TransferReport};
 use crate::context::Context;
 use crate::context::meter::Counter;
+use crate::error::ErrorKind;
 use crate::store::{Download, MANIFEST_FILE, Snapshot};
 use crate::sys::ranges;
 use crate::sys::threads::try_each_in_parallel;
@@ -39,9 +40,11 @@ pub fn pull(
     let has_room = download.free_bytes().is_none_or(|free| free >= needed);
     ensure!(
         has_room,
-        "No space left in {}: the snapshot needs {} MiB; free some space or choose another directory",
-        target.display(),
-        needed >> 20
+        ErrorKind::NoSpace.error(format!(
+            "No space left in {}: the snapshot needs {} MiB; free some space or choose another directory",
+            target.display(),
+            needed >> 20
+        ))
     );
 
     context.begin_phase("pull", snapshot.sizes().stored_bytes);

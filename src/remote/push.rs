@@ -14,7 +14,7 @@ use super::bucket::{Bucket, Use};
 use super::{Access, Address, STREAMS, TransferReport};
 use crate::context::meter::Counter;
 use crate::context::watchdog::Wait;
-use crate::error::Damage;
+use crate::error::{Damage, ErrorKind};
 use crate::store::{INDEX_FILE, MANIFEST_FILE, PackCheck, Snapshot};
 use crate::sys::MIB;
 use crate::sys::threads::try_each_in_parallel;
@@ -32,8 +32,11 @@ pub fn push(snapshot: &Snapshot, target: Address, parent: Option<Address>, acces
     // A server that ignores the condition on a write is still stopped by the listing.
     let is_ours =
         |name, bytes: &Bytes| Ok::<_, Error>(!present.contains_key(name) || bucket.wait(bucket.holds(name, bytes))?);
-    let taken =
-        || format!("{target} already holds another snapshot, or part of one; choose another URL or remove its objects");
+    let taken = || {
+        ErrorKind::Exists.error(format!(
+            "{target} already holds another snapshot, or part of one; choose another URL or remove its objects"
+        ))
+    };
     for (name, bytes) in [(MANIFEST_FILE, &manifest), (INDEX_FILE, &index)] {
         ensure!(is_ours(name, bytes).map_err(|error| bucket.explain(name, error))?, taken());
     }
@@ -84,7 +87,7 @@ fn find_relatives(bucket: &Bucket, parent: Option<Address>) -> Result<HashMap<(S
             let manifest = parent.prefix.clone().join(MANIFEST_FILE);
             ensure!(
                 objects.iter().any(|object| object.location == manifest),
-                "the parent {parent} is not a snapshot; check the URL"
+                ErrorKind::NotFound.error(format!("the parent {parent} is not a snapshot; check the URL"))
             );
             objects
         }

@@ -11,6 +11,7 @@ pub mod gofer_options;
 pub mod header;
 pub mod host_files;
 pub mod installation;
+pub mod interfaces;
 pub mod job;
 pub mod messages;
 pub mod network;
@@ -24,6 +25,7 @@ pub mod stock_image;
 pub mod wrapper;
 
 use crate::context::Context;
+use crate::error::ErrorKind;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -171,6 +173,11 @@ impl Runsc {
         self.run(self.command(verb, &Flags::default(), id)).await
     }
 
+    /// Whatever its status.
+    pub async fn delete(&self, id: &str) -> Result<()> {
+        self.run(self.command("delete", &Flags::default().with("force", "true"), id)).await.map(drop)
+    }
+
     /// The output of a command that concerns no container.
     pub async fn ask(&self, words: &[&str]) -> Result<String> {
         let mut command = self.bare_command();
@@ -187,7 +194,10 @@ impl Runsc {
         let call = self.start(self.without_log().command("state", &Flags::default(), id), extra).await?;
         let output = match call.finish().await {
             Err(error) if Complaint::NoSuchContainer.is_in(&error) => {
-                bail!("there is no container {id:?}; check the id and --root with `runsnap list`")
+                bail!(
+                    ErrorKind::NotFound
+                        .error(format!("there is no container {id:?}; check the id and --root with `runsnap list`"))
+                )
             }
             output => output?,
         };

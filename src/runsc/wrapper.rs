@@ -36,11 +36,15 @@ pub fn hand_over(runsc: &Runsc, words: &[OsString]) -> anyhow::Error {
 pub enum Streams {
     /// The command's. Its signals go to runsc too, since we stand in for that.
     Ours,
-    /// From a program that embeds us. Each that is missing is `/dev/null`.
+    /// From a program that embeds us, or for a fork or a rollback. Each that is missing is `/dev/null`.
     Given([Option<Arc<File>>; 3]),
 }
 
 impl Streams {
+    pub fn given(files: [Option<File>; 3]) -> Self {
+        Self::Given(files.map(|file| file.map(Arc::new)))
+    }
+
     pub fn stderr(&self) -> Option<File> {
         match self {
             Self::Ours => std::io::stderr().as_fd().try_clone_to_owned().ok().map(File::from),

@@ -2,7 +2,9 @@
 //! It knows nothing of gVisor. docs/internals/format.md describes what it writes.
 
 pub mod format;
+mod hold;
 mod read;
+pub mod removal;
 mod sink;
 mod source;
 #[cfg(test)]
@@ -15,12 +17,14 @@ pub use format::index::{FILE_NAME as INDEX_FILE, Pack};
 pub use format::manifest::{FILE_NAME as MANIFEST_FILE, Manifest, RawFacts, Sizes};
 pub use format::page_tags::is_tags_stream;
 pub use format::stream::Stream;
+pub use hold::Hold;
 pub use read::job::Priority;
 pub use read::loader::Loader;
 pub use read::pack_check::PackCheck;
 pub use read::remote_packs::{Part, RemotePacks};
 pub use read::snapshot::Snapshot;
-pub use read::verify::verify;
+pub use read::snapshot::peek_manifest;
+pub use read::verify::{check_streams, verify};
 pub use sink::Sink;
 pub use source::Source;
 pub use write::blocks::StoredBlock;

@@ -1,5 +1,6 @@
 //! Tests against a real runsc. `scripts/test` provides it, and root; without them these fail.
 
+mod agents;
 mod campaign;
 mod command_line;
 mod connections;
@@ -32,6 +33,8 @@ mod plain_runsc;
 mod pods;
 mod portability;
 mod preloading;
+mod programs;
+mod prune;
 mod real_gpu;
 mod real_hand_over;
 mod real_programs;

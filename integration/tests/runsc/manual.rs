@@ -25,23 +25,45 @@ fn between<'a>(text: &'a str, start: &str, end: &str) -> Vec<&'a str> {
     text.split(start).skip(1).map(|rest| rest.split(end).next().unwrap()).collect()
 }
 
-/// It needs Redis, and `scripts/test` skips tests by this name.
+/// They need Redis and numpy, and `scripts/test` skips tests by this name.
 mod real_programs {
     use super::*;
 
-    #[test]
-    fn getting_started_works_as_it_is_written() {
-        let (testbed, page) = (testbed(), read("docs/getting-started.md"));
-        let (_, after_installing) = page.split_once("## Describe the container").unwrap();
-        let setup = r#"runsnap() { "$0" --root="$ROOT" --ignore-cgroups "$@"; }
-            trap 'for id in server first second; do runsnap delete --force $id; done' EXIT
-            "#;
-        let script = setup.to_owned() + &between(after_installing, "```sh\n", "```").concat();
+    /// Runs the commands from a heading on, and returns their output and what the page says that it is.
+    fn follow(
+        page: &str,
+        heading: &str,
+        containers: &str,
+        edit: impl FnOnce(String) -> String,
+    ) -> (String, Vec<String>) {
+        let (testbed, page) = (testbed(), read(page));
+        let setup = format!(
+            r#"runsnap() {{ "$0" --root="$ROOT" --ignore-cgroups "$@"; }}
+            trap 'for id in {containers}; do runsnap delete --force $id; done' EXIT
+            "#
+        );
+        let script = setup + &edit(between(page.split_once(heading).unwrap().1, "```sh\n", "```").concat());
         let mut shell = Command::new("timeout");
         shell.args(["300", "bash", "-ec", &script]).arg(&testbed.runsnap).current_dir(testbed.path(""));
         shell.env("ROOT", testbed.path("root")).env("RUNSNAP_STATE_DIR", testbed.path("state"));
-        let output = succeed(&mut shell).unwrap();
-        assert!(output.ends_with(between(&page, "```text\n", "```")[0]), "{output}");
+        (succeed(&mut shell).unwrap(), between(&page, "```text\n", "```").into_iter().map(String::from).collect())
+    }
+
+    #[test]
+    fn getting_started_works_as_it_is_written() {
+        let (output, expected) =
+            follow("docs/getting-started.md", "## Describe the container", "server first second", |script| script);
+        assert!(output.ends_with(&expected[0]), "{output}");
+    }
+
+    #[test]
+    fn the_agents_loop_works_as_it_is_written_and_its_clones_are_alike_without_the_recipe() {
+        let follow = |edit: fn(String) -> String| follow("docs/agents.md", "## Start the", "agent left right", edit);
+        let (output, expected) = follow(|script| script);
+        assert_eq!(output, expected.concat());
+        let (output, _) =
+            follow(|script| script.replace("        refresh_if_copied()\n", "        ssl.RAND_bytes(1)\n"));
+        assert!(output.contains("agent [1, 'again']\n1\n1\n1\n"), "{output}");
     }
 }
 

@@ -60,6 +60,12 @@ impl Veth {
         self.give_address();
     }
 
+    /// A default route and another, which go when the address does.
+    pub fn add_routes(&self) {
+        ip(&format!("-n {} route add default via 10.77.0.1", self.inside));
+        ip(&format!("-n {} route add 10.78.0.0/16 via 10.77.0.1", self.inside));
+    }
+
     /// Keeps the client from hearing of the namespace's own kernel, which has the address until runsc takes it.
     pub fn hide(&self, is_hidden: bool) {
         ip(&format!("-n {} route {} blackhole 10.77.0.1", self.inside, if is_hidden { "add" } else { "del" }));

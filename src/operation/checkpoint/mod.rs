@@ -29,6 +29,7 @@ use tokio::task::JoinHandle;
 
 use super::gate::{self, Gate};
 use super::journal::{Journal, PendingUndo};
+use super::labels::Labels;
 use super::{pod, recovery};
 use crate::error::WorkloadStuck;
 use crate::gofer::Kind;
@@ -61,11 +62,40 @@ pub struct Request {
     pub leave_running: bool,
     pub parent: Option<PathBuf>,
     pub verify_parent: bool,
+    pub labels: Labels,
     pub compression: Compression,
     pub gpu_buffer_on_host: bool,
     pub keep_gpu_buffer: bool,
     /// runsc's own flags.
     pub flags: Flags,
+}
+
+impl Request {
+    /// With the user's settings.
+    pub fn left_running(context: &crate::context::Context, id: String, directory: PathBuf) -> Result<Self> {
+        Ok(Self {
+            kind: Kind::Sandbox,
+            id,
+            directory,
+            leave_running: true,
+            parent: None,
+            verify_parent: false,
+            labels: Labels::new(),
+            compression: Compression::or_setting(context, None)?,
+            gpu_buffer_on_host: Self::wants_gpu_buffer_on_host(context)?,
+            keep_gpu_buffer: false,
+            flags: Flags::default(),
+        })
+    }
+
+    pub fn wants_gpu_buffer_on_host(context: &crate::context::Context) -> Result<bool> {
+        let parse = |text: &str| match text {
+            "host" => Ok(true),
+            "sandbox" => Ok(false),
+            _ => Err("use host or sandbox"),
+        };
+        Ok(context.settings().value("gpu_buffer", parse)?.unwrap_or(true))
+    }
 }
 
 struct Checkpoint<'a> {
@@ -196,7 +226,7 @@ impl<'a> Checkpoint<'a> {
         // Weak, so that the handler does not put off their end.
         self.runsc.context.set_stall_handler(move |cause| {
             let Some(journal) = journal.upgrade().map(|journal| journal.take_over()) else { return cause };
-            writer.upgrade().inspect(|writer| writer.fail(cause.to_string()));
+            writer.upgrade().inspect(|writer| writer.fail(&cause));
             line.hang_up();
             let outcome = block_on(async {
                 let journal = journal?;

@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use runsc_hooks::control::{GROUP_TOGGLE, PROGRAMS_DIRECTORY};
 
 use super::{CUDA_FLAGS, HOOK_FLAGS, Request};
+use crate::error::ErrorKind;
 use crate::gofer::Kind;
 use crate::gofer::memory::Memory;
 use crate::gpu::bundle::Bundle;
@@ -64,7 +65,7 @@ pub fn check(runsc: &Runsc, request: &Request, state: State, runsc_version: Stri
     let directory = request.directory.display();
     ensure!(
         !stock_image::exists(&request.directory),
-        "{directory} already holds an image; choose another directory or remove it"
+        ErrorKind::Exists.error(format!("{directory} already holds an image; choose another directory or remove it"))
     );
     check_headroom(&state)?;
     let spec = Spec::of_running(&state.bundle);
@@ -138,11 +139,13 @@ pub fn check_space(writer: &Writer, memory: &Memory) -> Result<()> {
         writer.context().begin_phase("measure", size);
         ensure!(
             !writer.needs_more_than(room, memory.files())?,
-            "No space left in {}: it has room for {} MiB, which is too little for {} MiB of memory and files; \
+            ErrorKind::NoSpace.error(format!(
+                "No space left in {}: it has room for {} MiB, which is too little for {} MiB of memory and files; \
              free some space or choose another directory",
-            directory.path.display(),
-            room / MIB as u64,
-            size / MIB as u64
+                directory.path.display(),
+                room / MIB as u64,
+                size / MIB as u64
+            ))
         );
     }
     Ok(())

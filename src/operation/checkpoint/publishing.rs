@@ -47,6 +47,7 @@ impl Checkpoint<'_> {
         let gpus = gpu::topology::of(spec);
         Facts {
             kind: self.request.kind,
+            labels: self.request.labels.clone(),
             runsc_version: runsc_version.clone(),
             host_digest: self.runsc.host_digest(),
             spec_digest: Some(crate::runsc::spec_difference::digest(spec)),

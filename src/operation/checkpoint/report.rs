@@ -21,6 +21,10 @@ use crate::store::Sizes;
 pub struct CheckpointReport {
     /// The snapshot's directory.
     pub snapshot: PathBuf,
+    /// The snapshot's own id.
+    pub id: String,
+    /// That of its parent.
+    pub parent_id: Option<String>,
     /// The container's whole id.
     pub container: String,
     /// The container's, afterwards.
@@ -57,6 +61,8 @@ impl Checkpoint<'_> {
             self.times.phases(self.overlap.paused_at(), Duration::try_from_secs_f64(after_hook).unwrap_or_default());
         Ok(CheckpointReport {
             snapshot: self.writer.directory().path.clone(),
+            id: totals.id,
+            parent_id: totals.parent_id,
             container: self.container.state.id.clone(),
             status: match (self.stays_paused, leaves_running) {
                 (true, _) => Status::Paused,

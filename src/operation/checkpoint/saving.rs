@@ -9,6 +9,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::events::Events;
 use super::{Checkpoint, hook};
+use crate::error::ErrorKind;
 use crate::gofer::save::Save;
 use crate::operation::journal::PendingUndo;
 use crate::runsc::call::Killed;
@@ -109,8 +110,8 @@ impl Checkpoint<'_> {
             self.writer.check()?;
         }
         outcome.map_err(|error| match Complaint::HookUnfinished.is_in(&error) {
-            true => anyhow!(
-                "the hook or GPU restore of an earlier command has not ended; let the container run, and try again"
+            true => ErrorKind::Busy.error(
+                "the hook or GPU restore of an earlier command has not ended; let the container run, and try again",
             ),
             false => messages::explain_cuda(error, "cannot checkpoint the GPU"),
         })?;

@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use super::preflight::with_cuda_tool;
 use super::settle::state_after_restore;
 use super::{CUDA_FLAGS, Request};
+use crate::error::ErrorKind;
 use crate::gofer::Kind;
 use crate::gpu::bundle::Bundle;
 use crate::runsc::flags::Flags;
@@ -28,7 +29,11 @@ pub fn reason(Request { flags, directory, .. }: &Request) -> Option<&'static str
 pub async fn prepare(runsc: &Runsc, request: &Request) -> Result<(String, Flags)> {
     let Request { directory, leave_running, .. } = request;
     let is_taken = directory.join(MANIFEST_FILE).exists() || stock_image::exists(directory);
-    ensure!(!is_taken, "{} already holds a snapshot; choose another directory or remove it", directory.display());
+    ensure!(
+        !is_taken,
+        ErrorKind::Exists
+            .error(format!("{} already holds a snapshot; choose another directory or remove it", directory.display()))
+    );
     let state = state_after_restore(runsc, &request.id).await?;
     let mut flags = request.flags.clone();
     if request.kind == Kind::Sandbox {

@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 
 use super::PROGRAMS;
 use crate::context::Context;
+use crate::error::ErrorKind;
 use crate::gofer::{Kind, STATE_FILE};
 use crate::gpu::programs;
 use crate::operation::facts::Facts;
@@ -16,7 +17,10 @@ use crate::store::{Options, Totals, Writer};
 pub fn import(context: &Context, source: &Path, target: &Path, options: Options) -> Result<Totals> {
     let shown = source.display();
     ensure!(stock_image::exists(source), "{shown} holds no image of runsc's; check the path");
-    ensure!(!stock_image::exists(target), "{} already holds an image; choose another directory", target.display());
+    ensure!(
+        !stock_image::exists(target),
+        ErrorKind::Exists.error(format!("{} already holds an image; choose another directory", target.display()))
+    );
     let kind = if source.join(STATE_FILE).exists() { Kind::Sandbox } else { Kind::Filesystem };
     ensure!(
         stock_image::count_parts(source) == 1,

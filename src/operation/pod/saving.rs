@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::record::{Pod, Setbacks, Stage};
 use super::shape::Shape;
+use crate::error::ErrorKind;
 use crate::gpu::bundle::Bundle;
 use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
@@ -28,8 +29,11 @@ pub fn container_to_save(mut runsc: Runsc, name: &str) -> Result<(Runsc, String)
         }
         let is_wanted =
             |pod: &Pod| pod.namespace == namespace && pod.name == pod_name && pod.sentry_pid(&runsc).is_some();
-        let missing = || format!("no pod {name} runs under runsnap on this node; check its node and its runtime class");
-        id = Pod::all(&runsc).find(is_wanted).with_context(missing)?.sandbox;
+        let missing = || {
+            ErrorKind::NotFound
+                .error(format!("no pod {name} runs under runsnap on this node; check its node and its runtime class"))
+        };
+        id = Pod::all(&runsc).find(is_wanted).ok_or_else(missing)?.sandbox;
     }
     if !Record::find(&runsc, &id)
         .and_then(|record| record.read())

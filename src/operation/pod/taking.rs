@@ -16,7 +16,6 @@ use super::saving::{check_for_snapshot, container_to_save};
 use super::starting::STALL;
 use crate::disk::Restrictions;
 use crate::error::Fallback;
-use crate::gofer::Kind;
 use crate::operation::checkpoint::{self, Request};
 use crate::operation::helper;
 use crate::remote::{self, Access, Address};
@@ -24,7 +23,7 @@ use crate::runsc::Runsc;
 use crate::runsc::flags::Flags;
 use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
-use crate::store::{self, Compression, Loader, Snapshot};
+use crate::store::{self, Loader, Snapshot};
 use crate::sys::threads::block_on;
 
 /// Our `argv[0]` in that role.
@@ -169,17 +168,6 @@ fn is_whole(catalog: &Catalog, location: &Path) -> bool {
 }
 
 fn save(runsc: &Runsc, id: String, directory: &Path) -> Result<()> {
-    let request = Request {
-        kind: Kind::Sandbox,
-        id,
-        directory: directory.into(),
-        leave_running: true,
-        parent: None,
-        verify_parent: false,
-        compression: Compression::or_setting(&runsc.context, None)?,
-        gpu_buffer_on_host: true,
-        keep_gpu_buffer: false,
-        flags: Flags::default(),
-    };
+    let request = Request::left_running(&runsc.context, id, directory.into())?;
     block_on(checkpoint::run(runsc, &request)).map(|report| report.fallbacks.iter().for_each(Fallback::log))
 }

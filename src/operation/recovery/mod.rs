@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail, ensure};
 
 use super::checkpoint::hook;
-use super::journal::{Entry, Journal, PendingUndo, UnderWay};
+use super::journal::{Entry, Journal, PendingUndo};
 use crate::context::Context;
 use crate::context::watchdog::Wait;
 use crate::error::WorkloadStuck;
@@ -105,7 +105,9 @@ pub async fn before_resume(runsc: &Runsc, id: &str) -> Result<bool> {
     let (mut journal, mut has_waited) = (Journal::lock(runsc, &state), false);
     // It may be paused by its user, and then a checkpoint leaves it so.
     let wait = Wait::for_command(&runsc.context, "the container's checkpoint", RESUME_TIMEOUT);
-    while journal.as_ref().is_err_and(anyhow::Error::is::<UnderWay>) && state.status == Status::Paused {
+    while journal.as_ref().is_err_and(|error| crate::error::ErrorKind::of(error) == crate::error::ErrorKind::Busy)
+        && state.status == Status::Paused
+    {
         tokio::time::sleep(POLL).await;
         (journal, has_waited) = (Journal::lock(runsc, &state), true);
     }

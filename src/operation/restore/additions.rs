@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow, bail};
 
 use super::Target;
-use crate::error::Incompatible;
+use crate::error::{ErrorKind, Incompatible};
 use crate::gpu::bundle::Bundle;
 use crate::gpu::programs;
 use crate::gpu::{loading, topology};
@@ -80,7 +80,10 @@ fn add(
             Bundle::create(runsc, &target.id, spec.clone(), saved.as_ref(), &target.bundle, install).map(Some)
         }
         Some(state) if state.status != Status::Created => {
-            bail!("the container {:?} exists and is {}; delete it or choose another id", state.id, state.status)
+            bail!(ErrorKind::Exists.error(format!(
+                "the container {:?} exists and is {}; delete it or choose another id",
+                state.id, state.status
+            )))
         }
         Some(state) => {
             let Some(bundle) = Bundle::of(state)? else {

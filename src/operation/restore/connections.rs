@@ -11,7 +11,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sched::{CloneFlags, setns};
 use nix::unistd::getppid;
 
 use super::{Request, Target};
@@ -73,15 +72,13 @@ pub(super) fn plan(runsc: &Runsc, request: &Request, target: &Target, contested:
 
 fn addresses_in(namespace: &Path) -> Result<Vec<IpAddr>> {
     let list = || {
-        setns(File::open(namespace)?, CloneFlags::CLONE_NEWNET)?;
         let address = |entry: nix::ifaddrs::InterfaceAddress| {
             let (v4, v6) = entry.address.as_ref().map(|any| (any.as_sockaddr_in(), any.as_sockaddr_in6()))?;
             v4.map(|v4| IpAddr::from(v4.ip())).or(v6.map(|v6| v6.ip().into())).filter(|ip| !ip.is_loopback())
         };
         Ok(nix::ifaddrs::getifaddrs()?.filter_map(address).collect())
     };
-    // On a thread of its own, which stays in that namespace.
-    std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, list)?.join().ok().context("a panic")?)
+    crate::runsc::interfaces::in_namespace(namespace, list)
 }
 
 pub(super) fn spawn(runsc: &Runsc, id: &str, stderr: Option<File>) -> Result<helper::Helper> {

@@ -25,7 +25,7 @@ use crate::runsc::job::{GoferListener, Job};
 use crate::runsc::spec::Spec;
 use crate::runsc::wrapper::Streams;
 use crate::runsc::{Runsc, gofer_options, wrapper};
-use crate::store::{MANIFEST_FILE, Snapshot};
+use crate::store::{Hold, MANIFEST_FILE, Snapshot};
 use crate::sys::descriptors;
 
 const FILESYSTEM_FLAG: &str = "fs-restore-image-path";
@@ -80,7 +80,7 @@ impl<'a> Gofers<'a> {
     pub fn serve(
         &mut self,
         kind: Kind,
-        mut load_request: LoadRequest,
+        (mut load_request, hold): (LoadRequest, Option<Hold>),
         check: impl Future<Output = Result<()>> + Send + 'static,
     ) -> Result<PathBuf> {
         let listener = self.job()?.listen_for_gofers(kind.verb())?;
@@ -89,14 +89,9 @@ impl<'a> Gofers<'a> {
         load_request.version = Some(env!("CARGO_PKG_VERSION").into());
         let (directory, connection, is_done) = (listener.directory.clone(), Arc::default(), Arc::default());
         let shared = (Arc::clone(&connection), Arc::clone(&is_done));
-        let task = tokio::spawn(talk_to_gofer(
-            self.runsc.context.clone(),
-            listener,
-            load_request,
-            check,
-            self.container_stderr(),
-            shared,
-        ));
+        let talk =
+            talk_to_gofer(self.runsc.context.clone(), listener, load_request, check, self.container_stderr(), shared);
+        let task = tokio::spawn(async move { (talk.await, hold).0 });
         self.tasks.push(GoferTask { connection, is_done, task });
         Ok(directory)
     }
@@ -122,7 +117,8 @@ impl<'a> Gofers<'a> {
         let snapshot = Snapshot::open(&self.runsc.context, path.as_ref())?;
         Facts::of(&snapshot)?.require_kind(Kind::Filesystem, &snapshot.path)?;
         let load_request = LoadRequest { snapshot: snapshot.path.clone(), ..LoadRequest::default() };
-        Ok(flags.with(FILESYSTEM_FLAG, self.serve(Kind::Filesystem, load_request, async { Ok(()) })?))
+        Ok(flags
+            .with(FILESYSTEM_FLAG, self.serve(Kind::Filesystem, (load_request, snapshot.hold()), async { Ok(()) })?))
     }
 
     pub async fn run(&self, verb: &str, flags: &Flags, id: &str) -> Result<ExitStatus> {

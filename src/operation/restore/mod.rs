@@ -3,6 +3,7 @@
 mod additions;
 mod compatibility;
 pub mod connections;
+mod explained;
 mod gofers;
 pub mod server;
 pub mod watcher;
@@ -18,7 +19,7 @@ use serde::Serialize;
 
 use crate::context::events;
 use crate::context::meter::Counter;
-use crate::error::Fallback;
+use crate::error::{ErrorKind, Fallback, Incompatible};
 use crate::gofer::{Kind, STATE_FILE};
 use crate::gpu::bundle::{self, Bundle};
 use crate::gpu::hand_over::{self, messages};
@@ -35,10 +36,11 @@ use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
 use crate::runsc::wrapper::Streams;
 use crate::runsc::{Runsc, State, Status, gofer_options, stock_image};
-use crate::store::{MANIFEST_FILE, Snapshot};
+use crate::store::{Hold, MANIFEST_FILE, Snapshot};
 use crate::sys::confine::missing_landlock;
 use crate::sys::paths::is_url;
 use connections::Plan;
+pub use explained::{run_or_explain, run_with_complaint};
 pub use gofers::{Gofers, hear_reports};
 use server::LoadRequest;
 
@@ -79,6 +81,9 @@ pub struct RestoreReport {
     pub(crate) status: ExitStatus,
     #[serde(skip)]
     pub(crate) loaded_bytes: u64,
+    /// What runsc has said, if it has failed and that was asked for.
+    #[serde(skip)]
+    pub(crate) complaint: String,
 }
 
 /// The container that is restored into.
@@ -95,6 +100,8 @@ struct Target {
 /// A snapshot that has passed the checks, but for one that is still under way.
 struct Checked {
     path: PathBuf,
+    /// Until the gofer has its own.
+    hold: Option<Hold>,
     gpu_memory: BoxFuture<'static, Result<()>>,
     /// Those that are known beforehand.
     fallbacks: Vec<Fallback>,
@@ -121,6 +128,12 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
     let open = || remote::open(context, directory, &access.clone().unwrap_or_default(), request.cache.as_ref());
     let snapshot = if is_stock { None } else { Some(open()?) };
     let existing = runsc.existing(id).await;
+    if let Some(State { id, status, .. }) =
+        existing.as_ref().filter(|state| state.id == *id && state.status != Status::Created)
+    {
+        return Err(ErrorKind::Exists
+            .error(format!("the container {id:?} exists and is {status}; delete it or choose another id")));
+    }
     let bundle = existing.as_ref().map_or_else(|| bundle::user_bundle(flags), |state| Ok(state.bundle.clone()))?;
     let target =
         Target { id: id.clone(), existing, spec: Spec::read(&bundle), bundle, loads_first: loads_first(flags) };
@@ -163,7 +176,30 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
     }
     let seconds = began.elapsed().as_secs_f64();
     let loaded_bytes = context.meter().get(Counter::Loaded);
-    Ok(RestoreReport { snapshot: path, container: id.clone(), seconds, gpu, fallbacks, status, loaded_bytes })
+    Ok(RestoreReport {
+        snapshot: path,
+        container: id.clone(),
+        seconds,
+        gpu,
+        fallbacks,
+        status,
+        loaded_bytes,
+        complaint: String::new(),
+    })
+}
+
+/// All that a restore into a new container checks beforehand, but for the room on its GPUs.
+pub async fn check_fit(runsc: &Runsc, snapshot: &Snapshot, id: &str, bundle: &std::path::Path) -> Result<()> {
+    let (facts, header) = (Facts::of(snapshot)?, Header::read(|len| snapshot.read(STATE_FILE, 0..len))?);
+    let spec = Ok(Spec::read(bundle)?);
+    let target = Target { id: id.into(), existing: None, spec, bundle: bundle.into(), loads_first: false };
+    facts.require_kind(Kind::Sandbox, &snapshot.path)?;
+    let is_alone = header.as_ref().is_none_or(|header| header.container_count() <= 1);
+    anyhow::ensure!(
+        is_alone,
+        Incompatible(format!("{} holds a pod; restore its containers one by one", snapshot.path.display()))
+    );
+    compatibility::check(runsc, snapshot, &facts, header.as_ref(), &target).await
 }
 
 fn stock_fallback() -> Fallback {
@@ -193,6 +229,7 @@ async fn check_and_add(runsc: &Runsc, snapshot: Snapshot, target: &Target) -> Re
     let (path, buffers) = (snapshot.path.clone(), facts.stored_gpu_buffers().filter(|_| is_later).cloned());
     let checked = Checked {
         path,
+        hold: snapshot.hold(),
         gpu_memory,
         fallbacks: facts.gpu_fallbacks.into_iter().chain(small_pages).chain(missing_landlock()).collect(),
         gpu_buffer_bytes,
@@ -223,7 +260,7 @@ async fn start(
     }
     let is_ours = snapshot.is_some();
     let container_count = snapshot.as_ref().map_or(1, |checked| checked.container_count);
-    if let Some(Checked { path, mut gpu_memory, device_map, buffers, .. }) = snapshot {
+    if let Some(Checked { path, hold, mut gpu_memory, device_map, buffers, .. }) = snapshot {
         let load_request =
             LoadRequest { snapshot: path, gpu_bundle, access, cache: request.cache.clone(), ..LoadRequest::default() };
         if let Some((device_map, bundle)) = device_map.zip(additions) {
@@ -243,7 +280,7 @@ async fn start(
                 loading::load_whole(&bundle.exchange(), snapshot.into(), &buffers)?;
             }
         }
-        let image_directory = gofers.serve(Kind::Sandbox, load_request, gpu_memory)?;
+        let image_directory = gofers.serve(Kind::Sandbox, (load_request, hold), gpu_memory)?;
         // Older releases default otherwise.
         flags = flags.with("image-path", image_directory).with_default("background", "true");
     }
@@ -274,7 +311,7 @@ async fn start(
     }
     // A container that its user has created is not ours to delete, so that restore goes on.
     if let (Err(cancelled), None) = (runsc.context.check(), &target.existing) {
-        runsc.run(runsc.command("delete", &Flags::default().with("force", "true"), id)).await?;
+        runsc.delete(id).await?;
         return Err(cancelled);
     }
     // The gofer's failure explains more than runsc's.

@@ -158,7 +158,7 @@ impl Attempt<'_> {
         let stored = announcement.paused().and_then(|()| announcement.before_release());
         writer.check().and(stored)?;
         announcement.withdraw();
-        let facts = Facts { container_id: state.id.clone(), ..Facts::of_this_run() };
+        let facts = Facts { container_id: state.id.clone(), gpu_copy: true, ..Facts::of_this_run() };
         let sizes = writer.publish(facts.for_store()?)?.sizes;
         let buffer_bytes = record::read(&bundle.exchange()).into_iter().map(|process| process.buffer_bytes);
         let outside_copy = if record.is_in_memory { buffer_bytes.fold(0, u64::saturating_add) } else { 0 };
@@ -169,7 +169,7 @@ impl Attempt<'_> {
 }
 
 fn explain_full_memory(error: anyhow::Error) -> anyhow::Error {
-    match format!("{error:#}").contains("No space left") {
+    match crate::error::ErrorKind::of(&error) == crate::error::ErrorKind::NoSpace {
         true => {
             anyhow::anyhow!("the host has too little free memory for the GPU's state; free some, or pass --image-path")
         }

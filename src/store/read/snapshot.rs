@@ -16,11 +16,12 @@ use super::remote_packs::{Part, RemotePacks};
 use crate::context::Context;
 use crate::context::watchdog::Wait;
 use crate::disk::Pool;
-use crate::error::{Damage, Incompatible};
+use crate::error::{Damage, ErrorKind, Incompatible};
+use crate::store::Hold;
 use crate::store::format::block::{BLOCK, HASH_OF_ZEROS, Hash};
 use crate::store::format::chunk::{Check, Chunk};
 use crate::store::format::index::{self, Index, Pack};
-use crate::store::format::manifest::{self, Manifest, RawFacts, Sizes};
+use crate::store::format::manifest::{self, Manifest, Sizes};
 use crate::store::format::stream::{Content, Extent, Stream};
 use crate::sys::paths::absolute_text_path;
 
@@ -37,7 +38,7 @@ pub struct Snapshot {
 }
 
 pub(in crate::store) enum PackLocation {
-    Directory { index_file: File, pack_files: Vec<Arc<File>> },
+    Directory { index_file: File, pack_files: Vec<Arc<File>>, hold: Hold },
     Remote(Arc<dyn RemotePacks>),
 }
 
@@ -50,11 +51,10 @@ impl Snapshot {
         match manifest_path.symlink_metadata() {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(unreadable(&path, error)),
             Err(_) if path.is_dir() => bail!(
-                "{} is not a snapshot: it has no {}, which a checkpoint writes last; check the path or take the snapshot again",
+                ErrorKind::NotFound.error(format!("{} is not a snapshot: it has no {}, which a checkpoint writes last; check the path or take the snapshot again",
                 path.display(),
-                manifest::FILE_NAME
-            ),
-            Err(_) => bail!("there is no directory {}; check the path", path.display()),
+                manifest::FILE_NAME))),
+            Err(_) => bail!(ErrorKind::NotFound.error(format!("there is no directory {}; check the path", path.display()))),
             Ok(metadata) if metadata.is_symlink() && path.join(index::FILE_NAME).is_symlink() => {
                 bail!(Incompatible(format!(
                     "the files in {} are symbolic links, which runsnap does not follow; name the directory that they \
@@ -64,7 +64,8 @@ impl Snapshot {
             }
             Ok(_) => {}
         }
-        let manifest = Manifest::decode(&read_manifest(context, &manifest_path)?, &manifest_path)?;
+        let (bytes, file) = read_manifest(context, &manifest_path)?;
+        let (hold, manifest) = (Hold::take(file, &manifest_path)?, Manifest::decode(&bytes, &manifest_path)?);
         let index_path = path.join(index::FILE_NAME);
         let (index_file, len) = open_regular(context, &index_path)?;
         let index = manifest.read_index(Watched(context, &index_file), len, &index_path)?;
@@ -74,7 +75,7 @@ impl Snapshot {
             context: context.clone(),
             manifest,
             index,
-            location: PackLocation::Directory { index_file, pack_files },
+            location: PackLocation::Directory { index_file, pack_files, hold },
         })
     }
 
@@ -100,6 +101,11 @@ impl Snapshot {
         matches!(self.location, PackLocation::Remote(_))
     }
 
+    /// For whoever closes it, and has another process open it again.
+    pub fn hold(&self) -> Option<Hold> {
+        if let PackLocation::Directory { hold, .. } = &self.location { Some(hold.clone()) } else { None }
+    }
+
     /// Empty if it is remote.
     pub fn pack_files(&self) -> &[Arc<File>] {
         if let PackLocation::Directory { pack_files, .. } = &self.location { pack_files } else { &[] }
@@ -114,7 +120,7 @@ impl Snapshot {
     pub fn descriptions(&self) -> Result<[Vec<u8>; 2]> {
         let context = &self.context;
         let [index_path, manifest_path] = [index::FILE_NAME, manifest::FILE_NAME].map(|name| self.path.join(name));
-        let (manifest, mut index) = (read_manifest(context, &manifest_path)?, Vec::new());
+        let (manifest, mut index) = (read_manifest(context, &manifest_path)?.0, Vec::new());
         open_regular(context, &index_path)?.0.take(self.manifest.index_bytes).read_to_end(&mut index)?;
         let hashes = [Manifest::decode(&manifest, &manifest_path)?.index_blake3, blake3::hash(&index).to_string()];
         anyhow::ensure!(
@@ -194,10 +200,6 @@ impl Snapshot {
         self.manifest.version
     }
 
-    pub fn facts(&self) -> &RawFacts {
-        &self.manifest.facts
-    }
-
     pub fn sizes(&self) -> Sizes {
         Sizes::of(&self.index, self.manifest.lineage)
     }
@@ -266,12 +268,18 @@ fn open_regular(context: &Context, path: &Path) -> Result<(File, u64)> {
     Ok((file, len))
 }
 
-fn read_manifest(context: &Context, path: &Path) -> Result<Vec<u8>> {
+/// Of the snapshot in a directory, without a look at its other files.
+pub fn peek_manifest(context: &Context, directory: &Path) -> Result<Manifest> {
+    let path = directory.join(manifest::FILE_NAME);
+    Manifest::decode(&read_manifest(context, &path)?.0, &path)
+}
+
+fn read_manifest(context: &Context, path: &Path) -> Result<(Vec<u8>, File)> {
     let (file, len) = open_regular(context, path)?;
     if len > manifest::MAX_LEN {
         bail!(Damage::new(path, 0, format!("its length of {len} bytes is above the limit of 1 MiB")));
     }
     let mut bytes = Vec::new();
-    file.take(len).read_to_end(&mut bytes).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(bytes)
+    (&file).take(len).read_to_end(&mut bytes).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok((bytes, file))
 }

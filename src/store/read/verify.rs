@@ -8,6 +8,7 @@ use crossbeam_channel::unbounded;
 use super::job::Priority;
 use super::loader::Loader;
 use crate::error::Damage;
+use crate::store::format::chunk::Check;
 use crate::store::format::stream::{ChunkId, Content, Extent, Stream};
 use crate::store::sink::Sink;
 
@@ -17,11 +18,11 @@ const WINDOW: usize = 16;
 /// A wrecked snapshot is not listed chunk by chunk.
 const MAX_FINDINGS: usize = 100;
 
-struct Nowhere;
+struct Nowhere(Check);
 
 impl Sink for Nowhere {
     fn needs_hashes(&self) -> bool {
-        true
+        self.0 == Check::Full
     }
 
     fn write(&self, _: u64, _: &[u8]) -> Result<()> {
@@ -47,6 +48,12 @@ pub fn verify(loader: &Loader) -> Result<Vec<Damage>> {
     // Storage that gave wrong bytes only once is still not to be trusted.
     let findings = if bad_chunks.is_empty() { bad_groups } else { bad_chunks };
     Ok(findings.into_iter().map(|(_, damage)| damage).collect())
+}
+
+/// Reads what a restore would, and fails where that would.
+pub fn check_streams(loader: &Loader) -> Result<()> {
+    let mut streams = loader.snapshot().streams().iter().filter(|(name, _)| !crate::store::is_tags_stream(name));
+    streams.try_for_each(|(_, stream)| loader.load_and_wait(stream, 0..stream.len(), Nowhere(Check::Quick)))
 }
 
 /// The numbers of the packs with any damage.
@@ -75,7 +82,7 @@ fn find_damage(loader: &Loader, mut groups: impl Iterator<Item = Range<usize>>) 
                 stream.push(Extent { content: Content::Slice { chunk: id as ChunkId, offset: 0 }, len });
             }
             let sender = sender.clone();
-            loader.load(&stream, 0..stream.len(), Priority::Background, Nowhere, move |outcome| {
+            loader.load(&stream, 0..stream.len(), Priority::Background, Nowhere(Check::Full), move |outcome| {
                 drop(sender.send((ids, outcome)))
             });
             in_flight += 1;

@@ -125,7 +125,7 @@ fn an_unpublished_snapshot_leaves_only_what_was_there() {
     for path in [directory.path().into(), directory.path().join("new/nested")] {
         let writer = Writer::create(&Context::default(), &path, Options::default()).unwrap();
         writer.add_source("a", &file_with(&noise(1, MIB)), &CancellationToken::new()).unwrap();
-        writer.fail("no luck".into());
+        writer.fail(&anyhow::anyhow!("no luck"));
         assert_eq!(writer.publish(RawFacts::new()).unwrap_err().to_string(), "no luck");
     }
     assert_eq!(files(directory.path()), [theirs]);

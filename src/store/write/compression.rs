@@ -106,7 +106,7 @@ fn probe_storage(PackWriter { engine, packs, pending_writes, .. }: &PackWriter) 
     let verdict = packs.own_pack_with(PROBE_BYTES).map_or(Ok(false), |pack| restore_keeps_up(engine, &pack));
     // A failed sync is reported only once, so it must not be lost here.
     verdict
-        .inspect_err(|error| pending_writes.fail(format!("cannot sync a pack: {error}; check the storage")))
+        .inspect_err(|error| pending_writes.fail(&anyhow::anyhow!("cannot sync a pack: {error}; check the storage")))
         .unwrap_or(false)
 }
 

@@ -83,7 +83,7 @@ impl PackWriter {
             // After a failure the chunks placed so far are never written, so nothing may be published.
             let id = packs
                 .place(chunk, lane, &self.staging, &self.engine)
-                .inspect_err(|error| self.pending_writes.fail(format!("{error:#}")))?;
+                .inspect_err(|error| self.pending_writes.fail(error))?;
             let (placed, file) = packs.get(id);
             Transfer { file, position: placed.offset.into(), span: start..start + chunk.size() }
                 .append_to(&mut transfers);

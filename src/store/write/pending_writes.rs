@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use parking_lot::{Condvar, Mutex};
 use tokio_util::sync::CancellationToken;
 
 use crate::context::Context;
 use crate::context::meter::Counter;
 use crate::disk::{DiskFile, Done, Transfer, TransferError};
+use crate::error::ErrorKind;
 use crate::sys::MIB;
 use crate::sys::threads;
 
@@ -36,7 +37,7 @@ struct State {
     unsynced_files: Vec<Arc<DiskFile>>,
     /// Set while somebody waits for the writes but not for the sync.
     hurrying: bool,
-    failure: Option<String>,
+    failure: Option<(ErrorKind, String)>,
 }
 
 impl PendingWrites {
@@ -83,10 +84,8 @@ impl PendingWrites {
             // The kernel reports a failed write-back once, so the final sync would succeed.
             for file in files {
                 if let Err(error) = file.sync() {
-                    self.fail(format!(
-                        "cannot sync {}: {error}; check the storage and its free space",
-                        file.path.display()
-                    ));
+                    let step = format!("cannot sync {}; check the storage and its free space", file.path.display());
+                    self.fail(&anyhow::Error::from(error).context(step));
                 }
             }
             self.state.lock().synced_bytes = ended;
@@ -116,22 +115,31 @@ impl PendingWrites {
     }
 
     /// After a cancellation, what fails only follows from that.
-    pub fn fail(&self, reason: String) {
+    pub fn fail(&self, reason: &anyhow::Error) {
         if self.context.check().is_ok() {
-            self.state.lock().failure.get_or_insert(reason);
+            self.state.lock().failure.get_or_insert((
+                if ErrorKind::of(reason) == ErrorKind::NoSpace { ErrorKind::NoSpace } else { ErrorKind::Other },
+                format!("{reason:#}"),
+            ));
         }
     }
 
     pub fn check(&self) -> Result<()> {
-        self.state.lock().failure.as_ref().map_or_else(|| self.context.check(), |reason| Err(anyhow!("{reason}")))
+        self.state
+            .lock()
+            .failure
+            .as_ref()
+            .map_or_else(|| self.context.check(), |(kind, reason)| Err(kind.error(reason)))
     }
 }
 
-fn explain(error: &TransferError) -> String {
+fn explain(error: &TransferError) -> (ErrorKind, String) {
     use std::io::ErrorKind::{QuotaExceeded, StorageFull};
     match error.cause.kind() {
-        StorageFull | QuotaExceeded => format!("{error}; free some space or choose another directory"),
-        _ => format!("{error}; check the storage or choose another directory"),
+        StorageFull | QuotaExceeded => {
+            (ErrorKind::NoSpace, format!("{error}; free some space or choose another directory"))
+        }
+        _ => (ErrorKind::Other, format!("{error}; check the storage or choose another directory")),
     }
 }
 

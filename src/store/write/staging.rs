@@ -13,8 +13,10 @@ use nix::libc::{ENOSYS, EOPNOTSUPP, EPERM};
 use crate::context::Context;
 use crate::context::watchdog::Wait;
 use crate::disk::{Directory, DiskFile};
+use crate::error::ErrorKind;
 use crate::store::format::index::{self, Pack, PackName};
 use crate::store::format::manifest;
+use crate::store::removal::REMOVED_MANIFEST;
 use crate::sys::files::is_served;
 use crate::sys::paths::absolute_text_path;
 
@@ -67,11 +69,12 @@ impl Staging {
         let directory = Directory::ensure(context, &path).with_context(unwritable)?;
         ensure!(
             directory.try_lock(),
-            "another checkpoint is writing to {shown}; wait for it or choose another directory"
+            ErrorKind::Busy
+                .error(format!("another checkpoint is writing to {shown}; wait for it or choose another directory"))
         );
         ensure!(
             !directory.has(manifest::FILE_NAME),
-            "{shown} already holds a snapshot; choose another directory or remove it"
+            ErrorKind::Exists.error(format!("{shown} already holds a snapshot; choose another directory or remove it"))
         );
         let owns_index = directory.has(index::FILE_NAME);
         ensure!(!owns_index || is_unfinished_index(&directory), foreign_index(&path));
@@ -149,7 +152,9 @@ impl Staging {
     fn remove_unpublished_files(&self, kept: Option<&HashSet<String>>) -> io::Result<()> {
         let owns_index = self.owns_index.swap(false, SeqCst);
         let ours = |name: &&String| {
-            PackName::is_file_name(name) || *name == DRAFT_MANIFEST || (owns_index && *name == index::FILE_NAME)
+            PackName::is_file_name(name)
+                || [DRAFT_MANIFEST, REMOVED_MANIFEST].contains(&name.as_str())
+                || (owns_index && *name == index::FILE_NAME)
         };
         self.directory
             .names()?

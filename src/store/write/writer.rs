@@ -127,7 +127,7 @@ impl Writer {
     }
 
     /// Makes every later step fail with this reason, unless there is an earlier one.
-    pub fn fail(&self, reason: String) {
+    pub fn fail(&self, reason: &anyhow::Error) {
         self.output.pending_writes.fail(reason);
     }
 

@@ -135,7 +135,7 @@ impl Image for Standalone {
 
     fn report(&self, error: anyhow::Error) {
         if let Some(save) = &*self.save.lock() {
-            save.writer.fail(format!("{error:#}"));
+            save.writer.fail(&error);
         }
         self.alarm.raise(error.context(format!("the checkpoint into {} failed", self.directory.display())));
     }

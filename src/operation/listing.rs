@@ -1,0 +1,131 @@
+//! Finding the snapshots under a directory, and the room that they take.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::io::ErrorKind::NotFound;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, ensure};
+use serde::Serialize;
+
+use super::facts::Facts;
+use crate::context::Context;
+use crate::error::ErrorKind;
+use crate::store::removal::{REMOVED_MANIFEST, is_snapshot_file};
+use crate::store::{INDEX_FILE, MANIFEST_FILE, peek_manifest};
+use crate::sys::paths::{absolute_text_path, is_url};
+
+/// The snapshots under a directory. It serializes to the report of `runsnap snapshots --json`.
+#[derive(Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Listing {
+    /// The oldest first.
+    pub snapshots: Vec<ListedSnapshot>,
+    /// The room that they take together, with shared files counted once.
+    pub total_bytes: u64,
+    /// A sentence for each place that could not be read. Nothing there is listed or removed.
+    pub problems: Vec<String>,
+    /// Directories with what a killed removal has left.
+    #[serde(skip)]
+    pub(crate) remains: Vec<PathBuf>,
+}
+
+/// One snapshot of a [`Listing`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ListedSnapshot {
+    /// Its directory.
+    pub snapshot: PathBuf,
+    /// Its own id.
+    pub id: String,
+    /// That of its parent, which may have been removed.
+    pub parent_id: Option<String>,
+    /// The id of the container that was saved.
+    pub container: String,
+    /// When it was taken, in Unix milliseconds.
+    pub created_ms: u64,
+    /// Those that its checkpoint was given.
+    pub labels: BTreeMap<String, String>,
+    /// The room that its files take.
+    pub stored_bytes: u64,
+    /// The part of that which removing it alone would free.
+    pub frees_bytes: u64,
+    #[serde(skip)]
+    pub(crate) files: Vec<SharedFile>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SharedFile {
+    /// Its device and inode.
+    pub identity: (u64, u64),
+    pub bytes: u64,
+    /// Those from outside the listing too.
+    pub links: u64,
+}
+
+/// It follows no symbolic link below `root`.
+pub fn list(context: &Context, root: &Path) -> Result<Listing> {
+    ensure!(!is_url(root), "only snapshots in a directory can be listed and pruned; give a directory");
+    let (root, mut listing) = (absolute_text_path(root)?, Listing::default());
+    ensure!(
+        root.is_dir(),
+        ErrorKind::NotFound.error(format!("there is no directory {}; check the path", root.display()))
+    );
+    let mut directories = vec![root];
+    while let Some(directory) = directories.pop() {
+        context.check()?;
+        context.note_progress();
+        match listing.visit(context, &directory, &mut directories) {
+            Err(error)
+                if directory.join(MANIFEST_FILE).exists()
+                    || fs::read_dir(&directory).is_err_and(|error| error.kind() != NotFound) =>
+            {
+                listing.problems.push(format!("{error:#}"))
+            }
+            // Any other has been removed meanwhile.
+            _ => {}
+        }
+    }
+    listing.snapshots.sort_by(|a, b| (a.created_ms, &a.snapshot).cmp(&(b.created_ms, &b.snapshot)));
+    let files = listing.snapshots.iter().flat_map(|snapshot| &snapshot.files);
+    listing.total_bytes = files.map(|file| (file.identity, file.bytes)).collect::<HashMap<_, _>>().values().sum();
+    Ok(listing)
+}
+
+impl Listing {
+    fn visit(&mut self, context: &Context, directory: &Path, below: &mut Vec<PathBuf>) -> Result<()> {
+        let (mut files, mut names) = (Vec::new(), Vec::new());
+        for entry in fs::read_dir(directory).with_context(|| format!("cannot read {}", directory.display()))?.flatten()
+        {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if entry.file_type()?.is_dir() {
+                below.push(entry.path());
+            } else if let Some(Ok(facts)) = is_snapshot_file(&name).then(|| entry.metadata()) {
+                let identity = (facts.dev(), facts.ino());
+                files.push(SharedFile { identity, bytes: facts.blocks() * 512, links: facts.nlink() });
+            }
+            names.push(name);
+        }
+        let has = |wanted| names.iter().any(|name| name == wanted);
+        // Other programs have a manifest.json too.
+        if !has(MANIFEST_FILE) || !has(INDEX_FILE) {
+            self.remains.extend(has(REMOVED_MANIFEST).then(|| directory.into()));
+            return Ok(());
+        }
+        let (snapshot, manifest) = (absolute_text_path(directory)?, peek_manifest(context, directory)?);
+        let facts = Facts::in_manifest(&manifest, directory)?;
+        self.snapshots.extend((!facts.gpu_copy).then(|| ListedSnapshot {
+            snapshot,
+            id: manifest.id(),
+            parent_id: manifest.ancestry.parent_id,
+            created_ms: facts.unix_milliseconds(),
+            container: facts.container_id,
+            labels: facts.labels,
+            stored_bytes: files.iter().map(|file| file.bytes).sum(),
+            frees_bytes: files.iter().filter(|file| file.links == 1).map(|file| file.bytes).sum(),
+            files,
+        }));
+        Ok(())
+    }
+}

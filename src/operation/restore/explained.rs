@@ -1,0 +1,36 @@
+//! A restore whose failure says why. runsc's standard error is the container's, so its complaint is taken from its `--log`.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::{Request, RestoreReport};
+use crate::error::Fallback;
+use crate::runsc::{Runsc, error_log};
+
+pub async fn run_with_complaint(
+    runsc: &Runsc,
+    request: &Request,
+    on_fallback: &dyn Fn(&Fallback),
+) -> Result<RestoreReport> {
+    let scratch = tempfile::NamedTempFile::new().context("cannot make a scratch file; make room, or set TMPDIR")?;
+    let path = runsc.globals.value("log").filter(|path| !path.is_empty()).map_or(scratch.path().into(), PathBuf::from);
+    let before = path.metadata().map_or(0, |metadata| metadata.len());
+    let report = super::run(&runsc.with_global("log", &path), request, on_fallback).await?;
+    let complaint = File::open(&path).map(|log| error_log::read_from(log, before)).unwrap_or_default();
+    Ok(RestoreReport { complaint, ..report })
+}
+
+/// For a detached one.
+pub async fn run_or_explain(runsc: &Runsc, request: &Request) -> Result<RestoreReport> {
+    let report = run_with_complaint(runsc, request, &Fallback::log).await?;
+    report.failure().map_or(Ok(report), Err)
+}
+
+impl RestoreReport {
+    pub(crate) fn failure(&self) -> Option<anyhow::Error> {
+        (!self.status.success())
+            .then(|| anyhow::anyhow!("runsc restore has ended with {}: {}", self.status, self.complaint))
+    }
+}
