@@ -20,6 +20,8 @@ pub enum Counter {
     Written,
     /// Verified and delivered.
     Loaded,
+    /// Of those: from chunks that were read before they were asked for.
+    Preloaded,
     /// Blocks of a restored sandbox that were made huge pages, and those that could not be.
     HugeBlocks,
     SmallBlocks,

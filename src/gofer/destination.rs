@@ -19,6 +19,7 @@ use crate::sys::shared_memory::{Advice, SharedMemory};
 use crate::sys::{HUGE_PAGE, PAGE};
 
 const BLOCK: u64 = HUGE_PAGE as u64;
+const MAX_GAPS: u64 = BLOCK / 32;
 const NO_MEMORY: &str = "the sandbox's memory has shrunk, or cannot be allocated";
 
 /// A client file that reads go into.
@@ -96,8 +97,10 @@ impl Scatter {
                 let end = if open_end { range.end.div_ceil(BLOCK) } else { range.end / BLOCK };
                 blocks.extend(first..end.min(memory.len() as u64 / BLOCK));
             }
+            blocks.extend(nearly_covered(ranges).filter(|block| *block < memory.len() as u64 / BLOCK));
             blocks.retain(|block| !destination.advised.iter().any(|range| range.contains(&(block * BLOCK))));
             blocks.sort_unstable();
+            blocks.dedup();
         }
         let place = |position: &mut u64, range: &Range<u64>| {
             *position += ranges::len(range);
@@ -141,6 +144,17 @@ impl Scatter {
         });
         if is_huge { Ok(()) } else { populate(memory, start..start + len).context(NO_MEMORY) }
     }
+}
+
+/// A heap has a few untouched pages between its allocations. A huge page gives those memory too, and is much faster to make.
+fn nearly_covered(ranges: &[Range<u64>]) -> impl Iterator<Item = u64> {
+    let mut covered = std::collections::BTreeMap::<u64, u64>::new();
+    for range in ranges {
+        for block in range.start / BLOCK..range.end.div_ceil(BLOCK) {
+            *covered.entry(block).or_default() += range.end.min((block + 1) * BLOCK) - range.start.max(block * BLOCK);
+        }
+    }
+    covered.into_iter().filter(|(_, bytes)| *bytes >= BLOCK - MAX_GAPS).map(|(block, _)| block)
 }
 
 /// One call in place of a fault for every page.

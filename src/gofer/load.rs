@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::datagram::Limits;
 use super::destination::{Abandoned, Destination, Scatter};
+use super::first_pages::FirstPages;
 use super::priority::Prioritizer;
 use super::session::Completer;
 use super::{ClientFile, Image, ImageFile, Kind, PAGES_FILE, PAGES_METADATA_FILE, Submission};
@@ -33,6 +34,7 @@ pub struct Load<'a> {
     pub kind: Kind,
     /// Whether the sandbox's pages of zeros get memory at once.
     pub allocates_zeros: bool,
+    pub first_pages: Arc<FirstPages>,
     pub on_client: &'a (dyn Fn(i32) + Sync),
     pub on_error: &'a (dyn Fn(anyhow::Error) + Sync),
 }
@@ -56,7 +58,11 @@ impl Image for Load<'_> {
             return Err(SingleFile.into());
         }
         let allocates_zeros = self.allocates_zeros && name == PAGES_FILE;
-        Ok(Arc::new(LoadedFile { allocates_zeros, ..LoadedFile::open(self.loader.clone(), name)? }))
+        Ok(Arc::new(LoadedFile {
+            allocates_zeros,
+            first_pages: self.first_pages.clone(),
+            ..LoadedFile::open(self.loader.clone(), name)?
+        }))
     }
 
     fn client_connected(&self, pid: i32) {
@@ -74,6 +80,7 @@ pub(super) struct LoadedFile {
     loader: Arc<Loader>,
     name: String,
     allocates_zeros: bool,
+    first_pages: Arc<FirstPages>,
     destinations: Mutex<Vec<Arc<Destination>>>,
     prioritizer: Mutex<Prioritizer>,
 }
@@ -85,6 +92,7 @@ impl LoadedFile {
             loader,
             name: name.into(),
             allocates_zeros: false,
+            first_pages: Arc::default(),
             destinations: Mutex::default(),
             prioritizer: Mutex::default(),
         })
@@ -104,6 +112,9 @@ impl LoadedFile {
             _ if self.holds_memory() => Priority::Last,
             _ => Priority::Awaited,
         };
+        if self.name == PAGES_FILE && priority == Priority::Awaited {
+            self.first_pages.note(self.loader.chunks_in(stream, range.clone()));
+        }
         self.loader.load(stream, range, priority, target, move |outcome| done(outcome.map(|()| len)));
     }
 

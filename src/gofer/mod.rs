@@ -4,6 +4,7 @@
 
 pub(crate) mod datagram;
 mod destination;
+pub mod first_pages;
 mod flipcall;
 pub mod load;
 mod mapped_source;

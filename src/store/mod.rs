@@ -21,6 +21,7 @@ pub use hold::Hold;
 pub use read::job::Priority;
 pub use read::loader::Loader;
 pub use read::pack_check::PackCheck;
+pub use read::preload::ChunkKey;
 pub use read::remote_packs::{Part, RemotePacks};
 pub use read::snapshot::Snapshot;
 pub use read::snapshot::peek_manifest;

@@ -102,6 +102,7 @@ struct Checked {
     path: PathBuf,
     /// Until the gofer has its own.
     hold: Option<Hold>,
+    family: String,
     gpu_memory: BoxFuture<'static, Result<()>>,
     /// Those that are known beforehand.
     fallbacks: Vec<Fallback>,
@@ -230,6 +231,7 @@ async fn check_and_add(runsc: &Runsc, snapshot: Snapshot, target: &Target) -> Re
     let checked = Checked {
         path,
         hold: snapshot.hold(),
+        family: snapshot.manifest.root_id(),
         gpu_memory,
         fallbacks: facts.gpu_fallbacks.into_iter().chain(small_pages).chain(missing_landlock()).collect(),
         gpu_buffer_bytes,
@@ -260,9 +262,15 @@ async fn start(
     }
     let is_ours = snapshot.is_some();
     let container_count = snapshot.as_ref().map_or(1, |checked| checked.container_count);
-    if let Some(Checked { path, hold, mut gpu_memory, device_map, buffers, .. }) = snapshot {
-        let load_request =
-            LoadRequest { snapshot: path, gpu_bundle, access, cache: request.cache.clone(), ..LoadRequest::default() };
+    if let Some(Checked { path, hold, family, mut gpu_memory, device_map, buffers, .. }) = snapshot {
+        let load_request = LoadRequest {
+            snapshot: path,
+            family: Some(family),
+            gpu_bundle,
+            access,
+            cache: request.cache.clone(),
+            ..LoadRequest::default()
+        };
         if let Some((device_map, bundle)) = device_map.zip(additions) {
             let request = Box::new(LoadRequest { wants_timeline: events::wants_timeline(), ..load_request.clone() });
             let task = Task::Restore { request, device_map, is_awaited: false };

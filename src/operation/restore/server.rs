@@ -14,6 +14,7 @@ use crate::context::meter::Counter;
 use crate::disk::{Direction, Restrictions};
 use crate::error::Fallback;
 use crate::error::Incompatible;
+use crate::gofer::first_pages::FirstPages;
 use crate::gofer::load::Load;
 use crate::gofer::refusal::Unavailable;
 use crate::gofer::{self, Kind, PAGES_FILE};
@@ -35,6 +36,8 @@ const READINGS_INTERVAL: Duration = Duration::from_millis(10);
 pub struct LoadRequest {
     pub snapshot: PathBuf,
     pub gpu_bundle: Option<PathBuf>,
+    /// The id of its earliest ancestor. The gofer needs that before its confinement, and so before it opens a URL.
+    pub family: Option<String>,
     /// For a URL.
     pub access: Option<Access>,
     pub cache: Option<CacheSettings>,
@@ -62,13 +65,13 @@ pub fn run(gofer: Gofer) {
     // Made before the confinement, so that no checkpoint is granted the memory that we are about to fill.
     let reservation = request.gpu_bundle.as_ref().map(|_| Reservation::new(context, std::process::id() as i32));
     match open(&gofer) {
-        Ok((loader, facts)) => {
+        Ok((loader, facts, first_pages)) => {
             let gofer = gofer.clone();
             let outcome = context.run("load", request.snapshot.display(), move |context| {
                 let bytes = loader.snapshot().sizes().nonzero_bytes() - hand_over::sizes(loader.snapshot()).1;
                 context.begin_phase("load", bytes);
                 let _reserving = reservation.map(|reservation| reserve(context.clone(), reservation, bytes));
-                serve(&gofer, loader, &facts)
+                serve(&gofer, loader, &facts, first_pages.into())
             });
             outcome.unwrap_or_else(|error| alarm.raise(error))
         }
@@ -84,7 +87,7 @@ pub fn run(gofer: Gofer) {
 }
 
 /// Confines the process before it starts any thread that lasts.
-fn open(Gofer { context, kind, request: load_request, alarm, .. }: &Gofer) -> Result<(Arc<Loader>, Facts)> {
+fn open(Gofer { context, kind, request: load_request, alarm, .. }: &Gofer) -> Result<(Arc<Loader>, Facts, FirstPages)> {
     let (kind, own) = (*kind, env!("CARGO_PKG_VERSION"));
     if let Some(version) = load_request.version.as_ref().filter(|version| *version != own) {
         bail!(
@@ -105,6 +108,7 @@ fn open(Gofer { context, kind, request: load_request, alarm, .. }: &Gofer) -> Re
             gaps.iter().for_each(|gap| alarm.note(&format!("warning: {gap}")));
         }
     };
+    let first_pages = FirstPages::open(context, load_request.family.as_deref());
     let (snapshot, lease) = if load_request.access.is_some() {
         let cache = load_request.cache.iter().map(|cache| cache.directory.clone());
         report(confine(&Needs { directories: directories.chain(cache).collect(), network: true, ring: false }));
@@ -132,10 +136,10 @@ fn open(Gofer { context, kind, request: load_request, alarm, .. }: &Gofer) -> Re
     if let Some(lease) = lease {
         loader.set_lease(lease);
     }
-    Ok((Arc::new(loader), facts))
+    Ok((Arc::new(loader), facts, first_pages))
 }
 
-fn serve(gofer: &Gofer, loader: Arc<Loader>, facts: &Facts) -> Result<()> {
+fn serve(gofer: &Gofer, loader: Arc<Loader>, facts: &Facts, first_pages: Arc<FirstPages>) -> Result<()> {
     let Gofer { context, socket, kind, request: load_request, alarm, timeline } = gofer;
     let kind = *kind;
     let observe = || observe(context.clone(), alarm.clone(), timeline.clone());
@@ -164,17 +168,20 @@ fn serve(gofer: &Gofer, loader: Arc<Loader>, facts: &Facts) -> Result<()> {
     // The driver would fault pinned zeros in on one thread, as small pages. Other zeros are better left as holes.
     let zero_bytes = loader.snapshot().streams().get(PAGES_FILE).map_or(0, Stream::zero_bytes);
     let allocates_zeros = facts.gpu_pinned_bytes.is_some_and(|pinned| pinned >= zero_bytes / 2);
+    loader.preload(&first_pages.learned);
     gofer::serve(
         socket,
         &Load {
             kind,
             loader: loader.clone(),
             allocates_zeros,
+            first_pages: first_pages.clone(),
             on_client: &on_client,
             on_error: &|error| alarm.raise(error),
         },
     );
     drop(span);
+    first_pages.save();
     // A gofer that lingers in the cgroup of a dead sandbox makes `runsc delete` fail.
     match (gpu, sentry.get()) {
         (Some(gpu), Some(sentry)) => while !gpu.is_finished() && !sentry.exits_within(Duration::from_millis(20)) {},
@@ -184,7 +191,8 @@ fn serve(gofer: &Gofer, loader: Arc<Loader>, facts: &Facts) -> Result<()> {
     let small_pages = (context.meter().get(Counter::SmallBlocks) > context.meter().get(Counter::HugeBlocks))
         .then(huge_pages::refused);
     let fallbacks: Vec<_> = loader.fallbacks().into_iter().chain(small_pages).collect();
-    tracing::info!(bytes = context.meter().get(Counter::Loaded), io = %loader.io_method(), "loaded");
+    let [bytes, preloaded_bytes] = [Counter::Loaded, Counter::Preloaded].map(|counter| context.meter().get(counter));
+    tracing::info!(bytes, preloaded_bytes, io = %loader.io_method(), "loaded");
     if !alarm.tell(&Message::Fallbacks(fallbacks.clone())) {
         fallbacks.iter().for_each(Fallback::log);
     }

@@ -13,6 +13,7 @@ use super::job::{Job, Load, Priority};
 use super::pack_files::Files;
 use super::pipeline::{Pipeline, Storage};
 use super::plan::{self, Shape};
+use super::preload::{self, Preloaded};
 use super::snapshot::{PackLocation, Snapshot};
 use crate::disk::{IoMethod, Pool, Restrictions};
 use crate::error::Fallback;
@@ -36,6 +37,8 @@ pub struct Loader {
     shape: Shape,
     /// By priority.
     queues: [Sender<Job>; 3],
+    pub(super) preloaded: Preloaded,
+    pub(super) has_room_to_preload: bool,
 }
 
 impl Loader {
@@ -52,7 +55,7 @@ impl Loader {
         bytes_elsewhere: u64,
     ) -> Result<Self> {
         let needed = || snapshot.sizes().nonzero_bytes().saturating_sub(bytes_elsewhere);
-        let room = || own_headroom().unwrap_or(u64::MAX).saturating_sub(needed());
+        let room = own_headroom().unwrap_or(u64::MAX).saturating_sub(needed());
         let (storage, shape, buffers, workers) = match &snapshot.location {
             PackLocation::Directory { index_file, .. } => {
                 let files = Files::open(&snapshot, index_file, restrictions, group)?;
@@ -70,7 +73,14 @@ impl Loader {
         };
         let pool = Pool::new(buffers, shape.buffer)?;
         let pipeline = Arc::new(Pipeline { snapshot, storage, pool, lease: OnceLock::new() });
-        Ok(Self { queues: pipeline.start(workers)?, pipeline, shape })
+        let has_room_to_preload = room >= 4 * (LEAST_BUDGET + preload::MAX_BYTES) as u64;
+        Ok(Self {
+            queues: pipeline.start(workers)?,
+            pipeline,
+            shape,
+            preloaded: Preloaded::default(),
+            has_room_to_preload,
+        })
     }
 
     pub(in crate::store) fn threads() -> usize {
@@ -114,9 +124,11 @@ impl Loader {
     ) {
         let plans = plan::cut(stream.extents_in(range), &self.snapshot().index.chunks, self.shape);
         let load = Arc::new(Load::new(plans.len(), sink, done));
-        for plan in plans {
+        for job in
+            plans.into_iter().filter_map(|plan| self.preloaded.serve(Job { plan, priority, load: load.clone() }, self))
+        {
             // If the threads are gone, the dropped job fails the load.
-            let _ = self.queues[priority as usize].send(Job { plan, priority, load: load.clone() });
+            let _ = self.queues[priority as usize].send(job);
         }
     }
 
@@ -135,8 +147,8 @@ impl Loader {
 }
 
 /// `room` is what would be left with the snapshot in memory.
-fn budget(wish: usize, room: impl FnOnce() -> u64) -> usize {
-    if wish > LEAST_BUDGET && room() >= 4 * wish as u64 { wish } else { LEAST_BUDGET }
+fn budget(wish: usize, room: u64) -> usize {
+    if wish > LEAST_BUDGET && room >= 4 * wish as u64 { wish } else { LEAST_BUDGET }
 }
 
 #[cfg(test)]
@@ -145,8 +157,8 @@ mod tests {
 
     #[test]
     fn buffers_beyond_the_least_need_room() {
-        assert_eq!(budget(192 * MIB, || 768 << 20), 192 * MIB);
-        assert_eq!(budget(192 * MIB, || 767 << 20), 64 * MIB);
-        assert_eq!(budget(24 * MIB, || u64::MAX), 64 * MIB);
+        assert_eq!(budget(192 * MIB, 768 << 20), 192 * MIB);
+        assert_eq!(budget(192 * MIB, 767 << 20), 64 * MIB);
+        assert_eq!(budget(24 * MIB, u64::MAX), 64 * MIB);
     }
 }

@@ -9,6 +9,7 @@ pub mod pack_check;
 pub mod pack_files;
 pub mod pipeline;
 pub mod plan;
+pub mod preload;
 pub mod remote_packs;
 pub mod snapshot;
 pub mod verify;
