@@ -1,8 +1,8 @@
 """The agent workload: an interpreter of about 366 MiB, with a large dict among it.
 
 It prints `ready`, then answers each line on standard input. `step` adds 1 MiB of memory and a file
-of 1 MiB, and changes 50 entries of the dict. `result` looks a few entries up, and `check` reads
-everything. Each answer is `ok` and a checksum.
+of 1 MiB, and changes 50 entries of the dict. `ping` touches next to nothing, `result` looks 50
+entries up, and `check` reads everything. Each answer is `ok` and a number.
 """
 
 import os
@@ -37,6 +37,7 @@ def check() -> int:
     return zlib.crc32(repr((sums, hash(tuple(table.values())))).encode())
 
 
+commands = {"step": step, "result": result, "check": check, "ping": os.getpid}
 print("ready", flush=True)
 for line in sys.stdin:
-    print("ok", {"step": step, "result": result, "check": check}[line.strip()](), flush=True)
+    print("ok", commands[line.strip()](), flush=True)

@@ -12,6 +12,7 @@ fn with_server(talk: impl FnOnce(&Client)) -> Vec<String> {
     let on_error = |error: anyhow::Error| errors.lock().push(format!("{error:#}"));
     let image = Load {
         allocates_zeros: false,
+        first_pages: Default::default(),
         kind: Kind::Sandbox,
         loader: Arc::new(loader(directory.path()).unwrap()),
         on_client: &|_| (),

@@ -79,16 +79,8 @@ impl Checkpoint<'_> {
 
     async fn await_precopy(&self) -> Result<()> {
         self.runsc.context.begin_phase("pre-copy", self.overlap.memory_bytes());
-        // This makes the sentry learn which pages are resident, and so skip them in its scan.
-        // It asks about every page of the file, holes too.
-        let (flags, id) = (Flags::default().with("full", "true"), &self.container.state.id);
-        let usage = async {
-            if !self.overlap.is_sparse() {
-                let _ = self.runsc.run(self.runsc.without_log().command("usage", &flags, id)).await;
-            }
-        };
         let overlap = self.overlap.clone();
-        Ok(tokio::join!(usage, tokio::task::spawn_blocking(move || overlap.catch_up())).1?)
+        Ok(tokio::task::spawn_blocking(move || overlap.catch_up()).await?)
     }
 
     async fn precopy_gpu(&self) -> Result<()> {

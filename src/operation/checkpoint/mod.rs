@@ -194,7 +194,7 @@ impl<'a> Checkpoint<'a> {
         }
         let overlap = Arc::new(Overlap::start(&runsc, &writer, &container, request, memory)?);
         Ok(Self {
-            survey: survey::start(&runsc, request.kind, &container, container.has_cuda_phase && !overlap.is_sparse())?,
+            survey: survey::start(&runsc, request.kind, &container, !overlap.is_sparse())?,
             runsc,
             request,
             gate,

@@ -50,7 +50,8 @@ struct Process {
 }
 
 /// What cannot be found out is left out. With `counts_pages`, the sentry also learns which pages are resident. It then
-/// saves them unread, zeros too, and so a restore knows of the zeros that the GPU's driver has pinned.
+/// saves them unread, zeros too, which spares it mapping them, and tells a restore of the zeros that the GPU's driver has
+/// pinned. It asks about every page of its file, holes too.
 pub fn start(
     runsc: &Runsc,
     kind: Kind,

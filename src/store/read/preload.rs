@@ -70,9 +70,9 @@ impl Loader {
         })
     }
 
-    /// Starts on those that this snapshot has, in their order, as far as memory has room. Says whether there are any.
+    /// Starts on those that this snapshot has, in their order, as far as memory has room.
     /// A failure here is met again by the load that needs the chunk.
-    pub fn preload(&self, keys: &[ChunkKey]) -> bool {
+    pub fn preload(&self, keys: &[ChunkKey]) {
         let (chunks, mut ids) =
             (&self.snapshot().index.chunks, HashMap::<_, _>::from_iter(keys.iter().map(|key| (*key, None))));
         for (id, chunk) in (0..).zip(chunks).take_while(|_| !keys.is_empty() && self.has_room_to_preload) {
@@ -96,6 +96,5 @@ impl Loader {
             Collector { by_position, preloaded: self.preloaded.clone() },
             done,
         );
-        bytes > 0
     }
 }

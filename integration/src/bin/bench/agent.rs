@@ -1,9 +1,11 @@
 //! An agent's sandbox: a snapshot after each small step, and restores of early and late ones.
 
 use std::path::Path;
+use std::process::Stdio;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use runsnap_integration::{Sandbox, Spec, Testbed, Tool};
+use runsnap_integration::{Conversation, Sandbox, Spec, Testbed, Tool, succeed};
 
 use crate::measuring::{answer_from, seconds, warm_free_memory};
 use crate::storage::{self, Storage};
@@ -36,6 +38,7 @@ pub fn measure(testbed: &Testbed, options: &Options, storage: &Storage, table: &
             add("a step, left running: checkpoint (s)", Tool::Runsc, time);
             add("a step: disk (MiB)", Tool::Runsc, (runsnap_integration::bytes_in(&image) >> 20) as f64);
             if step == 1 {
+                copies(testbed, options, &ours, &path(1), &mut add)?;
                 std::fs::rename(&image, storage.path("stock-first"))?;
             } else {
                 storage::remove(&image)?;
@@ -70,6 +73,49 @@ pub fn measure(testbed: &Testbed, options: &Options, storage: &Storage, table: &
     [storage.path("steps"), fresh, stock_first].iter().try_for_each(|image| storage::remove(image))
 }
 
+/// Of the sandbox as it is in `snapshot`, until the new container answers.
+fn copies(
+    testbed: &Testbed,
+    options: &Options,
+    original: &Sandbox,
+    snapshot: &Path,
+    add: &mut impl FnMut(&str, Tool, f64),
+) -> Result<()> {
+    let (copy, report, shown) = (format!("copy-{}", original.id), testbed.path("report"), snapshot.display());
+    let (parent, image) = (format!("--parent={shown}"), format!("--image-path={shown}"));
+    let runs: [(&str, &str, &[&str], &str); 3] = [
+        ("fork", "fork", &[&original.id, &copy], "checkpoint_seconds"),
+        ("rollback", "rollback", &[&image, &copy], "down_seconds"),
+        ("fork --parent", "fork", &[&parent, &original.id, &copy], "checkpoint_seconds"),
+    ];
+    for (round, (name, verb, words, part)) in (0..=options.rounds).flat_map(|round| runs.map(|run| (round, run))) {
+        storage::make_cold(snapshot)?;
+        warm_free_memory(MEMORY)?;
+        let mut command = testbed.command(Tool::Runsnap, verb);
+        command
+            .arg("--pass-streams")
+            .arg("--report")
+            .arg(&report)
+            .args(words)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let (began, mut child) = (Instant::now(), command.spawn()?);
+        let mut conversation = Conversation::with(&mut child)?;
+        let answer = conversation.confirm("result").map(|_| began.elapsed().as_secs_f64());
+        child.wait()?;
+        if name != "fork" || answer.is_err() {
+            succeed(testbed.command(Tool::Runsc, "delete").args(["--force", &copy]))?;
+        }
+        let (answer, report) = (answer?, serde_json::from_slice::<serde_json::Value>(&std::fs::read(&report)?)?);
+        let parts =
+            ["seconds", part, "pause_seconds"].into_iter().filter_map(|field| Some((field, report[field].as_f64()?)));
+        for (measure, sample) in [("to the first answer (s)", answer)].into_iter().chain(parts).filter(|_| round > 0) {
+            add(&format!("{name}: {measure}"), Tool::Runsnap, sample);
+        }
+    }
+    Ok(())
+}
+
 fn restore_times(
     testbed: &Testbed,
     tool: Tool,
@@ -81,6 +127,6 @@ fn restore_times(
     warm_free_memory(MEMORY)?;
     let flags = if tool == Tool::Runsc { &[stock::restore_flag(storage), "--background"][..] } else { &[] };
     let (answer, clone) = seconds(|| answer_from(testbed, tool, image, original, flags, "result"))?;
-    let wait = || runsnap_integration::succeed(testbed.command(Tool::Runsc, "wait").args(["--restore", &clone.id]));
+    let wait = || succeed(testbed.command(Tool::Runsc, "wait").args(["--restore", &clone.id]));
     seconds(wait).map(|(rest, _)| [answer, answer + rest])
 }

@@ -71,6 +71,8 @@ enum Scenario {
     Transfer,
     /// Restores from a URL over a slow link
     Url,
+    /// The first restore of agent and the next, from a URL and from the storage
+    Learning,
     /// A quarter of dense on an rclone mount
     Fuse,
     /// A Python server's pod under a kubelet: cold, restored, and beside an empty one
@@ -195,6 +197,7 @@ fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &
         Scenario::Crowd => return on_each(crowd::checkpoints).and_then(|()| on_each(crowd::restore_among_checkpoints)),
         Scenario::Transfer => return on_each(remote::transfer),
         Scenario::Url => return on_each(remote::restore_from_url),
+        Scenario::Learning => return on_each(remote::learned_pages),
         Scenario::Fuse => return remote::fuse(&testbed, options, table),
         Scenario::Pods => return pods::measure(options, table),
         Scenario::Small => ("small", Spec::workload("--dense 64")),

@@ -64,6 +64,30 @@ pub fn transfer(_: &Testbed, options: &Options, storage: &Storage, table: &mut T
     storage::remove(&child).and_then(|()| storage::remove(&image))
 }
 
+/// runsnap against itself: a host's first restore takes the stock column, and a later one the other.
+pub fn learned_pages(_: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
+    let s3 = S3::start()?;
+    let proxy = Proxy::start(s3.port, Link::default())?;
+    let (testbed, image, url) = (testbed_at(proxy.port)?, storage.path("image"), Path::new("s3://bucket/image"));
+    let original = testbed.start(Tool::Runsnap, &Spec::agent())?;
+    original.snapshot(&image, &[])?;
+    succeed(testbed.command(Tool::Runsnap, "push").args([&image, url]))?;
+    proxy.set(Link { delay: DELAY, bytes_per_second: Some(LINKS[0]), fault: None });
+    for _ in (0..options.rounds).take_while(|_| crate::goes_on()) {
+        for (place, image) in [("125 MB/s", url), (&*storage.name, &*image)] {
+            let _ = std::fs::remove_dir_all(testbed.path("state/first-pages"));
+            for side in [Tool::Runsc, Tool::Runsnap] {
+                storage::make_cold(image)?;
+                warm_free_memory(400 << 20)?;
+                let (time, clone) = seconds(|| answer_from(&testbed, Tool::Runsnap, image, &original, &[], "ping"))?;
+                table.add(["agent", place, "first restore against the next: to a small answer (s)"], side, time);
+                succeed(testbed.command(Tool::Runsc, "wait").args(["--restore", &clone.id]))?;
+            }
+        }
+    }
+    storage::remove(&image)
+}
+
 pub fn restore_from_url(_: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
     let s3 = S3::start()?;
     let proxy = Proxy::start(s3.port, Link::default())?;

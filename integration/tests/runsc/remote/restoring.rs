@@ -98,3 +98,22 @@ fn a_dead_link_or_an_altered_object_ends_the_sandbox_and_says_why() {
     cloud.overwrite("a", &pack);
     ends_with("do not match");
 }
+
+#[test]
+fn the_next_restore_has_read_ahead_what_the_last_one_waited_for() {
+    let cloud = Cloud::new();
+    let (testbed, (original, expected)) = (&cloud.testbed, pushed(&cloud, &Spec::workload("--dense 256"), &[]));
+    cloud.proxy.set(Link { bytes_per_second: Some(100e6), ..Link::default() });
+    let preloaded_bytes = || {
+        let mut restore = testbed.command(Tool::Runsnap, "restore");
+        restore.args(["--detach", "--image-path", &cloud.url("a")]).env("RUNSNAP_LOG", "info");
+        let mut clone = testbed.launch_command(&mut restore, &original.bundle).unwrap();
+        clone.confirm("peek").unwrap();
+        eventually("the gofer has ended", || gofers(testbed).is_empty());
+        assert_eq!(clone.confirm("check").unwrap(), expected);
+        let log = clone.errors();
+        log.split_once("preloaded_bytes=").expect(&log).1.split(' ').next().unwrap().parse::<u64>().unwrap()
+    };
+    assert_eq!(preloaded_bytes(), 0);
+    assert!(preloaded_bytes() > 0);
+}
