@@ -1,7 +1,7 @@
 //! Learning which chunks a restored sandbox waits for, so that the next restore of its family reads those first.
 //!
-//! The lists are files in the state directory. Families may share one, which costs only the head start, and so
-//! there is a fixed number of them and none has to be removed.
+//! Each list is a page of one file in the state directory. Families may share a page, which costs only the head
+//! start, and so the file has a fixed size and nothing has to be removed.
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
@@ -11,14 +11,14 @@ use parking_lot::Mutex;
 use crate::context::Context;
 use crate::store::ChunkKey;
 use crate::sys::PAGE;
-use crate::sys::files::read_up_to;
 
-const FILES: u16 = 4096;
+const LISTS: u64 = 4096;
 const MAX_CHUNKS: usize = PAGE / size_of::<ChunkKey>();
 
 #[derive(Default)]
 pub struct FirstPages {
-    file: Option<File>,
+    /// With the position of this family's list.
+    file: Option<(File, u64)>,
     /// From earlier restores, the latest first.
     pub learned: Vec<ChunkKey>,
     awaited: Mutex<Vec<ChunkKey>>,
@@ -28,8 +28,8 @@ impl FirstPages {
     /// Without its file, nothing is learned.
     pub fn open(context: &Context, family: Option<&str>) -> Self {
         let open = |family: &str| {
-            let directory = context.settings().state_directory()?.join("first-pages");
-            let number = u16::from_le_bytes(blake3::hash(family.as_bytes()).as_bytes().as_chunks().0[0]) % FILES;
+            let directory = context.settings().state_directory()?;
+            let number = u64::from_le_bytes(blake3::hash(family.as_bytes()).as_bytes().as_chunks().0[0]) % LISTS;
             DirBuilder::new().recursive(true).mode(0o711).create(&directory)?;
             let file = File::options()
                 .read(true)
@@ -37,14 +37,11 @@ impl FirstPages {
                 .create(true)
                 .truncate(false)
                 .mode(0o600)
-                .open(directory.join(number.to_string()))?;
-            let mut bytes = [0; PAGE];
-            let len = read_up_to(&file, &mut bytes, 0)?;
-            std::io::Result::Ok(Self {
-                file: Some(file),
-                learned: bytes[..len].as_chunks().0.into(),
-                ..Self::default()
-            })
+                .open(directory.join("first-pages"))?;
+            let (mut bytes, position) = ([0; PAGE], number * PAGE as u64);
+            file.set_len(LISTS * PAGE as u64).and_then(|()| file.read_exact_at(&mut bytes, position))?;
+            let learned = bytes.as_chunks().0.iter().copied().filter(|key| *key != ChunkKey::default()).collect();
+            std::io::Result::Ok(Self { file: Some((file, position)), learned, ..Self::default() })
         };
         family.and_then(|family| open(family).ok()).unwrap_or_default()
     }
@@ -57,7 +54,11 @@ impl FirstPages {
     pub fn save(&self) {
         let mut all = self.awaited.lock().clone();
         add(&mut all, self.learned.iter().copied());
-        let _ = self.file.as_ref().filter(|_| all != self.learned).map(|file| file.write_all_at(all.as_flattened(), 0));
+        let _ = self
+            .file
+            .as_ref()
+            .filter(|_| all != self.learned)
+            .map(|(file, position)| file.write_all_at(all.as_flattened(), *position));
     }
 }
 

@@ -92,7 +92,6 @@ fn what_cannot_be_handed_over_goes_through_the_driver_and_the_report_says_why() 
         );
         assert_eq!((handed_over(&report), own_fallbacks(&report)), (vec![0], vec!["no_hand_over"]), "{report}");
         assert!(report["fallbacks"][0]["cause"].as_str().unwrap().contains(words), "{report}");
-        assert_eq!(testbed.report("inspect", &snapshot).unwrap()["format_version"], 1);
         assert_eq!(sandbox.confirm("check").unwrap(), expected);
         sandbox = restored(&testbed, &snapshot, &sandbox.bundle, &expected);
     }

@@ -75,7 +75,7 @@ pub fn learned_pages(_: &Testbed, options: &Options, storage: &Storage, table: &
     proxy.set(Link { delay: DELAY, bytes_per_second: Some(LINKS[0]), fault: None });
     for _ in (0..options.rounds).take_while(|_| crate::goes_on()) {
         for (place, image) in [("125 MB/s", url), (&*storage.name, &*image)] {
-            let _ = std::fs::remove_dir_all(testbed.path("state/first-pages"));
+            let _ = std::fs::remove_file(testbed.path("state/first-pages"));
             for side in [Tool::Runsc, Tool::Runsnap] {
                 storage::make_cold(image)?;
                 warm_free_memory(400 << 20)?;
