@@ -82,6 +82,7 @@ impl S3 {
         {
             command.env_remove(name);
         }
+        command.env("AWS_CONFIG_FILE", "/dev/null").env("AWS_SHARED_CREDENTIALS_FILE", "/dev/null");
         command.env("AWS_ACCESS_KEY_ID", Self::KEY).env("AWS_SECRET_ACCESS_KEY", Self::SECRET);
         command.env("AWS_ENDPOINT_URL", format!("http://127.0.0.1:{port}")).env("RUNSNAP_INSTANCE_METADATA", "false")
     }

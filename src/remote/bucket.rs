@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -14,9 +13,11 @@ use object_store::path::Path as Key;
 use object_store::{
     BackoffConfig, ClientOptions, Error, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
 };
-use tokio::runtime::{Builder, Runtime};
+use parking_lot::Mutex;
+use tokio::runtime::Runtime;
 
-use super::{Access, Address};
+use super::access::certificates;
+use super::{Access, Address, network};
 use crate::context::Context;
 use crate::error::{Damage, ErrorKind};
 use crate::store::MANIFEST_FILE;
@@ -25,11 +26,6 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 const LAST_BACKOFF: Duration = Duration::from_secs(4);
 /// The library's own, which take a few seconds in all.
 const QUICK_RETRIES: usize = 5;
-
-/// Its threads only drive the connections.
-static NETWORK: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
-    Builder::new_multi_thread().worker_threads(crate::sys::cores().min(8)).thread_name("network").enable_all().build()
-});
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Use {
@@ -45,12 +41,12 @@ pub struct Bucket {
     runtime: &'static Runtime,
     /// How long a request is tried again, once the server has ever answered.
     timeout: Duration,
-    has_answered: AtomicBool,
+    last_answer: Mutex<Option<Instant>>,
 }
 
 impl Bucket {
     pub fn connect(context: &Context, address: Address, access: &Access, purpose: Use) -> Result<Self> {
-        let runtime = NETWORK.as_ref().map_err(|error| anyhow!("cannot start threads: {error}"))?;
+        let (runtime, access) = (network::runtime()?, access.completed(context, &address)?);
         let timeout = context.stall_limit()?;
         // A download shows its progress byte by byte. An upload is silent until its part is in.
         let silence = if purpose == Use::Download { timeout / 4 } else { timeout };
@@ -61,15 +57,7 @@ impl Bucket {
             options,
             RetryConfig { backoff, max_retries: QUICK_RETRIES, retry_timeout: timeout / 2 },
         )?;
-        Ok(Self {
-            context: context.clone(),
-            address,
-            store,
-            access: access.clone(),
-            runtime,
-            timeout,
-            has_answered: AtomicBool::new(false),
-        })
+        Ok(Self { context: context.clone(), address, store, access, runtime, timeout, last_answer: Mutex::default() })
     }
 
     pub fn key(&self, name: &str) -> Key {
@@ -80,24 +68,34 @@ impl Bucket {
         self.address.to_string().into()
     }
 
-    /// Runs on the calling thread, which may belong to another runtime.
     pub fn wait<T>(&self, work: impl Future<Output = T>) -> T {
-        let _context = self.runtime.enter();
-        futures_executor::block_on(tokio::task::coop::unconstrained(work))
+        network::wait(self.runtime, work)
+    }
+
+    pub fn note_answer(&self) {
+        *self.last_answer.lock() = Some(Instant::now());
+    }
+
+    /// False before its first answer, and once it has given no request an answer for the stall limit.
+    pub fn is_alive(&self) -> bool {
+        self.last_answer.lock().is_some_and(|time| time.elapsed() < self.timeout)
     }
 
     /// For requests that may be repeated.
     pub async fn persist<T>(&self, mut request: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
         let (mut failing_since, mut backoff) = (None, FIRST_BACKOFF);
         loop {
+            let began = Instant::now();
+            // A quiet time between requests says nothing about the server.
+            self.last_answer.lock().iter_mut().filter(|_| failing_since.is_none()).for_each(|time| *time = began);
             let outcome = request().await;
             self.context.note_progress();
             let may_pass = |error: &Error| matches!(error, Error::Generic { .. }) && !is_refusal(&error.to_string());
             let is_worth_it = self.context.check().is_ok()
-                && self.has_answered.load(Relaxed)
+                && self.is_alive()
                 && failing_since.get_or_insert_with(Instant::now).elapsed() < self.timeout / 2;
             if !outcome.as_ref().is_err_and(may_pass) {
-                self.has_answered.store(true, Relaxed);
+                self.note_answer();
                 return outcome;
             } else if !is_worth_it {
                 return outcome;
@@ -116,7 +114,16 @@ impl Bucket {
         if let Err(cancelled) = self.context.check() {
             return cancelled;
         }
+        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+        let cause = self.access.redact(&causes.last().map(ToString::to_string).unwrap_or_default());
+        // The library's text stops short of why a connection has failed.
+        let shown =
+            if status(&text).is_none() && !shown.contains(&cause) { format!("{shown}: {cause}") } else { shown };
         match error {
+            _ if cause.contains("invalid peer certificate") => anyhow!(
+                "the certificate of the server for {address} is not trusted ({cause}); check the endpoint's name, or name its authority's file in {}",
+                certificates::variable(address.provider)
+            ),
             _ if ["NoSuchBucket", "ContainerNotFound"].contains(&code.as_str()) => {
                 ErrorKind::NotFound.error(format!("there is no bucket {:?}; create it, or check the URL and the endpoint", address.bucket))
             }
@@ -177,6 +184,7 @@ impl Bucket {
                             }
                             range.start += piece.len() as u64;
                             self.context.note_progress();
+                            self.note_answer();
                         }
                         Err(error) => failure = Some(error),
                     }

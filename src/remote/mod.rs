@@ -6,6 +6,7 @@ mod address;
 mod bucket;
 mod cache;
 mod folder;
+mod network;
 mod pull;
 mod push;
 mod reader;

@@ -129,7 +129,7 @@ fn upload(bucket: &Bucket, check: &PackCheck, file: &File) -> Result<()> {
         let send = async {
             for start in (0..len).step_by(PART as usize) {
                 match read(&mut check, start) {
-                    Ok(bytes) => upload.put_part(bytes.into()).await?,
+                    Ok(bytes) => upload.put_part(bytes.into()).await.map(|()| bucket.note_answer())?,
                     Err(error) => return Ok(Err(error)),
                 }
             }
@@ -142,7 +142,8 @@ fn upload(bucket: &Bucket, check: &PackCheck, file: &File) -> Result<()> {
                 store: "upload",
                 source: source.to_string().replace("status code", "status").into(),
             }),
-            failure => (upload.abort().await, failure).1,
+            failure if bucket.is_alive() => (upload.abort().await, failure).1,
+            failure => failure,
         }
     };
     bucket.wait(bucket.persist(attempt)).map_err(|error| bucket.explain(&name, error))?

@@ -38,7 +38,6 @@ use crate::runsc::wrapper::Streams;
 use crate::runsc::{Runsc, State, Status, gofer_options, stock_image};
 use crate::store::{Hold, MANIFEST_FILE, Snapshot};
 use crate::sys::confine::missing_landlock;
-use crate::sys::paths::is_url;
 use connections::Plan;
 pub use explained::{run_or_explain, run_with_complaint};
 pub use gofers::{Gofers, hear_reports};
@@ -123,7 +122,8 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
     let Request { id, directory, flags, .. } = request;
     let is_stock = !directory.join(MANIFEST_FILE).exists()
         && (stock_image::exists(directory) || gofer_options::is_for_stock_gofer(directory));
-    let access = if is_url(directory) { Some(Access::from_environment(context)?) } else { None };
+    let complete = |address| Access::from_environment(context)?.completed(context, &address);
+    let access = remote::Address::parse(directory)?.map(complete).transpose()?;
     let runsc = &runsc.hiding(access.iter().flat_map(Access::variable_names));
     let _lease = (flags.is_set("detach") && access.is_none()).then(|| Lease::take(context, Role::Start));
     let open = || remote::open(context, directory, &access.clone().unwrap_or_default(), request.cache.as_ref());

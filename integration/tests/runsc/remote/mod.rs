@@ -2,6 +2,7 @@
 
 mod fuse;
 mod restoring;
+mod settings;
 mod transfers;
 
 use std::path::Path;

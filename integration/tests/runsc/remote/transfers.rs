@@ -154,3 +154,19 @@ fn of_two_pushes_to_one_url_one_wins() {
     succeed(&mut cloud.pull("one", &cloud.testbed.path("far/copy"))).unwrap();
     assert!(same_files(&snapshots[usize::from(codes[1] == 0)], &cloud.testbed.path("far/copy")));
 }
+
+#[test]
+fn a_push_does_not_try_a_silent_server_again() {
+    let (cloud, parts) = (Cloud::new(), Arc::new(Mutex::new(Vec::<String>::new())));
+    let snapshot = cloud.testbed.path("snapshot");
+    start(&cloud.testbed, "--dense 16").snapshot(&snapshot, &[]).unwrap();
+    let unanswered = parts.clone();
+    cloud.spoil(move |line| {
+        let mut unanswered = unanswered.lock().unwrap();
+        (line.contains("partNumber") || !unanswered.is_empty())
+            .then(|| unanswered.push(line.into()))
+            .map(|()| Fault::Silence)
+    });
+    fails(cloud.push(&snapshot, "a").env("RUNSNAP_STALL_SECONDS", "3"), 128, &["has failed", "try again"]);
+    assert_eq!(parts.lock().unwrap().len(), 1, "{parts:?}");
+}
