@@ -11,7 +11,7 @@ use crate::{Context, Error, RollbackReport};
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct RollbackOptions {
-    /// The container's id.
+    /// The container's whole id.
     pub container: String,
     /// The directory of the snapshot to go back to.
     pub snapshot: PathBuf,

@@ -3,14 +3,15 @@
 //! Each list is a page of one file in the state directory. Families may share a page, which costs only the head
 //! start, and so the file has a fixed size and nothing has to be removed.
 
-use std::fs::{DirBuilder, File};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 use parking_lot::Mutex;
 
 use crate::context::Context;
 use crate::store::ChunkKey;
 use crate::sys::PAGE;
+use crate::sys::files::open_state_file;
 
 const LISTS: u64 = 4096;
 const MAX_CHUNKS: usize = PAGE / size_of::<ChunkKey>();
@@ -30,14 +31,7 @@ impl FirstPages {
         let open = |family: &str| {
             let directory = context.settings().state_directory()?;
             let number = u64::from_le_bytes(blake3::hash(family.as_bytes()).as_bytes().as_chunks().0[0]) % LISTS;
-            DirBuilder::new().recursive(true).mode(0o711).create(&directory)?;
-            let file = File::options()
-                .read(true)
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .mode(0o600)
-                .open(directory.join("first-pages"))?;
+            let file = open_state_file(&directory, "first-pages")?;
             let (mut bytes, position) = ([0; PAGE], number * PAGE as u64);
             file.set_len(LISTS * PAGE as u64).and_then(|()| file.read_exact_at(&mut bytes, position))?;
             let learned = bytes.as_chunks().0.iter().copied().filter(|key| *key != ChunkKey::default()).collect();

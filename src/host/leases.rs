@@ -4,9 +4,9 @@
 //! when the process ends, and nobody ever waits for a lock. The file starts with the time at which
 //! any restore last made progress, and then has a record for each reservation.
 
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -54,15 +54,7 @@ impl Lease {
     }
 
     pub(super) fn take_in(directory: &Path, role: Role) -> Self {
-        let _ = DirBuilder::new().recursive(true).mode(0o711).create(directory);
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .open(directory.join(FILE_NAME))
-            .ok();
+        let file = crate::sys::files::open_state_file(directory, FILE_NAME).ok();
         let number =
             file.as_ref().and_then(|file| role.leases().find(|lease| locks::try_lock(file, &(*lease..lease + 1))));
         let lease = number.map_or_else(Self::default, |number| Self { file, number, ..Self::default() });

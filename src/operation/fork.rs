@@ -95,11 +95,12 @@ fn check(runsc: &Runsc, request: &Request, state: &State) -> Result<Vec<PathBuf>
     ensure!(!request.copies.is_empty(), "a fork needs at least one copy; give it an id");
     require_alone(runsc, state, "forked")?;
     let mut taken: HashSet<_> = exclusive_places(runsc, &Spec::of_running(&state.bundle)).collect();
-    let (mut ids, mut bundles) = (HashSet::new(), Vec::new());
+    let (mut ids, mut bundles) = (Record::all_ids(runsc), Vec::new());
     for NewCopy { id, bundle, .. } in &request.copies {
-        ensure!(!id.is_empty() && ids.insert(id), "the id {id:?} is empty or given twice; give each copy its own");
-        let exists = || ErrorKind::Exists.error(format!("the container {id:?} exists; delete it or choose another id"));
-        ensure!(Record::exact(runsc, id).is_none(), exists());
+        let is_once = request.copies.iter().filter(|copy| copy.id == *id).count() == 1;
+        ensure!(!id.is_empty() && is_once, "the id {id:?} is empty or given twice; give each copy its own");
+        require_free(id, &ids)?;
+        ids.push(id.clone());
         let bundle =
             bundle.as_ref().map_or_else(|| user_bundle_of(state), |bundle| Ok(std::path::absolute(bundle)?))?;
         for place in exclusive_places(runsc, &Spec::read(&bundle)?) {
@@ -109,6 +110,17 @@ fn check(runsc: &Runsc, request: &Request, state: &State) -> Result<Vec<PathBuf>
         bundles.push(bundle);
     }
     Ok(bundles)
+}
+
+/// runsc takes an id for the start of a longer one too, and then reaches the wrong container or none.
+pub fn require_free(id: &str, others: &[String]) -> Result<()> {
+    let Some(other) = others.iter().find(|other| other.starts_with(id) || id.starts_with(*other)) else {
+        return Ok(());
+    };
+    Err(ErrorKind::Exists.error(match other == id {
+        true => format!("the container {id:?} exists; delete it or choose another id"),
+        false => format!("of the ids {id:?} and {other:?} one begins with the other, which runsc cannot tell apart; choose another id"),
+    }))
 }
 
 pub fn require_alone(runsc: &Runsc, state: &State, verb: &str) -> Result<()> {

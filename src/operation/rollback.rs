@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use serde::Serialize;
 
 use super::facts::Facts;
 use super::journal::Journal;
 use super::{fork, restore};
 use crate::disk::Restrictions;
-use crate::error::{Fallback, WorkloadStuck};
+use crate::error::{ErrorKind, Fallback, WorkloadStuck};
 use crate::gpu::bundle::user_bundle_of;
 use crate::runsc::control::Control;
 use crate::runsc::flags::Flags;
@@ -51,14 +51,19 @@ pub async fn run(runsc: &Runsc, Request { id, directory, bundle, streams }: Requ
     context.begin_phase("check", 0);
     ensure!(!is_url(&directory), "a rollback reads its snapshot twice, so it needs a directory; `pull` it first");
     let snapshot = Arc::new(Snapshot::open(context, &directory)?);
-    // With a bundle it needs no container, so that a rollback which has failed halfway can be repeated.
-    let is_gone = bundle.is_some() && Record::exact(runsc, &id).is_none();
-    let state = if is_gone { None } else { Some(runsc.state(&id).await?) };
-    let (id, bundle) = match (&state, bundle) {
-        (Some(state), None) => (state.id.clone(), user_bundle_of(state)?),
-        (state, bundle) => {
-            (state.as_ref().map_or(id, |state| state.id.clone()), std::path::absolute(bundle.unwrap_or_default())?)
+    // Only by its whole id: for a shortened one, runsc could pick another container than was meant.
+    let state = if Record::exact(runsc, &id).is_some() { Some(runsc.state(&id).await?) } else { None };
+    let bundle = match (&state, bundle) {
+        (Some(state), None) => user_bundle_of(state)?,
+        (Some(_), Some(bundle)) => std::path::absolute(bundle)?,
+        // So that a rollback which has failed halfway can be repeated.
+        (None, Some(bundle)) => {
+            fork::require_free(&id, &Record::all_ids(runsc)).and_then(|()| Ok(std::path::absolute(bundle)?))?
         }
+        (None, None) => bail!(
+            ErrorKind::NotFound
+                .error(format!("there is no container {id:?}; give its whole id, or --bundle if it has been deleted"))
+        ),
     };
     state.iter().try_for_each(|state| fork::require_alone(runsc, state, "rolled back"))?;
     let live = state.as_ref().filter(|state| matches!(state.status, Status::Running | Status::Paused));

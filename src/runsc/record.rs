@@ -57,6 +57,16 @@ impl Record {
             .collect()
     }
 
+    /// Of all the containers under runsc's root.
+    pub fn all_ids(runsc: &Runsc) -> Vec<String> {
+        let names = fs::read_dir(runsc.root())
+            .into_iter()
+            .flatten()
+            .flatten()
+            .flat_map(|entry| entry.file_name().into_string());
+        names.filter_map(|name| Some(name.strip_suffix(".state")?.split_once("_sandbox:")?.0.into())).collect()
+    }
+
     fn only_one(runsc: &Runsc, prefix: &str) -> Option<Self> {
         let fits = |name: &str| name.starts_with(prefix) && name.ends_with(".state");
         let mut entries = fs::read_dir(runsc.root()).ok()?.flatten();

@@ -1,7 +1,6 @@
 //! Keeping `prune` away from a snapshot that is in use, by a shared lock on its manifest.
 
 use std::fs::{File, TryLockError};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -19,10 +18,9 @@ impl Hold {
     /// `manifest` was opened at `path`. Where there are no locks, nothing is held.
     pub(super) fn take(manifest: File, path: &Path) -> Result<Self> {
         let is_free = !matches!(manifest.try_lock_shared(), Err(TryLockError::WouldBlock));
-        let is_there = path.exists() && manifest.metadata()?.nlink() > 0;
         let directory = path.parent().unwrap_or(path).display();
         ensure!(
-            is_free && is_there,
+            is_free && path.exists(),
             ErrorKind::NotFound.error(format!("{directory} is being removed; choose another snapshot"))
         );
         Ok(Self { _manifest: manifest.into() })

@@ -29,8 +29,9 @@ fn lock(path: &Path) -> io::Result<Option<File>> {
 impl<'a> Removal<'a> {
     /// None if the snapshot is in use.
     pub fn of_snapshot(path: &'a Path) -> io::Result<Option<Self>> {
-        let locks = lock(path)?.zip(lock(&path.join(MANIFEST_FILE))?);
-        Ok(locks.map(|(directory, manifest)| Self { path, directory, manifest: Some(manifest) }))
+        // Only once the removal is certain, since the manifest's lock turns readers away.
+        let Some(directory) = lock(path)? else { return Ok(None) };
+        Ok(lock(&path.join(MANIFEST_FILE))?.map(|manifest| Self { path, directory, manifest: Some(manifest) }))
     }
 
     /// None unless a removal has been interrupted there, and nobody has taken the directory since.

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use nix::errno::Errno;
@@ -132,4 +132,10 @@ pub fn install_program(
     draft.as_file().set_permissions(std::fs::Permissions::from_mode(0o755))?;
     draft.persist(directory.join(name))?;
     Ok(())
+}
+
+/// Makes it, and the state directory that it is in, if need be.
+pub fn open_state_file(directory: &Path, name: &str) -> io::Result<File> {
+    let _ = std::fs::DirBuilder::new().recursive(true).mode(0o711).create(directory);
+    File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(directory.join(name))
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use nix::sys::signal::Signal;
 use runsnap_integration::{Conversation, Sandbox, Spec, Testbed, Tool, files_in, succeed};
 
 use crate::fake_gpu::{TOGGLE, spec_with_pieces, start_spec, with_fake_on_host};
@@ -122,6 +123,9 @@ fn a_fork_that_fails_leaves_no_copy_and_its_original_running() {
     fails(&mut verb(&testbed, "fork", &[&id, good, &unfit]), 121, &["cannot start the copy", "in the spec"]);
     fails(&mut verb(&testbed, "fork", &[&id, good, good]), 128, &["given twice"]);
     fails(&mut verb(&testbed, "fork", &[&id, good, &id]), 128, &["exists"]);
+    for ids in [&[&*format!("{id}-1")][..], &[&id[..id.len() - 1]], &["try-1", "try-10"]] {
+        fails(verb(&testbed, "fork", &[&id]).args(ids), 128, &["one begins with the other"]);
+    }
     fails(&mut verb(&testbed, "fork", &[&id, &format!("{good}=/nowhere")]), 128, &["/nowhere"]);
     fails(&mut verb(&testbed, "fork", &[&id, good, "no/such id"]), 128, &["cannot start the copy"]);
     assert_eq!(running(&testbed), [id]);
@@ -147,7 +151,13 @@ fn a_rollback_keeps_its_container_until_the_snapshot_is_whole_and_fits() {
     fails(&mut rollback(&testbed, &damaged, &sandbox.id), 120, &["is damaged"]);
     fails(&mut rollback(&testbed, &unfit, &sandbox.id), 121, &["in the spec"]);
     fails(&mut rollback(&testbed, &testbed.path("none"), &sandbox.id), 128, &["there is no directory"]);
-    fails(&mut rollback(&testbed, &good, "nobody"), 128, &["there is no container"]);
+    let shortened = &sandbox.id[..sandbox.id.len() - 1];
+    fails(&mut rollback(&testbed, &good, shortened), 128, &["there is no container"]);
+    fails(
+        rollback(&testbed, &good, shortened).arg("--bundle").arg(&sandbox.bundle),
+        128,
+        &["one begins with the other"],
+    );
     assert_eq!(sandbox.confirm("check").unwrap(), later);
 
     sandbox.verb(Tool::Runsnap, "pause").unwrap();
@@ -211,4 +221,35 @@ fn real_gpu_memory_is_forked_and_rolled_back() {
     let later = sandbox.confirm("mutate 10").unwrap();
     assert_eq!(with_pipes(&mut verb(&testbed, "fork", &[&sandbox.id, &copies.1[0]])).confirm("check").unwrap(), later);
     assert_eq!(with_pipes(&mut rollback(&testbed, &snapshot, &sandbox.id)).confirm("check").unwrap(), earlier);
+}
+
+#[test]
+fn a_fork_or_rollback_that_is_interrupted_or_killed_at_any_moment_loses_nothing() {
+    let testbed = testbed();
+    let (sandbox, snapshot) = (start(&testbed, "--dense 16"), testbed.path("snapshot"));
+    let (copies, id) = (Copies::of(&testbed, &sandbox, 1), sandbox.id.as_str());
+    let mark = |id: &str| succeed(&mut verb(&testbed, "exec", &[id, "cat", "/mark"])).unwrap();
+    succeed(&mut verb(&testbed, "exec", &[id, "sh", "-c", "echo kept >/mark"])).unwrap();
+    sandbox.snapshot(&snapshot, &["--leave-running"]).unwrap();
+    for (turn, kind) in (0..10).zip([Signal::SIGINT, Signal::SIGKILL].into_iter().cycle()) {
+        let interrupt = |command: &mut Command| {
+            let mut child = command.stderr(Stdio::null()).spawn().unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(10 + turn * 25));
+            signal(child.id(), kind);
+            exit_code(&mut child)
+        };
+        let code = interrupt(&mut verb(&testbed, "fork", &[id, &copies.1[0]]));
+        // A signal that comes before the handler kills it too.
+        assert!(code.is_none() || running(&testbed).contains(&copies.1[0]) == (code == Some(0)), "{code:?}");
+        assert_eq!(mark(id), "kept\n");
+        eventually("the copy is gone", || {
+            drop(Copies(&testbed, copies.1.clone()));
+            running(&testbed) == [id]
+        });
+        if interrupt(&mut rollback(&testbed, &snapshot, id)).is_none() {
+            let again = || succeed(rollback(&testbed, &snapshot, id).arg("--bundle").arg(&sandbox.bundle));
+            eventually("the rollback is repeated", || again().inspect_err(|error| println!("{error}")).is_ok());
+        }
+        assert_eq!(mark(id), "kept\n");
+    }
 }
