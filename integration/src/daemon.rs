@@ -1,7 +1,9 @@
 //! A server that a test has started, and that ends with it.
 
+use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -28,4 +30,14 @@ impl Drop for Daemon {
         }
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
+}
+
+/// For a server that takes its port as a number. It is below those that the kernel gives out, so no connection takes it first.
+pub fn free_port() -> u16 {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    let next = || 20_000 + ((std::process::id() % 120 * 100 + NEXT.fetch_add(1, Relaxed)) % 12_000) as u16;
+    std::iter::repeat_with(next)
+        .take(12_000)
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .expect("no port is free")
 }

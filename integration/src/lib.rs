@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 pub use cluster::Cluster;
 pub use conversation::Conversation;
-pub use daemon::Daemon;
+pub use daemon::{Daemon, free_port};
 pub use proxy::{Fault, Link, Proxy};
 pub use s3::{Mount, S3};
 pub use spec::Spec;

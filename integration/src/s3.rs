@@ -1,6 +1,5 @@
 //! A real S3 server on loopback, SeaweedFS, and rclone as a second client and a FUSE mount.
 
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -8,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use crate::{Daemon, succeed};
+use crate::{Daemon, free_port, succeed};
 
 const TIMEOUT: Duration = Duration::from_secs(90);
 
@@ -54,11 +53,9 @@ impl S3 {
         let names = ["s3", "master", "volume", "filer"]
             .into_iter()
             .flat_map(|part| [format!("-{part}.port"), format!("-{part}.port.grpc")]);
-        let listeners = names.map(|name| Ok((name, TcpListener::bind("127.0.0.1:0")?))).collect::<Result<Vec<_>>>()?;
-        let port = listeners[0].1.local_addr()?.port();
-        for (name, listener) in listeners {
-            command.arg(format!("{name}={}", listener.local_addr()?.port()));
-        }
+        let ports: Vec<_> = names.map(|name| (name, free_port())).collect();
+        let port = ports[0].1;
+        command.args(ports.iter().map(|(name, port)| format!("{name}={port}")));
         let s3 = Self { _server: Daemon::start(&mut command, &directory.path().join("log"))?, directory, port };
         let log = || std::fs::read_to_string(s3.directory.path().join("log")).unwrap_or_default();
         retry(|| Ok(std::net::TcpStream::connect(("127.0.0.1", port)).map(drop)?)).with_context(log)?;

@@ -252,4 +252,7 @@ fn a_fork_or_rollback_that_is_interrupted_or_killed_at_any_moment_loses_nothing(
         }
         assert_eq!(mark(id), "kept\n");
     }
+    // A runsc that is killed before it has recorded its sandbox leaves that one idle, and no command can reach it.
+    drop(sandbox);
+    processes(&testbed).into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
 }

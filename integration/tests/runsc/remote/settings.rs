@@ -6,7 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use runsnap_integration::{Daemon, Sandbox, files_in};
+use runsnap_integration::{Daemon, Sandbox, files_in, free_port};
 
 use super::*;
 
@@ -30,10 +30,6 @@ fn rclone_mkdir() -> Command {
     let mut command = Command::new(Path::new(&std::env::var_os("RUNSNAP_S3_TOOLS").unwrap()).join("rclone"));
     command.env_clear().args(["--config=/dev/null", "mkdir"]);
     command
-}
-
-fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 impl Host {
