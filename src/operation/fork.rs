@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -156,7 +157,7 @@ fn make_scratch(context: &Context, request: &Request, state: &State, has_gpu: bo
         let all = bytes.saturating_mul(request.copies.len() as u64 + 2);
         Some(2 * bytes < room.blocks_available().saturating_mul(room.fragment_size()) && all < own_headroom()?)
     };
-    let device = |path: &Path| path.metadata().ok().map(|facts| std::os::unix::fs::MetadataExt::dev(&facts));
+    let device = |path: &Path| path.metadata().ok().map(|facts| facts.dev());
     let is_in_memory = match &request.parent {
         Some(parent) => device(parent) == device(&in_memory),
         None => !has_gpu && fits_in_memory() == Some(true),
@@ -164,7 +165,8 @@ fn make_scratch(context: &Context, request: &Request, state: &State, has_gpu: bo
     let place = if is_in_memory { &in_memory } else { &on_disk };
     let make = || {
         fs::create_dir_all(place)?;
-        let scratch = tempfile::Builder::new().prefix(PREFIX).tempdir_in(place)?;
+        let scratch =
+            tempfile::Builder::new().prefix(PREFIX).permissions(PermissionsExt::from_mode(0o700)).tempdir_in(place)?;
         File::open(&scratch).map(|lock| (scratch, lock))
     };
     let hint =
