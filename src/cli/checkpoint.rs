@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result, ensure};
 
 use super::output::{self, Format, TimelineFlag, is_watched};
-use super::{Invocation, Show, boolean, summary};
+use super::{Invocation, boolean, summary};
 use crate::error::WorkloadStuck;
 use crate::gofer::Kind;
 use crate::operation::checkpoint::{Request, stock};
@@ -107,11 +107,8 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
         );
         return block_on(write_stock_image(&runsc, &request, reason, format));
     }
-    let show = Show { container: &request.id, progress_bar: true, timeline: Some(&arguments.timeline) };
-    let report = invocation.observe(show, |context| {
-        super::invocation::cancel_on_signals(context)?;
-        Ok(crate::checkpoint(context, options)?)
-    })?;
+    let report = invocation
+        .observe_cancellable(&request.id, &arguments.timeline, |context| crate::checkpoint(context, options))?;
     mark_for_podman(&request)?;
     report.fallbacks.iter().for_each(output::warn_of);
     if format.json {

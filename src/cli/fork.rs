@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::output::{self, ReportFlags, TimelineFlag, is_watched};
-use super::{Invocation, Show, boolean};
+use super::{Invocation, boolean};
 use crate::{ForkCopy, ForkOptions};
 
 #[derive(clap::Args)]
@@ -53,11 +53,7 @@ pub fn run(
         ForkCopy { container: id.into(), bundle, stdin, stdout, stderr }
     };
     let options = ForkOptions { container: id.clone(), copies: copies.iter().map(parse).collect(), parent };
-    let report =
-        invocation.observe(Show { container: &id, progress_bar: true, timeline: Some(&timeline) }, |context| {
-            super::invocation::cancel_on_signals(context)?;
-            Ok(crate::fork(context, options)?)
-        })?;
+    let report = invocation.observe_cancellable(&id, &timeline, |context| crate::fork(context, options))?;
     report.fallbacks.iter().for_each(output::warn_of);
     if format.json {
         output::print_outcome(&report);

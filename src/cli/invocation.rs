@@ -78,6 +78,19 @@ impl Invocation<'_> {
         outcome
     }
 
+    /// The same for work that pauses or replaces a container, and that a signal therefore cancels.
+    pub fn observe_cancellable<T>(
+        &self,
+        container: &str,
+        timeline: &TimelineFlag,
+        work: impl FnOnce(&Context) -> Result<T, crate::Error>,
+    ) -> Result<T> {
+        self.observe(Show { container, progress_bar: true, timeline: Some(timeline) }, |context| {
+            cancel_on_signals(context)?;
+            Ok(work(context)?)
+        })
+    }
+
     /// For work on a container that the library has no call for.
     pub fn run_on_container<T: Send + 'static>(
         &self,

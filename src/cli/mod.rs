@@ -79,7 +79,7 @@ fn fail(error: &anyhow::Error, words: &[OsString]) -> u8 {
         }
     }
     output::report_failure(error, verbs::has_json_flag(rest));
-    let message = format!("runsnap: {}", output::describe(error)["message"].as_str().unwrap_or_default());
+    let message = format!("runsnap: {}", output::message_of(error));
     if let Some(log) = globals.value("log").and_then(error_log::open) {
         error_log::append(log, &message);
     }

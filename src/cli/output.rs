@@ -92,14 +92,19 @@ pub fn print_json(report: &impl Serialize) -> Result<u8> {
     writeln!(file, "{line}").context("cannot write the report").map(|()| 0)
 }
 
+/// Without the usage that clap adds to its own.
+pub fn message_of(error: &anyhow::Error) -> String {
+    match error.downcast_ref::<clap::Error>() {
+        Some(usage) => usage.to_string().lines().take_while(|line| !line.is_empty()).collect(),
+        None => format!("{error:#}"),
+    }
+}
+
 /// The value of a report's `error`.
 pub fn describe(error: &anyhow::Error) -> serde_json::Value {
     let kind = crate::ErrorKind::of(error);
-    let (name, message) = match error.downcast_ref::<clap::Error>() {
-        Some(usage) => ("usage", usage.to_string().lines().take_while(|line| !line.is_empty()).collect()),
-        None => (kind.name(), format!("{error:#}")),
-    };
-    serde_json::json!({"kind": name, "message": message, "retryable": kind.is_retryable()})
+    let name = if error.is::<clap::Error>() { "usage" } else { kind.name() };
+    serde_json::json!({"kind": name, "message": message_of(error), "retryable": kind.is_retryable()})
 }
 
 /// `has_json_flag` is from the raw words, since those may be what has failed.

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::fork::StreamsFlag;
 use super::output::{self, ReportFlags, TimelineFlag, is_watched};
-use super::{Invocation, Show, boolean};
+use super::{Invocation, boolean};
 use crate::RollbackOptions;
 
 #[derive(clap::Args)]
@@ -32,11 +32,7 @@ pub fn run(
 ) -> Result<u8> {
     let (format, [stdin, stdout, stderr]) = (report.open()?, streams.files());
     let options = RollbackOptions { container: id.clone(), snapshot: image_path, bundle, stdin, stdout, stderr };
-    let report =
-        invocation.observe(Show { container: &id, progress_bar: true, timeline: Some(&timeline) }, |context| {
-            super::invocation::cancel_on_signals(context)?;
-            Ok(crate::rollback(context, options)?)
-        })?;
+    let report = invocation.observe_cancellable(&id, &timeline, |context| crate::rollback(context, options))?;
     report.fallbacks.iter().for_each(output::warn_of);
     if format.json {
         output::print_outcome(&report);

@@ -93,7 +93,7 @@ impl ErrorKind {
     }
 }
 
-fn is_lack_of_space(cause: &(dyn std::error::Error + 'static)) -> bool {
+pub fn is_lack_of_space(cause: &(dyn std::error::Error + 'static)) -> bool {
     use std::io::ErrorKind::{QuotaExceeded, StorageFull};
     cause.downcast_ref::<std::io::Error>().is_some_and(|error| matches!(error.kind(), StorageFull | QuotaExceeded))
 }

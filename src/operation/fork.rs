@@ -17,7 +17,6 @@ use crate::error::{ErrorKind, Fallback};
 use crate::gofer::memory::Memory;
 use crate::gpu::bundle::{Bundle, user_bundle_of};
 use crate::host::own_headroom;
-use crate::runsc::flags::Flags;
 use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
 use crate::runsc::wrapper::Streams;
@@ -70,9 +69,8 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<ForkReport> {
 
     // Each gofer has the files open when its restore returns, so they can go while the pages still load.
     let start = async |(copy, bundle): (&NewCopy, PathBuf)| {
-        let flags = Flags::default().with("bundle", bundle).with("detach", "true");
-        let (id, directory, streams) = (copy.id.clone(), directory.clone(), copy.streams.clone());
-        let request = restore::Request { id, directory, cache: None, wait: has_gpu, flags, streams };
+        let request =
+            restore::Request::detached(copy.id.clone(), directory.clone(), &bundle, has_gpu, copy.streams.clone());
         restore::run_or_explain(runsc, &request).await.with_context(|| format!("cannot start the copy {:?}", copy.id))
     };
     let outcomes = join_all(request.copies.iter().zip(bundles).map(start)).await;

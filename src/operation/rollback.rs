@@ -14,7 +14,6 @@ use crate::disk::Restrictions;
 use crate::error::{ErrorKind, Fallback, WorkloadStuck};
 use crate::gpu::bundle::user_bundle_of;
 use crate::runsc::control::Control;
-use crate::runsc::flags::Flags;
 use crate::runsc::interfaces::Interfaces;
 use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
@@ -79,9 +78,7 @@ pub async fn run(runsc: &Runsc, Request { id, directory, bundle, streams }: Requ
     context.commit()?;
     context.begin_phase("delete", 0);
     let deleted = Instant::now();
-    let (flags, wait) =
-        (Flags::default().with("bundle", &bundle).with("detach", "true"), Facts::of(&snapshot)?.gpu_hooks);
-    let request = restore::Request { id: id.clone(), directory, cache: None, wait, flags, streams };
+    let request = restore::Request::detached(id.clone(), directory, &bundle, Facts::of(&snapshot)?.gpu_hooks, streams);
     let replace = async {
         if state.is_some() {
             runsc.delete(&id).await?;

@@ -8,14 +8,14 @@ use std::path::Path;
 use anyhow::{Result, anyhow, bail};
 
 use super::Target;
-use crate::error::{ErrorKind, Incompatible};
+use crate::error::Incompatible;
 use crate::gpu::bundle::Bundle;
 use crate::gpu::programs;
 use crate::gpu::{loading, topology};
 use crate::operation::facts::Facts;
+use crate::runsc::Runsc;
 use crate::runsc::header::Header;
 use crate::runsc::spec::CHOICE_ANNOTATION;
-use crate::runsc::{Runsc, Status};
 use crate::store::Snapshot;
 
 /// For a snapshot that holds this container's programs.
@@ -79,13 +79,8 @@ fn add(
             let saved = header.and_then(|header| header.spec(spec.container_name()));
             Bundle::create(runsc, &target.id, spec.clone(), saved.as_ref(), &target.bundle, install).map(Some)
         }
-        Some(state) if state.status != Status::Created => {
-            bail!(ErrorKind::Exists.error(format!(
-                "the container {:?} exists and is {}; delete it or choose another id",
-                state.id, state.status
-            )))
-        }
         Some(state) => {
+            super::require_unstarted(state)?;
             let Some(bundle) = Bundle::of(state)? else {
                 bail!(Incompatible(format!(
                     "the image was saved with GPU hooks that the container {:?} lacks; delete it and let `restore` \

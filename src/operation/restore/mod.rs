@@ -57,6 +57,19 @@ pub struct Request {
     pub streams: Streams,
 }
 
+impl Request {
+    /// For a new container, from a directory.
+    pub fn detached(id: String, directory: PathBuf, bundle: &std::path::Path, wait: bool, streams: Streams) -> Self {
+        let flags = Flags::default().with("bundle", bundle).with("detach", "true");
+        Self { id, directory, cache: None, wait, flags, streams }
+    }
+}
+
+fn require_unstarted(State { id, status, .. }: &State) -> Result<()> {
+    let exists = || format!("the container {id:?} exists and is {status}; delete it or choose another id");
+    if *status == Status::Created { Ok(()) } else { Err(ErrorKind::Exists.error(exists())) }
+}
+
 /// Whether everything is to be loaded before anything runs.
 pub fn loads_first(flags: &Flags) -> bool {
     flags.value("background").is_some() && !flags.is_set("background")
@@ -129,12 +142,7 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
     let open = || remote::open(context, directory, &access.clone().unwrap_or_default(), request.cache.as_ref());
     let snapshot = if is_stock { None } else { Some(open()?) };
     let existing = runsc.existing(id).await;
-    if let Some(State { id, status, .. }) =
-        existing.as_ref().filter(|state| state.id == *id && state.status != Status::Created)
-    {
-        return Err(ErrorKind::Exists
-            .error(format!("the container {id:?} exists and is {status}; delete it or choose another id")));
-    }
+    existing.iter().filter(|state| state.id == *id).try_for_each(require_unstarted)?;
     let bundle = existing.as_ref().map_or_else(|| bundle::user_bundle(flags), |state| Ok(state.bundle.clone()))?;
     let target =
         Target { id: id.clone(), existing, spec: Spec::read(&bundle), bundle, loads_first: loads_first(flags) };

@@ -124,8 +124,9 @@ impl Loader {
     ) {
         let plans = plan::cut(stream.extents_in(range), &self.snapshot().index.chunks, self.shape);
         let load = Arc::new(Load::new(plans.len(), sink, done));
-        for job in
-            plans.into_iter().filter_map(|plan| self.preloaded.serve(Job { plan, priority, load: load.clone() }, self))
+        for job in plans
+            .into_iter()
+            .filter_map(|plan| self.preloaded.serve(Job { plan, priority, load: load.clone() }, &self.pipeline))
         {
             // If the threads are gone, the dropped job fails the load.
             let _ = self.queues[priority as usize].send(job);

@@ -184,7 +184,7 @@ impl Pipeline {
     }
 
     /// What remains once a job's chunks are in place.
-    fn complete_delivery(&self, Job { plan, load, .. }: &Job) -> Result<()> {
+    pub(super) fn complete_delivery(&self, Job { plan, load, .. }: &Job) -> Result<()> {
         self.snapshot.context.meter().add(Counter::Loaded, plan.copied as u64);
         plan.zeros.iter().try_for_each(|range| load.sink.write_zeros(range.clone()))
     }

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::job::{Job, Priority};
 use super::loader::Loader;
+use super::pipeline::Pipeline;
 use crate::context::meter::Counter;
 use crate::store::Sink;
 use crate::store::format::stream::{ChunkId, Content, Extent, Stream};
@@ -43,20 +44,17 @@ impl Sink for Collector {
 
 impl Preloaded {
     /// Gives the job back unless all of its chunks are here.
-    pub fn serve(&self, job: Job, loader: &Loader) -> Option<Job> {
+    pub fn serve(&self, job: Job, pipeline: &Pipeline) -> Option<Job> {
         let contents: Option<Vec<_>> = {
             let chunks = self.0.lock();
             job.plan.copies.iter().map(|(id, ..)| chunks.get(id).cloned()).collect()
         };
         let Some(contents) = contents.filter(|contents| !contents.is_empty()) else { return Some(job) };
-        let (sink, meter) = (&job.load.sink, loader.snapshot().context.meter());
         let mut copies = job.plan.copies.iter().zip(contents);
         let outcome = copies
-            .try_for_each(|((_, span, position), content)| sink.write(*position, &content[span.clone()]))
-            .and_then(|()| job.plan.zeros.iter().try_for_each(|range| sink.write_zeros(range.clone())));
-        [Counter::Loaded, Counter::Preloaded]
-            .into_iter()
-            .for_each(|counter| meter.add(counter, job.plan.copied as u64));
+            .try_for_each(|((_, span, position), content)| job.load.sink.write(*position, &content[span.clone()]))
+            .and_then(|()| pipeline.complete_delivery(&job));
+        pipeline.snapshot.context.meter().add(Counter::Preloaded, job.plan.copied as u64);
         job.finish(outcome);
         None
     }

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use crate::context::Context;
 use crate::context::meter::Counter;
 use crate::disk::{DiskFile, Done, Transfer, TransferError};
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, is_lack_of_space};
 use crate::sys::MIB;
 use crate::sys::threads;
 
@@ -134,12 +134,9 @@ impl PendingWrites {
 }
 
 fn explain(error: &TransferError) -> (ErrorKind, String) {
-    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
-    match error.cause.kind() {
-        StorageFull | QuotaExceeded => {
-            (ErrorKind::NoSpace, format!("{error}; free some space or choose another directory"))
-        }
-        _ => (ErrorKind::Other, format!("{error}; check the storage or choose another directory")),
+    match is_lack_of_space(&error.cause) {
+        true => (ErrorKind::NoSpace, format!("{error}; free some space or choose another directory")),
+        false => (ErrorKind::Other, format!("{error}; check the storage or choose another directory")),
     }
 }
 
