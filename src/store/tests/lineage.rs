@@ -1,5 +1,6 @@
 use super::*;
 use crate::error::Damage;
+use crate::store::format::stream::Content;
 use crate::sys::MIB;
 
 pub fn child_of(parent: &Path, verify: bool) -> Options {
@@ -72,8 +73,11 @@ fn a_mostly_dead_pack_is_given_up_only_once_an_ancestor_has_gone() {
 fn damage_in_a_parent_is_repaired_when_read_and_never_copied() {
     let (parent, memory) = (scratch(), noise(1, 80 * MIB));
     write(parent.path(), Options::default(), &[("a", &memory)]).unwrap();
-    let first_pack = Snapshot::open(&Context::default(), parent.path()).unwrap().index.packs[0].name.file_name();
-    flip(&parent.path().join(first_pack), 100, 0);
+    // Workers place their chunks in any order, so the stream's first need not be the pack's.
+    let index = Snapshot::open(&Context::default(), parent.path()).unwrap().index;
+    let Content::Slice { chunk, .. } = index.streams["a"].extents().next().unwrap().content else { panic!("zeros") };
+    let first = index.chunks[chunk as usize];
+    flip(&parent.path().join(index.packs[first.pack as usize].name.file_name()), u64::from(first.offset) + 100, 0);
 
     let repaired = scratch();
     let sizes = write(repaired.path(), child_of(parent.path(), true), &[("a", &memory)]).unwrap().sizes;
