@@ -65,6 +65,10 @@ fn two_checkpoints_are_not_granted_the_same_memory() {
         group if fs::exists(&group).unwrap() => (group, "memory.usage_in_bytes", "memory.limit_in_bytes"),
         _ => (format!("/sys/fs/cgroup/{name}"), "memory.current", "memory.max"),
     };
+    eventually("the sentries have freed what the checks took", || {
+        let shared = |line: &String| line.trim_start_matches("total_").strip_prefix("shmem ")?.parse::<u64>().ok();
+        lines(format!("{group}/memory.stat").as_ref()).iter().filter_map(shared).max().unwrap() < 2 * 288 * MIB
+    });
     // Room for one buffer and a half.
     let used: u64 = fs::read_to_string(format!("{group}/{usage}")).unwrap().trim().parse().unwrap();
     fs::write(format!("{group}/{limit}"), (used + 384 * MIB).to_string()).unwrap();

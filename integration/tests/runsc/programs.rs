@@ -92,11 +92,12 @@ fn operations_at_once_add_up_in_a_file_that_prometheus_accepts() {
         r#"runsnap_operations_total{operation="checkpoint",outcome="exists"} 1"#,
         r#"runsnap_operations_total{operation="restore",outcome="ok"} 1"#,
         r#"runsnap_operation_seconds_bucket{operation="verify",le="+Inf"} 12"#,
-        &format!(r#"runsnap_pause_seconds_sum{{operation="checkpoint"}} {}"#, report["pause_seconds"]),
         &format!(r#"runsnap_bytes_total{{operation="checkpoint",kind="written"}} {}"#, report["written_bytes"]),
     ] {
         assert!(all.iter().any(|found| found == line), "{line} is not in {all:#?}");
     }
+    let pause = all.iter().find_map(|line| line.strip_prefix(r#"runsnap_pause_seconds_sum{operation="checkpoint"} "#));
+    assert!((pause.unwrap().parse::<f64>().unwrap() - report["pause_seconds"].as_f64().unwrap()).abs() < 1e-9);
     let parse = "import sys, prometheus_client.parser as p; print(*(f.type for f in p.text_string_to_metric_families(open(sys.argv[1]).read())))";
     let types = succeed(Command::new("/usr/bin/python3").args(["-c", parse]).arg(&file)).unwrap();
     assert_eq!(types.trim(), "counter histogram histogram counter counter counter");

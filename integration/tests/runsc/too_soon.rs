@@ -51,8 +51,12 @@ fn waiting_checkpoint(testbed: &Testbed, sandbox: &Sandbox, flags: &[&str]) -> C
     checkpoint
 }
 
+/// Not that of the restore's watcher, which there is if pages were still loading when the restore returned.
 fn waiters(testbed: &Testbed) -> usize {
-    processes(testbed).into_iter().filter(|pid| has_word(*pid, "wait")).count()
+    let all = processes(testbed);
+    let watchers = all.iter().filter(|pid| has_word(**pid, "runsnap-restore-watcher"));
+    let theirs: Vec<_> = watchers.flat_map(|pid| children(*pid)).collect();
+    all.iter().filter(|pid| has_word(**pid, "wait") && !theirs.contains(pid)).count()
 }
 
 fn waits_and_then_succeeds(testbed: &Testbed, spec: &Spec, hook: &str, flags: &[&str]) {
