@@ -26,11 +26,13 @@ pub enum GpuBuffer {
 pub struct CheckpointOptions {
     /// The container's id, or a kubelet's pod as `NAMESPACE/POD`.
     pub container: String,
-    /// Where to write the snapshot. It is created if need be.
+    /// Where to write the snapshot: a directory, which is created if need be, or a URL.
     pub directory: PathBuf,
+    /// For a URL: keep the data beside it, where a child under the same prefix shares it with its parent.
+    pub shared_packs: bool,
     /// Resume the container afterwards, instead of ending it.
     pub leave_running: bool,
-    /// An earlier snapshot, whose data is linked instead of written again.
+    /// An earlier snapshot, whose data is not written again. It is a URL if `directory` is.
     pub parent: Option<PathBuf>,
     /// Read the parent first, and write afresh what is damaged.
     pub verify_parent: bool,
@@ -53,6 +55,7 @@ impl CheckpointOptions {
         Self {
             container: container.into(),
             directory: directory.into(),
+            shared_packs: false,
             leave_running: false,
             parent: None,
             verify_parent: false,
@@ -72,6 +75,7 @@ impl CheckpointOptions {
             kind: self.kind,
             id: self.container.clone(),
             directory: self.directory.clone(),
+            shares_packs: self.shared_packs,
             leave_running: self.leave_running,
             parent: self.parent.clone(),
             verify_parent: self.verify_parent,

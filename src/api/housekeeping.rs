@@ -3,7 +3,7 @@ use std::path::Path;
 use crate::operation::{listing, prune};
 use crate::{Context, Error, Listing, PruneOptions, PruneReport};
 
-/// Lists the snapshots under a directory, at any depth. It reads only their manifests.
+/// Lists the snapshots under a directory or a URL, at any depth. It reads none of their data.
 pub fn snapshots(context: &Context, directory: impl AsRef<Path>) -> Result<Listing, Error> {
     let directory = directory.as_ref().to_owned();
     Ok(context.run("snapshots", directory.display().to_string(), move |context| listing::list(context, &directory))?)

@@ -107,12 +107,26 @@ impl Snapshot {
     ///
     /// The server copies shared data from the URL `parent`, or by default from any snapshot beside `url`.
     pub fn push(&self, url: &str, parent: Option<&str>) -> Result<TransferReport, Error> {
+        self.push_with(url, parent, false)
+    }
+
+    /// The same, but the data goes beside `url`, where the snapshots under that prefix share it.
+    pub fn push_shared(&self, url: &str, parent: Option<&str>) -> Result<TransferReport, Error> {
+        self.push_with(url, parent, true)
+    }
+
+    fn push_with(&self, url: &str, parent: Option<&str>, shares_packs: bool) -> Result<TransferReport, Error> {
         let (address, parent) =
             (Address::require(url.as_ref())?, parent.map(|url| Address::require(url.as_ref())).transpose()?);
         Ok(self.run("push", move |snapshot| {
             absolute_text_path(&snapshot.path)?;
-            let report =
-                remote::push(snapshot, address.clone(), parent, &Access::from_environment(&snapshot.context)?)?;
+            let report = remote::push(
+                snapshot,
+                address.clone(),
+                parent,
+                shares_packs,
+                &Access::from_environment(&snapshot.context)?,
+            )?;
             tracing::info!(transferred_bytes = report.transferred_bytes, "pushed to {address}");
             Ok(report)
         })?)

@@ -12,6 +12,7 @@ use crate::operation::checkpoint::{Request, stock};
 use crate::runsc::Runsc;
 use crate::runsc::flags::Flags;
 use crate::runsc::wrapper::{self, Streams};
+use crate::sys::paths::is_url;
 use crate::sys::threads::block_on;
 use crate::{CheckpointOptions, Compression, Fallback, GpuBuffer};
 
@@ -39,14 +40,17 @@ enum CompressionChoice {
 pub struct Arguments {
     /// The container, or a kubelet's pod as NAMESPACE/POD
     id: String,
-    /// Where to write the snapshot; created if need be
-    #[arg(long, value_name = "DIR")]
+    /// Where to write the snapshot: a directory, which is created if need be, or a URL
+    #[arg(long, value_name = "DIR|URL")]
     image_path: PathBuf,
+    /// For a URL: keep the data beside it, where snapshots under the same prefix share it
+    #[arg(long)]
+    shared_packs: bool,
     /// Resume the container afterwards, instead of ending it
     #[arg(long)]
     leave_running: bool,
-    /// An earlier snapshot, whose chunks are linked instead of written again
-    #[arg(long, value_name = "DIR")]
+    /// An earlier snapshot, whose chunks are not written again
+    #[arg(long, value_name = "DIR|URL")]
     parent: Option<PathBuf>,
     /// Read the parent first, and write afresh what is damaged
     #[arg(long, requires = "parent")]
@@ -86,6 +90,7 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
     };
     let options = CheckpointOptions {
         kind,
+        shared_packs: arguments.shared_packs,
         leave_running: arguments.leave_running,
         parent: arguments.parent,
         verify_parent: arguments.verify_parent,
@@ -104,6 +109,10 @@ pub fn run(invocation: &Invocation, kind: Kind, arguments: Arguments, flags: Fla
         ensure!(
             request.parent.is_none() && request.labels.is_empty() && compression != Some(Compression::Zstd),
             "{reason} gives a stock image, which has no parent, labels or zstd; drop one of the two"
+        );
+        ensure!(
+            !is_url(&request.directory) && !request.shares_packs,
+            "{reason} gives a stock image, which cannot go to a URL; drop one of the two"
         );
         return block_on(write_stock_image(&runsc, &request, reason, format));
     }

@@ -11,7 +11,7 @@ use crate::remote::parse_size;
 #[derive(clap::Args)]
 #[command(mut_args(boolean))]
 pub struct Arguments {
-    /// The directory that they are under, at any depth
+    /// The directory or URL that they are under, at any depth
     directory: PathBuf,
     /// Remove all but the newest N; no other rule removes those
     #[arg(long, value_name = "N", required_unless_present_any = ["older_than", "max_size", "label"])]

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::output::{self, Format, size};
 use super::{Invocation, Show, boolean};
+use crate::sys::paths::is_url;
 use crate::{ListedSnapshot, Listing};
 
 /// The last moment that has a year of four digits.
@@ -14,7 +15,7 @@ const LATEST_MS: u64 = 253_402_300_799_999;
 #[derive(clap::Args)]
 #[command(mut_args(boolean))]
 pub struct Arguments {
-    /// The directory that they are under, at any depth
+    /// The directory or URL that they are under, at any depth
     directory: PathBuf,
     #[command(flatten)]
     format: Format,
@@ -23,7 +24,8 @@ pub struct Arguments {
 pub fn run(invocation: &Invocation, Arguments { directory, format }: &Arguments) -> Result<u8> {
     let listing = invocation.observe(Show::default(), |context| Ok(crate::snapshots(context, directory)?))?;
     warn_of(&listing.problems);
-    format.print(&listing, &table(&listing, &std::path::absolute(directory)?))
+    let root = if is_url(directory) { directory.clone() } else { std::path::absolute(directory)? };
+    format.print(&listing, &table(&listing, &root))
 }
 
 pub fn warn_of(problems: &[String]) {

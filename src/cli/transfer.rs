@@ -22,6 +22,9 @@ pub struct Push {
     /// Where the server is to copy shared packs from; by default, any snapshot beside the URL
     #[arg(long, value_name = "URL")]
     parent: Option<PathBuf>,
+    /// Keep the data beside the URL, where snapshots under the same prefix share it
+    #[arg(long)]
+    shared_packs: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -40,10 +43,11 @@ pub struct Pull {
     format: Format,
 }
 
-pub fn push(invocation: &Invocation, Push { directory, url, parent, format }: &Push) -> Result<u8> {
+pub fn push(invocation: &Invocation, Push { directory, url, parent, shared_packs, format }: &Push) -> Result<u8> {
     let parent = parent.as_ref().map(|url| url.to_string_lossy());
     run(invocation, format, (directory, url), "Pushed", |context, url| {
-        Snapshot::open(context, directory)?.push(url, parent.as_deref())
+        let push = if *shared_packs { Snapshot::push_shared } else { Snapshot::push };
+        push(&Snapshot::open(context, directory)?, url, parent.as_deref())
     })
 }
 

@@ -69,6 +69,12 @@ pub struct IoMethod {
     pub direct: bool,
 }
 
+impl IoMethod {
+    pub fn network() -> Self {
+        Self { engine: "network".into(), direct: false }
+    }
+}
+
 impl std::fmt::Display for IoMethod {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(out, "{}, {}", self.engine, if self.direct { "O_DIRECT" } else { "buffered" })

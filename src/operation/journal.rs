@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::context::watchdog::Wait;
+use crate::remote::Token;
 use crate::runsc::call::CallLock;
 use crate::runsc::record::Record;
 use crate::runsc::{Runsc, State, Status};
@@ -58,6 +59,8 @@ pub struct Entry {
     pub container: String,
     sandbox_start: Option<u64>,
     pub snapshot: PathBuf,
+    /// If that is a URL.
+    pub token: Option<Token>,
     /// What its hook and its CUDA phase may take. The key is the one that earlier releases read and write.
     #[serde(rename = "patience")]
     pub timeout: Duration,
@@ -124,9 +127,10 @@ impl Journal {
         }
     }
 
-    pub fn begin(&self, container: &str, snapshot: &Path, timeout: Duration) -> Result<()> {
-        let snapshot = absolute_text_path(snapshot)?;
-        let entry = Entry { container: container.into(), sandbox_start: start_time(self.sandbox), snapshot, timeout };
+    pub fn begin(&self, container: &str, (snapshot, token): (&Path, Option<Token>), timeout: Duration) -> Result<()> {
+        let snapshot = if token.is_some() { snapshot.into() } else { absolute_text_path(snapshot)? };
+        let entry =
+            Entry { container: container.into(), sandbox_start: start_time(self.sandbox), snapshot, token, timeout };
         let bytes = [vec![self.pending_undo() as u8], serde_json::to_vec(&entry)?].concat();
         let write = || {
             File::create(self.path.join(PAUSED))?.set_modified(SystemTime::UNIX_EPOCH)?;

@@ -1,4 +1,4 @@
-//! Finding the snapshots under a directory, and the room that they take.
+//! Finding the snapshots under a directory or a URL, and the room that they take.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
@@ -12,11 +12,13 @@ use serde::Serialize;
 use super::facts::Facts;
 use crate::context::Context;
 use crate::error::ErrorKind;
+use crate::remote::inventory::{self, Found, Inventory};
+use crate::remote::{Access, Address};
 use crate::store::removal::{REMOVED_MANIFEST, is_snapshot_file};
-use crate::store::{INDEX_FILE, MANIFEST_FILE, peek_manifest};
-use crate::sys::paths::{absolute_text_path, is_url};
+use crate::store::{INDEX_FILE, MANIFEST_FILE, Manifest, peek_manifest};
+use crate::sys::paths::absolute_text_path;
 
-/// The snapshots under a directory. It serializes to the report of `runsnap snapshots --json`.
+/// The snapshots under a directory or a URL. It serializes to the report of `runsnap snapshots --json`.
 #[derive(Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Listing {
@@ -26,7 +28,7 @@ pub struct Listing {
     pub total_bytes: u64,
     /// A sentence for each place that could not be read. Nothing there is listed or removed.
     pub problems: Vec<String>,
-    /// Directories with what a killed removal has left.
+    /// The places with what a killed process has left.
     #[serde(skip)]
     pub(crate) remains: Vec<PathBuf>,
 }
@@ -35,7 +37,7 @@ pub struct Listing {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ListedSnapshot {
-    /// Its directory.
+    /// Its directory or URL.
     pub snapshot: PathBuf,
     /// Its own id.
     pub id: String,
@@ -57,16 +59,46 @@ pub struct ListedSnapshot {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SharedFile {
-    /// Its device and inode.
-    pub identity: (u64, u64),
+    /// Its device and inode, or a hash of its key.
+    pub identity: u128,
     pub bytes: u64,
     /// Those from outside the listing too.
     pub links: u64,
 }
 
-/// It follows no symbolic link below `root`.
 pub fn list(context: &Context, root: &Path) -> Result<Listing> {
-    ensure!(!is_url(root), "only snapshots in a directory can be listed and pruned; give a directory");
+    let mut listing = match Address::parse(root)? {
+        Some(address) => list_bucket(context, address),
+        None => list_directory(context, root),
+    }?;
+    listing.snapshots.sort_by(|a, b| (a.created_ms, &a.snapshot).cmp(&(b.created_ms, &b.snapshot)));
+    let files = listing.snapshots.iter().flat_map(|snapshot| &snapshot.files);
+    listing.total_bytes = files.map(|file| (file.identity, file.bytes)).collect::<HashMap<_, _>>().values().sum();
+    Ok(listing)
+}
+
+fn list_bucket(context: &Context, address: Address) -> Result<Listing> {
+    let Inventory { snapshots, remains } = inventory::list(context, address, &Access::from_environment(context)?)?;
+    let (mut listing, mut users) = (Listing { remains, ..Listing::default() }, HashMap::<String, u64>::new());
+    for (key, _) in snapshots.iter().flatten().flat_map(|found| &found.objects) {
+        *users.entry(key.clone()).or_default() += 1;
+    }
+    for found in snapshots {
+        let added = found.and_then(|Found { url, manifest, objects, has_unlisted_relatives }| {
+            let file = |(key, bytes): &(String, u64)| SharedFile {
+                identity: twox_hash::XxHash3_128::oneshot(key.as_bytes()),
+                bytes: *bytes,
+                links: users[key] + u64::from(has_unlisted_relatives && key.ends_with(".pack")),
+            };
+            listing.add(url, manifest, objects.iter().map(file).collect())
+        });
+        listing.problems.extend(added.err().map(|error| format!("{error:#}")));
+    }
+    Ok(listing)
+}
+
+/// It follows no symbolic link below `root`.
+fn list_directory(context: &Context, root: &Path) -> Result<Listing> {
     let (root, mut listing) = (absolute_text_path(root)?, Listing::default());
     ensure!(
         root.is_dir(),
@@ -87,9 +119,6 @@ pub fn list(context: &Context, root: &Path) -> Result<Listing> {
             _ => {}
         }
     }
-    listing.snapshots.sort_by(|a, b| (a.created_ms, &a.snapshot).cmp(&(b.created_ms, &b.snapshot)));
-    let files = listing.snapshots.iter().flat_map(|snapshot| &snapshot.files);
-    listing.total_bytes = files.map(|file| (file.identity, file.bytes)).collect::<HashMap<_, _>>().values().sum();
     Ok(listing)
 }
 
@@ -102,7 +131,7 @@ impl Listing {
             if entry.file_type()?.is_dir() {
                 below.push(entry.path());
             } else if let Some(Ok(facts)) = is_snapshot_file(&name).then(|| entry.metadata()) {
-                let identity = (facts.dev(), facts.ino());
+                let identity = u128::from(facts.dev()) << 64 | u128::from(facts.ino());
                 files.push(SharedFile { identity, bytes: facts.blocks() * 512, links: facts.nlink() });
             }
             names.push(name);
@@ -113,8 +142,11 @@ impl Listing {
             self.remains.extend(has(REMOVED_MANIFEST).then(|| directory.into()));
             return Ok(());
         }
-        let (snapshot, manifest) = (absolute_text_path(directory)?, peek_manifest(context, directory)?);
-        let facts = Facts::in_manifest(&manifest, directory)?;
+        self.add(absolute_text_path(directory)?, peek_manifest(context, directory)?, files)
+    }
+
+    fn add(&mut self, snapshot: PathBuf, manifest: Manifest, files: Vec<SharedFile>) -> Result<()> {
+        let facts = Facts::in_manifest(&manifest, &snapshot)?;
         self.snapshots.extend((!facts.gpu_copy).then(|| ListedSnapshot {
             snapshot,
             id: manifest.id(),

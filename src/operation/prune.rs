@@ -12,6 +12,7 @@ use super::facts::unix_milliseconds;
 use super::labels::Selector;
 use super::listing::{self, ListedSnapshot, SharedFile};
 use crate::context::Context;
+use crate::remote::{self, Access, Address};
 use crate::store::peek_manifest;
 use crate::store::removal::Removal;
 
@@ -19,7 +20,7 @@ use crate::store::removal::Removal;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct PruneOptions {
-    /// The snapshots under it are considered, at any depth.
+    /// A directory or a URL. The snapshots under it are considered, at any depth.
     pub directory: PathBuf,
     /// Remove all but this many of the newest. No other rule removes those.
     pub keep_last: Option<usize>,
@@ -48,7 +49,7 @@ impl PruneOptions {
 #[derive(Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct PruneReport {
-    /// The directories of the snapshots, the oldest first.
+    /// The directories or URLs of the snapshots, the oldest first.
     pub removed: Vec<PathBuf>,
     /// Those that were due, and stay because a checkpoint, a restore or another reader has them.
     pub in_use: Vec<PathBuf>,
@@ -105,8 +106,14 @@ pub fn run(context: &Context, options: &PruneOptions) -> Result<PruneReport> {
     let listing::Listing { snapshots, total_bytes, problems, remains } = listing::list(context, &options.directory)?;
     let verdicts = verdicts(&snapshots, options)?;
     let mut report = PruneReport { total_bytes, problems, dry_run: options.dry_run, ..PruneReport::default() };
+    let connect = |address| remote::Removal::connect(context, address, &Access::from_environment(context)?);
+    // A dry run takes no lock, which would turn a reader away.
+    let mut bucket = Address::parse(&options.directory)?.filter(|_| !options.dry_run).map(connect).transpose()?;
     for path in remains.iter().filter(|_| !options.dry_run) {
-        let _ = Removal::of_remains(path).ok().flatten().map(Removal::finish);
+        match &mut bucket {
+            Some(bucket) => report.problems.extend(bucket.remove_remains(path).err().map(|error| format!("{error:#}"))),
+            None => drop(Removal::of_remains(path).ok().flatten().map(Removal::finish)),
+        }
     }
     // For each file, how many listed snapshots have it, and how many of those have gone.
     let mut holders = HashMap::<_, (u64, u64)>::new();
@@ -123,7 +130,12 @@ pub fn run(context: &Context, options: &PruneOptions) -> Result<PruneReport> {
             context.note_progress();
             let path = &snapshot.snapshot;
             let failure = || format!("cannot remove {}; check its permissions and its storage", path.display());
-            if !remove(context, snapshot, options.dry_run).with_context(failure)? {
+            let is_gone = match &mut bucket {
+                _ if options.dry_run => true,
+                Some(bucket) => bucket.remove(path, &snapshot.id)?,
+                None => remove(context, snapshot).with_context(failure)?,
+            };
+            if !is_gone {
                 report.in_use.push(path.clone());
                 continue;
             }
@@ -136,15 +148,12 @@ pub fn run(context: &Context, options: &PruneOptions) -> Result<PruneReport> {
             }
         }
     }
+    bucket.map(remote::Removal::sweep).transpose()?;
     Ok(PruneReport { kept: snapshots.len() - report.removed.len(), ..report })
 }
 
 /// False if it is in use.
-fn remove(context: &Context, snapshot: &ListedSnapshot, is_dry_run: bool) -> Result<bool> {
-    // A dry run takes no lock, which would turn a reader away.
-    if is_dry_run {
-        return Ok(true);
-    }
+fn remove(context: &Context, snapshot: &ListedSnapshot) -> Result<bool> {
     match Removal::of_snapshot(&snapshot.snapshot) {
         // Another prune was faster, and the directory may hold a new snapshot by now.
         Err(error) if error.kind() == NotFound => Ok(true),

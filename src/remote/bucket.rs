@@ -20,10 +20,11 @@ use super::access::certificates;
 use super::{Access, Address, network};
 use crate::context::Context;
 use crate::error::{Damage, ErrorKind};
-use crate::store::MANIFEST_FILE;
+use crate::store::{MANIFEST_FILE, SHARED_PACKS};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 const LAST_BACKOFF: Duration = Duration::from_secs(4);
+const MOST_OBJECTS: usize = 1 << 20;
 /// The library's own, which take a few seconds in all.
 const QUICK_RETRIES: usize = 5;
 
@@ -33,6 +34,7 @@ pub enum Use {
     Upload,
 }
 
+#[derive(Clone)]
 pub struct Bucket {
     pub context: Context,
     pub address: Address,
@@ -41,7 +43,7 @@ pub struct Bucket {
     runtime: &'static Runtime,
     /// How long a request is tried again, once the server has ever answered.
     timeout: Duration,
-    last_answer: Mutex<Option<Instant>>,
+    last_answer: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Bucket {
@@ -57,7 +59,22 @@ impl Bucket {
             options,
             RetryConfig { backoff, max_retries: QUICK_RETRIES, retry_timeout: timeout / 2 },
         )?;
-        Ok(Self { context: context.clone(), address, store, access, runtime, timeout, last_answer: Mutex::default() })
+        Ok(Self { context: context.clone(), address, store, access, runtime, timeout, last_answer: Arc::default() })
+    }
+
+    /// Another prefix of it, over the same connections.
+    pub fn at(&self, prefix: Key) -> Self {
+        Self { address: Address { prefix, ..self.address.clone() }, ..self.clone() }
+    }
+
+    /// The prefix that ours lies in, with those beside it.
+    pub fn above(&self) -> Self {
+        self.at(self.address.prefix.parent().unwrap_or_default())
+    }
+
+    /// Where a snapshot with our prefix has its packs.
+    pub fn packs(&self, are_shared: bool) -> Self {
+        if are_shared { self.at(self.above().key(SHARED_PACKS)) } else { self.clone() }
     }
 
     pub fn key(&self, name: &str) -> Key {
@@ -124,11 +141,11 @@ impl Bucket {
                 "the certificate of the server for {address} is not trusted ({cause}); check the endpoint's name, or name its authority's file in {}",
                 certificates::variable(address.provider)
             ),
-            _ if ["NoSuchBucket", "ContainerNotFound"].contains(&code.as_str()) => {
+            _ if is_about_the_bucket(&text) => {
                 ErrorKind::NotFound.error(format!("there is no bucket {:?}; create it, or check the URL and the endpoint", address.bucket))
             }
             Error::NotFound { .. } if name == MANIFEST_FILE => {
-                ErrorKind::NotFound.error(format!("{address} is not a snapshot: it has no {MANIFEST_FILE}, which a push writes last; check the URL or push again"))
+                ErrorKind::NotFound.error(format!("{address} is not a snapshot: it has no {MANIFEST_FILE}, which is written last; check the URL, or push or take the snapshot again"))
             }
             Error::NotFound { .. } => Damage::new(&self.url().join(name), 0, "it is missing").into(),
             _ if matches!(status(&text), Some(401 | 403))
@@ -214,6 +231,33 @@ impl Bucket {
         self.persist(attempt).await.map_err(|error| self.explain(name, error))
     }
 
+    /// Writes an object, whatever is there.
+    pub async fn put(&self, name: &str, bytes: Bytes) -> Result<()> {
+        let written = self.persist(async || self.store.put(&self.key(name), bytes.clone().into()).await).await;
+        written.map(drop).map_err(|error| self.explain(name, error))
+    }
+
+    /// Those that are missing count as removed.
+    pub async fn remove(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
+        let keys: Vec<_> = names.into_iter().map(|name| self.key(name.as_ref())).collect();
+        let attempt = async || {
+            let outcomes = self.store.delete_stream(futures_util::stream::iter(keys.clone()).map(Ok).boxed());
+            let is_failure =
+                |outcome: &Result<_, _>| std::future::ready(!matches!(outcome, Ok(_) | Err(Error::NotFound { .. })));
+            outcomes.filter(is_failure).next().await.transpose().map(drop)
+        };
+        if keys.is_empty() { Ok(()) } else { self.persist(attempt).await.map_err(|error| self.explain("", error)) }
+    }
+
+    /// None if there is no such object.
+    pub async fn find(&self, name: &str, limit: u64) -> Result<Option<Bytes>> {
+        match self.get(name, limit).await {
+            Ok(None) => Err(Damage::new(&self.url().join(name), 0, format!("it is longer than {limit} bytes")).into()),
+            Err(error @ Error::NotFound { .. }) if !is_about_the_bucket(&error.to_string()) => Ok(None),
+            outcome => outcome.map_err(|error| self.explain(name, error)),
+        }
+    }
+
     pub async fn holds(&self, name: &str, bytes: &[u8]) -> Result<bool, Error> {
         Ok(self.get(name, bytes.len() as u64).await?.is_some_and(|found| found == bytes))
     }
@@ -228,6 +272,23 @@ impl Bucket {
             .collect())
     }
 
+    /// The same, with a failure explained.
+    pub async fn names(&self) -> Result<HashMap<String, u64>> {
+        self.list().await.map_err(|error| self.explain("", error))
+    }
+
+    /// Every object at any depth under our prefix.
+    pub async fn everything(&self) -> Result<Vec<ObjectMeta>> {
+        let objects =
+            self.search(&self.address.prefix, MOST_OBJECTS + 1).await.map_err(|error| self.explain("", error))?;
+        let address = &self.address;
+        anyhow::ensure!(
+            objects.len() <= MOST_OBJECTS,
+            "{address} has more than {MOST_OBJECTS} objects; name a longer prefix"
+        );
+        Ok(objects)
+    }
+
     /// The first objects at any depth under a prefix.
     pub async fn search(&self, prefix: &Key, limit: usize) -> Result<Vec<ObjectMeta>, Error> {
         self.persist(async || self.store.list(Some(prefix)).take(limit).try_collect().await).await
@@ -236,6 +297,10 @@ impl Bucket {
 
 pub fn wrong_length(url: PathBuf, found: u64, len: u64) -> Damage {
     Damage::new(&url, found.min(len), format!("it has {found} bytes instead of {len}"))
+}
+
+fn is_about_the_bucket(text: &str) -> bool {
+    ["<Code>NoSuchBucket<", "<Code>ContainerNotFound<"].iter().any(|code| text.contains(code))
 }
 
 /// The library tells it only in its text.

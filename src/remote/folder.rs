@@ -1,16 +1,15 @@
-//! A prefix of a bucket that holds many snapshots.
+//! The prefix of a bucket in which pods keep their snapshots.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use object_store::{Error, ObjectStoreExt};
+use object_store::ObjectStoreExt;
 
 use super::bucket::{Bucket, Use};
 use super::{Access, Address};
 use crate::context::Context;
 
-const MOST_OBJECTS: usize = 1 << 20;
 /// After this, its holder is taken for dead.
 const CLAIM_LIFETIME: Duration = Duration::from_secs(3600);
 
@@ -23,10 +22,7 @@ impl Folder {
 
     /// The objects at any depth under a path, each with its path from our prefix on, its size and its time.
     pub fn list(&self, under: &Path) -> Result<Vec<(PathBuf, u64, SystemTime)>> {
-        let objects = self
-            .0
-            .wait(self.0.search(&self.0.key(&under.to_string_lossy()), MOST_OBJECTS))
-            .map_err(|error| self.0.explain("", error))?;
+        let objects = self.0.wait(self.0.at(self.0.key(&under.to_string_lossy())).everything())?;
         let describe = |object: object_store::ObjectMeta| {
             let path = Path::new(object.location.as_ref()).strip_prefix(self.0.address.prefix.as_ref()).ok()?.into();
             Some((path, object.size, object.last_modified.into()))
@@ -45,15 +41,12 @@ impl Folder {
     }
 
     pub fn release(&self, name: &str) -> Result<()> {
-        match self.0.wait(self.0.persist(async || self.0.store.delete(&self.0.key(name)).await)) {
-            Err(Error::NotFound { .. }) => Ok(()),
-            outcome => outcome.map_err(|error| self.0.explain(name, error)),
-        }
+        self.0.wait(self.0.remove([name]))
     }
 
     /// Everything under a path, beginning with the object named `first`.
     pub fn remove(&self, path: &Path, first: &str) -> Result<()> {
-        let others = self.list(path)?.into_iter().map(|(path, ..)| path);
-        [path.join(first)].into_iter().chain(others).try_for_each(|path| self.release(&path.to_string_lossy()))
+        self.release(&path.join(first).to_string_lossy())?;
+        self.0.wait(self.0.remove(self.list(path)?.iter().map(|(path, ..)| path.to_string_lossy())))
     }
 }

@@ -5,11 +5,17 @@ mod access;
 mod address;
 mod bucket;
 mod cache;
+mod claim;
 mod folder;
+pub mod inventory;
+mod lock;
 mod network;
 mod pull;
 mod push;
 mod reader;
+mod removal;
+mod streaming;
+mod target;
 
 use std::path::Path;
 
@@ -21,9 +27,12 @@ use crate::store::Snapshot;
 pub use access::Access;
 pub use address::Address;
 pub use cache::{CacheSettings, parse_size};
+pub use claim::{Token, remove_unfinished};
 pub use folder::Folder;
 pub use pull::pull;
 pub use push::push;
+pub use removal::Removal;
+pub use streaming::Streaming;
 
 /// Packs that are moved at once.
 const STREAMS: usize = 16;
@@ -52,7 +61,7 @@ pub fn describe(location: &Path) -> String {
 pub fn open(context: &Context, location: &Path, access: &Access, cache: Option<&CacheSettings>) -> Result<Snapshot> {
     match Address::parse(location)? {
         Some(address) => {
-            Ok(reader::open(bucket::Bucket::connect(context, address, access, bucket::Use::Download)?.into(), cache)?
+            Ok(reader::open(&bucket::Bucket::connect(context, address, access, bucket::Use::Download)?, cache)?
                 .snapshot)
         }
         None => Snapshot::open(context, location),

@@ -1,7 +1,6 @@
 //! Downloading a snapshot. Only verified bytes are written, and the manifest comes last.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
 use parking_lot::Mutex;
@@ -12,7 +11,7 @@ use super::{Access, Address, STREAMS, TransferReport};
 use crate::context::Context;
 use crate::context::meter::Counter;
 use crate::error::ErrorKind;
-use crate::store::{Download, MANIFEST_FILE, Snapshot};
+use crate::store::{Download, MANIFEST_FILE, Manifest, Snapshot};
 use crate::sys::ranges;
 use crate::sys::threads::try_each_in_parallel;
 
@@ -29,8 +28,9 @@ pub fn pull(
         Some(parent) => vec![Snapshot::open(context, parent).context("cannot use the parent")?.path],
         None => neighbours(target),
     };
-    let bucket = Arc::new(Bucket::connect(context, source, access, Use::Download)?);
-    let Opened { snapshot, index, manifest } = reader::open(bucket.clone(), None)?;
+    let bucket = Bucket::connect(context, source, access, Use::Download)?;
+    let Opened { snapshot, packs, index, manifest } = reader::open(&bucket, None)?;
+    let manifest = Manifest::relocate(manifest.into(), &bucket.url().join(MANIFEST_FILE), false)?;
     let is_at_hand = |name: &str| {
         relatives.iter().map(PathBuf::as_path).chain([target]).any(|directory| directory.join(name).exists())
     };
@@ -57,7 +57,7 @@ pub fn pull(
         context.meter().add(Counter::Loaded, missing.start);
         let receive =
             |bytes: &[u8]| pack.receive(bytes).map(|()| context.meter().add(Counter::Loaded, bytes.len() as u64));
-        bucket.wait(bucket.stream(&name, len, missing.clone(), receive))?;
+        packs.wait(packs.stream(&name, len, missing.clone(), receive))?;
         let is_linked = pack.is_linked;
         pack.finish()?;
         let TransferReport { transferred_bytes, reused_bytes, resumed_bytes } = &mut *moved.lock();

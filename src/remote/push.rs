@@ -10,12 +10,13 @@ use object_store::path::Path as Key;
 use object_store::{Error, ObjectStoreExt};
 use parking_lot::Mutex;
 
-use super::bucket::{Bucket, Use};
-use super::{Access, Address, STREAMS, TransferReport};
+use super::bucket::Bucket;
+use super::target::Target;
+use super::{Access, Address, STREAMS, TransferReport, inventory};
 use crate::context::meter::Counter;
 use crate::context::watchdog::Wait;
 use crate::error::{Damage, ErrorKind};
-use crate::store::{INDEX_FILE, MANIFEST_FILE, PackCheck, Snapshot};
+use crate::store::{INDEX_FILE, MANIFEST_FILE, Manifest, PackCheck, Snapshot};
 use crate::sys::MIB;
 use crate::sys::threads::try_each_in_parallel;
 
@@ -24,78 +25,63 @@ const PART: u64 = 8 * MIB as u64;
 /// Ten pages of a listing.
 const MAX_NEIGHBOURS: usize = 10_000;
 
-pub fn push(snapshot: &Snapshot, target: Address, parent: Option<Address>, access: &Access) -> Result<TransferReport> {
-    let (bucket, [index, manifest]) =
-        (Bucket::connect(&snapshot.context, target, access, Use::Upload)?, snapshot.descriptions()?.map(Bytes::from));
-    let (target, stored_bytes) = (&bucket.address, snapshot.sizes().stored_bytes);
-    let present = bucket.wait(bucket.list()).map_err(|error| bucket.explain("", error))?;
+pub fn push(
+    snapshot: &Snapshot,
+    address: Address,
+    parent: Option<Address>,
+    shares_packs: bool,
+    access: &Access,
+) -> Result<TransferReport> {
+    let (target, [index, manifest]) =
+        (Target::open(&snapshot.context, address, shares_packs, access)?, snapshot.descriptions()?);
+    let manifest = Manifest::relocate(manifest, &snapshot.path.join(MANIFEST_FILE), shares_packs)?;
+    let (Target { bucket, packs, present, .. }, [index, manifest]) = (&target, [index, manifest].map(Bytes::from));
     // A server that ignores the condition on a write is still stopped by the listing.
-    let is_ours =
-        |name, bytes: &Bytes| Ok::<_, Error>(!present.contains_key(name) || bucket.wait(bucket.holds(name, bytes))?);
-    let taken = || {
-        ErrorKind::Exists.error(format!(
-            "{target} already holds another snapshot, or part of one; choose another URL or remove its objects"
-        ))
-    };
     for (name, bytes) in [(MANIFEST_FILE, &manifest), (INDEX_FILE, &index)] {
-        ensure!(is_ours(name, bytes).map_err(|error| bucket.explain(name, error))?, taken());
+        let holds = || bucket.wait(bucket.holds(name, bytes)).map_err(|error| bucket.explain(name, error));
+        ensure!(!present.contains_key(name) || holds()?, target.taken());
     }
-    let relatives = find_relatives(&bucket, parent)?;
-    ensure!(present.contains_key(INDEX_FILE) || bucket.wait(bucket.create(INDEX_FILE, index))?, taken());
+    let (relatives, is_resumed) = (find_relatives(&target, parent)?, present.contains_key(INDEX_FILE));
+    (!is_resumed).then(|| target.create(INDEX_FILE, index)).transpose()?;
+    target.outlast_prune()?;
+    let in_place = if shares_packs { &packs.wait(packs.names())? } else { present };
 
-    bucket.context.begin_phase("push", stored_bytes);
-    let (moved, packs) =
+    bucket.context.begin_phase("push", snapshot.sizes().stored_bytes);
+    let (moved, all) =
         (Mutex::new(TransferReport::default()), snapshot.pack_checks().zip(snapshot.pack_files()).collect::<Vec<_>>());
-    try_each_in_parallel(packs.into_iter(), STREAMS, |(check, file)| {
+    try_each_in_parallel(all.into_iter(), STREAMS, |(check, file)| {
         bucket.context.check()?;
         let (name, len) = (check.name(), check.pack.len);
-        // A copy can fail inside a reply that says 200, so its result is looked at.
-        let copy_and_look = async |source: &Key| {
-            bucket.store.copy(source, &bucket.key(&name)).await?;
-            bucket.store.head(&bucket.key(&name)).await
-        };
-        let copy = |source: &Key| {
-            bucket.wait(bucket.persist(async || copy_and_look(source).await)).is_ok_and(|copy| copy.size == len)
-        };
-        if present.get(&name) == Some(&len) {
+        let (is_there, source) = (in_place.get(&name) == Some(&len), relatives.get(&(name.clone(), len)));
+        if is_there && is_resumed {
             moved.lock().resumed_bytes += len;
-        } else if relatives.get(&(name.clone(), len)).is_some_and(copy) {
+        } else if is_there || source.is_some_and(|source| target.copy_pack(source, &name, len).is_ok()) {
             moved.lock().reused_bytes += len;
         } else {
-            upload(&bucket, &check, file)?;
+            upload(packs, &check, file)?;
             moved.lock().transferred_bytes += len;
             return Ok(());
         }
         bucket.context.meter().add(Counter::Loaded, len);
         Ok(())
     })?;
-    ensure!(present.contains_key(MANIFEST_FILE) || bucket.wait(bucket.create(MANIFEST_FILE, manifest))?, taken());
+    (!present.contains_key(MANIFEST_FILE)).then(|| target.create(MANIFEST_FILE, manifest)).transpose()?;
     Ok(moved.into_inner())
 }
 
 /// Packs that the server can copy, by name and length: the parent's, or else those of the
 /// snapshots beside the target. Names are random, so only a relative has the same.
-fn find_relatives(bucket: &Bucket, parent: Option<Address>) -> Result<HashMap<(String, u64), Key>> {
+fn find_relatives(target: &Target, parent: Option<Address>) -> Result<HashMap<(String, u64), Key>> {
+    let bucket = &target.bucket;
     let objects = match parent {
         Some(parent) => {
-            ensure!(
-                parent.root() == bucket.address.root(),
-                "the parent {parent} is in another bucket; push it to this one first"
-            );
-            let objects =
-                bucket.wait(bucket.search(&parent.prefix, usize::MAX)).map_err(|error| bucket.explain("", error))?;
-            let manifest = parent.prefix.clone().join(MANIFEST_FILE);
-            ensure!(
-                objects.iter().any(|object| object.location == manifest),
-                ErrorKind::NotFound.error(format!("the parent {parent} is not a snapshot; check the URL"))
-            );
-            objects
+            target.require_same_bucket(&parent)?;
+            let theirs = bucket.at(parent.prefix.clone());
+            let missing = || ErrorKind::NotFound.error(format!("the parent {parent} is not a snapshot; check the URL"));
+            let manifest = bucket.wait(inventory::manifest(&theirs))?.ok_or_else(missing)?;
+            bucket.wait(theirs.packs(manifest.shared_packs).everything())?
         }
-        None => {
-            let mut parts: Vec<_> = bucket.address.prefix.parts().collect();
-            parts.pop();
-            bucket.wait(bucket.search(&Key::from_iter(parts), MAX_NEIGHBOURS)).unwrap_or_default()
-        }
+        None => bucket.wait(bucket.search(&bucket.above().address.prefix, MAX_NEIGHBOURS)).unwrap_or_default(),
     };
     Ok(objects
         .into_iter()

@@ -13,8 +13,8 @@ mod write;
 
 pub use format::block::{BLOCK, Hash};
 pub use format::chunker::fingerprint;
-pub use format::index::{FILE_NAME as INDEX_FILE, Pack};
-pub use format::manifest::{FILE_NAME as MANIFEST_FILE, Manifest, RawFacts, Sizes};
+pub use format::index::{FILE_NAME as INDEX_FILE, Pack, PackName};
+pub use format::manifest::{FILE_NAME as MANIFEST_FILE, Manifest, RawFacts, SHARED_PACKS, Sizes};
 pub use format::page_tags::is_tags_stream;
 pub use format::stream::Stream;
 pub use hold::Hold;
@@ -35,4 +35,5 @@ pub use write::layout::Layout;
 pub use write::parent::is_private;
 pub use write::publish::Totals;
 pub use write::staging::remove_unfinished;
+pub use write::uploads::RemoteTarget;
 pub use write::writer::{Options, Writer};

@@ -144,7 +144,7 @@ impl Shared {
         // None once a piece of this round could not be mapped.
         let mut pieces = Some(Vec::new());
         // How many have been stored while the rest were on their way. That pays only in the first round.
-        let mut early = self.writer.can_remove_chunks().then_some(0);
+        let mut early = self.writer.may_write_early().then_some(0);
         while let Ok((news, descriptor)) = messages::receive(&self.keeper) {
             match (news, opened.as_mut().zip(pieces.as_mut())) {
                 (News::Obstacle(obstacle), _) => self.note(obstacle),

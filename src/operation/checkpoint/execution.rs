@@ -30,7 +30,7 @@ impl Checkpoint<'_> {
             // For a workload that goes on, the pause counts for more than the total time. With a hook,
             // the pre-copy has that time instead.
             precopies: leaves_running && is_sandbox && is_running && !has_hook,
-            precopies_gpu: leaves_running && self.overlap.takes_pieces() && self.writer.can_remove_chunks(),
+            precopies_gpu: leaves_running && self.overlap.takes_pieces() && self.writer.may_write_early(),
             has_hook,
             // runsc saves file systems safely by itself, and a resume would run a hook that is not due.
             pauses: is_running && (is_sandbox || !leaves_running),

@@ -1,6 +1,7 @@
 //! Taking a snapshot: setting it up, and giving the container back if it fails. `steps` has the order.
 
 mod connections;
+mod destination;
 mod events;
 mod execution;
 mod fallbacks;
@@ -40,10 +41,11 @@ use crate::host::huge_pages;
 use crate::runsc::call::Killed;
 use crate::runsc::flags::Flags;
 use crate::runsc::{Runsc, Status};
-use crate::store::{Compression, Options, Totals, Writer};
+use crate::store::{Compression, Totals, Writer};
 use crate::sys::process::ExitWatch;
 use crate::sys::threads::block_on;
 use connections::Connections;
+use destination::Destination;
 use overlap::Overlap;
 use preflight::Container;
 pub use report::CheckpointReport;
@@ -58,7 +60,9 @@ const CUDA_FLAGS: [&str; 2] = ["cuda-checkpoint-path", "cuda-checkpoint-sequenti
 pub struct Request {
     pub kind: Kind,
     pub id: String,
+    /// Or a URL.
     pub directory: PathBuf,
+    pub shares_packs: bool,
     pub leave_running: bool,
     pub parent: Option<PathBuf>,
     pub verify_parent: bool,
@@ -77,6 +81,7 @@ impl Request {
             kind: Kind::Sandbox,
             id,
             directory,
+            shares_packs: false,
             leave_running: true,
             parent: None,
             verify_parent: false,
@@ -154,6 +159,8 @@ impl<'a> Checkpoint<'a> {
     async fn prepare(runsc: &Runsc, request: &'a Request) -> Result<Self> {
         let (context, times) = (&runsc.context, Times::begin());
         context.begin_phase("prepare", 0);
+        let destination = Destination::of(context, request)?;
+        let runsc = &runsc.hiding(destination.secret_names());
         let state = settle::state_after_restore(runsc, &request.id);
         let (runsc_version, state, ()) = tokio::join!(runsc.version(), state, recovery::sweep(runsc));
         let (runsc_version, mut state) = (runsc_version?, state?);
@@ -176,13 +183,11 @@ impl<'a> Checkpoint<'a> {
             None
         };
         let connections = Connections::plan(runsc, request, &container);
-        journal.begin(&container.state.id, &request.directory, container.timeout)?;
+        journal.begin(&container.state.id, (&request.directory, destination.token()), container.timeout)?;
         let runsc = runsc.with_call_lock(journal.call_lock.clone());
         let saver = Arc::new(Saver::new(&runsc, &container.state.id, &journal.path, container.timeout)?);
 
-        let options =
-            Options::on_this_host(context, request.compression, request.parent.as_deref(), request.verify_parent)?;
-        let writer = Arc::new(Writer::create(context, &request.directory, options)?);
+        let writer = Arc::new(destination.create_writer(context, request, container.has_hook)?);
         // Tags pay where pages are met again, in a pause or by a child. Beside a GPU's state they would gain little.
         if !container.has_cuda_phase && (request.leave_running || container.has_hook || writer.has_parent()) {
             writer.tag_pages()?;

@@ -49,7 +49,7 @@ impl Overlap {
             container.has_hook || container.has_cuda_phase || (request.leave_running && !container.is_paused());
         let (caught_up, catching_up) = crossbeam_channel::bounded(0);
         let precopy = match &memory {
-            Some(memory) if has_time && writer.can_remove_chunks() => {
+            Some(memory) if has_time && writer.may_write_early() => {
                 Some(precopy::start(writer.clone(), memory.clone(), caught_up)?)
             }
             _ => None,
@@ -58,6 +58,10 @@ impl Overlap {
             None => {
                 ("the sandbox's memory cannot be opened, so nothing is stored before the pause", "run runsnap as root")
             }
+            Some(_) if writer.directory().is_none() => (
+                "what a hook wipes must not stay in a bucket, so nothing is stored before the pause",
+                "use a local disk, and `push`",
+            ),
             Some(_) => {
                 ("this storage can only append, so nothing is stored before the pause", "use a local disk, and `push`")
             }
@@ -78,7 +82,7 @@ impl Overlap {
                     keep: request.keep_gpu_buffer,
                     paused: container.is_paused(),
                     // After a hook we start `runsc pause`, and any child of ours ends the files that can only be appended to.
-                    writes_early: writer.can_remove_chunks() || !container.has_hook,
+                    writes_early: writer.may_write_early() || !container.has_hook,
                     sentry_pid: container.state.pid,
                     stores_buffers: true,
                     suspended_copy: container.suspended_copy.clone(),

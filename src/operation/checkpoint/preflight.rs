@@ -130,7 +130,7 @@ fn check_headroom(State { id, pid, .. }: &State) -> Result<()> {
 
 /// Zeros, repeats, a parent and compression can make it fit, so in doubt it is measured.
 pub fn check_space(writer: &Writer, memory: &Memory) -> Result<()> {
-    let directory = writer.directory();
+    let Some(directory) = writer.directory() else { return Ok(()) };
     let free_memory =
         if is_on_tmpfs(&directory.handle) && !can_swap(std::process::id() as i32) { own_headroom() } else { None };
     let room = directory.free_bytes().into_iter().chain(free_memory).min();

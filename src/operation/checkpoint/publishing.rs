@@ -35,7 +35,7 @@ impl Checkpoint<'_> {
         {
             return unpublished.context(WorkloadStuck(format!("{error:#}; and there is no snapshot")));
         }
-        let snapshot = self.writer.directory().path.display();
+        let snapshot = self.writer.location().display();
         match self.totals {
             Some(_) => WorkloadStuck(format!("the snapshot in {snapshot} is whole, but {error:#}")).into(),
             None => error,

@@ -19,7 +19,7 @@ use crate::store::Sizes;
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
 pub struct CheckpointReport {
-    /// The snapshot's directory.
+    /// The snapshot's directory or URL.
     pub snapshot: PathBuf,
     /// The snapshot's own id.
     pub id: String,
@@ -60,7 +60,7 @@ impl Checkpoint<'_> {
         let (phases, preparations) =
             self.times.phases(self.overlap.paused_at(), Duration::try_from_secs_f64(after_hook).unwrap_or_default());
         Ok(CheckpointReport {
-            snapshot: self.writer.directory().path.clone(),
+            snapshot: self.writer.location().into(),
             id: totals.id,
             parent_id: totals.parent_id,
             container: self.container.state.id.clone(),

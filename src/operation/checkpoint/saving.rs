@@ -69,8 +69,10 @@ impl Checkpoint<'_> {
     ) -> Result<LocalBoxFuture<'static, Result<()>>> {
         let flags = self.container.flags.with("leave-running", "true");
         let bundle = self.container.bundle.iter().map(|bundle| bundle.path.clone());
-        let needs =
-            Needs { directories: bundle.chain([self.writer.directory().path.clone()]).collect(), ..Needs::default() };
+        let needs = Needs {
+            directories: bundle.chain(self.writer.directory().map(|directory| directory.path.clone())).collect(),
+            ..Needs::default()
+        };
         let events = Events {
             overlap: self.overlap.clone(),
             pause_requests,

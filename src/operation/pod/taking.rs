@@ -131,6 +131,7 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
     let too_large = "the pod is larger than its namespace's quota; raise the setting pod_quota";
     ensure!(memory.unwrap_or(0) < catalog.quota, too_large);
     if catalog.is_in_bucket() {
+        // By way of the disk, so that a slow link cannot lengthen the pause until the pod's probes fail.
         let state = context.settings().state_directory()?;
         let scratch = std::fs::create_dir_all(&state)
             .and_then(|()| tempfile::Builder::new().prefix("upload-").tempdir_in(state))?;
@@ -141,6 +142,7 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
             &Snapshot::open(context, scratch.path())?,
             Address::require(&location)?,
             None,
+            false,
             &Access::from_environment(context)?,
         )?;
     } else {

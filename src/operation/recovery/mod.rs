@@ -5,7 +5,6 @@ mod resuming;
 #[cfg(test)]
 mod tests;
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -84,7 +83,7 @@ pub async fn recover_interrupted(runsc: &Runsc, journal: &Journal) -> Result<boo
     if outcome.is_ok() {
         journal.forget();
     }
-    remove_data(&runsc.context, entry.snapshot);
+    remove_data(&runsc.context, entry);
     outcome.map_err(|error| WorkloadStuck(format!("{error:#}")).into())
 }
 
@@ -135,12 +134,16 @@ pub async fn after_resume(runsc: &Runsc, id: &str) {
 }
 
 /// That storage may be why the checkpoint was killed, so it cannot hold us for long.
-fn remove_data(context: &Context, snapshot: PathBuf) {
+fn remove_data(context: &Context, Entry { snapshot, token, .. }: Entry) {
     // Its own, which no watchdog looks at.
     let unwatched = Context::new(context.settings().clone());
     let (done, ended) = crossbeam_channel::bounded::<()>(0);
     let _ = std::thread::Builder::new().spawn(move || {
-        crate::store::remove_unfinished(&unwatched, &snapshot);
+        match token {
+            // Without credentials, it is left to a prune.
+            Some(token) => drop(crate::remote::remove_unfinished(&unwatched, &snapshot, token)),
+            None => crate::store::remove_unfinished(&unwatched, &snapshot),
+        }
         drop(done);
     });
     let _ = ended.recv_timeout(REMOVAL_TIMEOUT);

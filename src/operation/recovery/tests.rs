@@ -62,7 +62,7 @@ fn open(directory: &tempfile::TempDir) -> Option<Journal> {
 
 fn begin(directory: &tempfile::TempDir) -> Journal {
     let journal = open(directory).unwrap();
-    journal.begin("a", "/snapshot".as_ref(), Duration::ZERO).unwrap();
+    journal.begin("a", ("/snapshot".as_ref(), None), Duration::ZERO).unwrap();
     journal
 }
 

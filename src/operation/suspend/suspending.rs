@@ -92,7 +92,7 @@ impl Attempt<'_> {
             on_host: true,
             keep: false,
             paused: false,
-            writes_early: writer.can_remove_chunks(),
+            writes_early: writer.may_write_early(),
             sentry_pid: state.pid,
             stores_buffers: !is_in_memory,
             suspended_copy: None,

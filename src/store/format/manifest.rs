@@ -12,6 +12,8 @@ use super::stream::Stream;
 use crate::error::{Damage, Incompatible};
 
 pub const FILE_NAME: &str = "manifest.json";
+/// Beside the snapshots in a bucket that share their packs.
+pub const SHARED_PACKS: &str = ".packs";
 pub const MAX_LEN: u64 = 1 << 20;
 /// An index takes 77 bytes for a chunk of 256 KiB, so this allows for more than 13 TiB.
 pub const MAX_INDEX: u64 = 4 << 30;
@@ -33,6 +35,9 @@ pub struct Manifest {
     pub lineage: Lineage,
     #[serde(flatten)]
     pub ancestry: Ancestry,
+    /// Whether its packs are in `SHARED_PACKS`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shared_packs: bool,
     pub facts: RawFacts,
 }
 
@@ -101,7 +106,15 @@ impl Manifest {
     pub fn new(index: &[u8], lineage: Lineage, facts: RawFacts) -> Self {
         let index_blake3 = blake3::hash(index).to_string();
         let ancestry = Ancestry::default();
-        Self { version: VERSION, index_blake3, index_bytes: index.len() as u64, lineage, ancestry, facts }
+        Self {
+            version: VERSION,
+            index_blake3,
+            index_bytes: index.len() as u64,
+            lineage,
+            ancestry,
+            shared_packs: false,
+            facts,
+        }
     }
 
     /// For format 1, the start of the index's hash.
@@ -132,6 +145,12 @@ impl Manifest {
 
     pub fn encode(&self) -> Result<Vec<u8>> {
         Ok(seal(&serde_json::to_string_pretty(self)?))
+    }
+
+    /// An encoded one, for a copy of its snapshot whose packs lie as `shared_packs` says.
+    pub fn relocate(bytes: Vec<u8>, path: &Path, shared_packs: bool) -> Result<Vec<u8>> {
+        let manifest = Self::decode(&bytes, path)?;
+        if manifest.shared_packs == shared_packs { Ok(bytes) } else { Self { shared_packs, ..manifest }.encode() }
     }
 
     /// The checksum comes first, so that a flipped version digit counts as damage.

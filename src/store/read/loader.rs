@@ -105,7 +105,7 @@ impl Loader {
         match &self.pipeline.storage {
             Storage::Memory(_) => IoMethod { engine: "memory".into(), direct: false },
             Storage::Disk(files) => files.engine.method(),
-            Storage::Remote(..) => IoMethod { engine: "network".into(), direct: false },
+            Storage::Remote(..) => IoMethod::network(),
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use parking_lot::{Condvar, Mutex};
 
+use crate::store::format::chunk::Chunk;
 use crate::store::format::index::Pack;
 use crate::sys::MIB;
 
@@ -12,6 +13,19 @@ pub struct Part<'a> {
     pub pack: Pack,
     pub offset: u64,
     pub bytes: &'a mut [u8],
+}
+
+impl<'a> Part<'a> {
+    /// For chunks that are to lie end to end in a buffer. Those that do so in their pack too share a part.
+    pub fn for_chunks(chunks: impl Iterator<Item = (Pack, Chunk)>, mut buffer: &'a mut [u8]) -> Vec<Self> {
+        let chunks: Vec<_> = chunks.collect();
+        let runs = chunks.chunk_by(|(pack, a), (next, b)| pack == next && a.span().end == b.span().start);
+        let part = |run: &[(Pack, Chunk)]| {
+            let bytes = buffer.split_off_mut(..run.iter().map(|(_, chunk)| chunk.size()).sum())?;
+            Some(Self { pack: run[0].0, offset: run[0].1.offset.into(), bytes })
+        };
+        runs.filter_map(part).collect()
+    }
 }
 
 pub trait RemotePacks: Send + Sync {

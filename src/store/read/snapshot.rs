@@ -20,9 +20,11 @@ use crate::error::{Damage, ErrorKind, Incompatible};
 use crate::store::Hold;
 use crate::store::format::block::{BLOCK, HASH_OF_ZEROS, Hash};
 use crate::store::format::chunk::{Check, Chunk};
+use crate::store::format::chunker::MAX_CHUNK;
 use crate::store::format::index::{self, Index, Pack};
-use crate::store::format::manifest::{self, Manifest, Sizes};
+use crate::store::format::manifest::{self, Manifest, SHARED_PACKS, Sizes};
 use crate::store::format::stream::{Content, Extent, Stream};
+use crate::sys::PAGE;
 use crate::sys::paths::absolute_text_path;
 
 /// A snapshot whose manifest and index are verified, and whose packs have the right sizes.
@@ -66,6 +68,11 @@ impl Snapshot {
         }
         let (bytes, file) = read_manifest(context, &manifest_path)?;
         let (hold, manifest) = (Hold::take(file, &manifest_path)?, Manifest::decode(&bytes, &manifest_path)?);
+        let partial = format!(
+            "{} is a copy of a bucket's snapshot without the packs that it shares; get it with `runsnap pull`",
+            path.display()
+        );
+        anyhow::ensure!(!manifest.shared_packs, Incompatible(partial));
         let index_path = path.join(index::FILE_NAME);
         let (index_file, len) = open_regular(context, &index_path)?;
         let index = manifest.read_index(Watched(context, &index_file), len, &index_path)?;
@@ -131,28 +138,49 @@ impl Snapshot {
     }
 
     pub(in crate::store) fn pack_path(&self, pack: u32) -> PathBuf {
-        self.path.join(self.index.packs[pack as usize].name.file_name())
+        let directory = if self.manifest.shared_packs { &self.path.with_file_name(SHARED_PACKS) } else { &self.path };
+        directory.join(self.index.packs[pack as usize].name.file_name())
     }
 
     /// A small part of a stream, verified, on this thread. It is cut short at the stream's end.
     pub fn read(&self, name: &str, range: Range<u64>) -> Result<Vec<u8>> {
         // Aligned, since a loader may have switched the files to O_DIRECT.
-        let (stream, mut buffer) = (self.stream(name)?, Pool::new(1, crate::store::format::chunker::MAX_CHUNK)?.take());
+        let (stream, mut buffer) = (self.stream(name)?, Pool::new(1, MAX_CHUNK)?.take());
+        let (mut extents, mut bytes) = (stream.extents_in(range).peekable(), Vec::new());
+        while extents.peek().is_some() {
+            // As many as fit, since each read from a bucket costs a round trip.
+            let mut room = MAX_CHUNK;
+            let mut fits = |extent: &Extent| {
+                let rest = room.checked_sub(self.chunk_of(extent).map_or(PAGE, Chunk::size));
+                rest.map(|rest| room = rest).is_some()
+            };
+            let batch: Vec<_> = std::iter::from_fn(|| extents.next_if(&mut fits)).collect();
+            let mut attempt = |afresh| {
+                self.read_spans(batch.iter().filter_map(|extent| self.chunk_of(extent)), &mut buffer, afresh)?;
+                anyhow::Ok(self.contents(&batch, &buffer))
+            };
+            bytes.extend(attempt(false)?.or_else(|_| anyhow::Ok(attempt(true)??))?);
+        }
+        Ok(bytes)
+    }
+
+    fn chunk_of(&self, extent: &Extent) -> Option<&Chunk> {
+        if let Content::Slice { chunk, .. } = extent.content { Some(&self.index.chunks[chunk as usize]) } else { None }
+    }
+
+    /// `spans` has the chunk of each extent, end to end.
+    fn contents(&self, extents: &[Extent], mut spans: &[u8]) -> Result<Vec<u8>, Damage> {
         let mut bytes = Vec::new();
-        for Extent { content, len } in stream.extents_in(range) {
+        for &Extent { content, len } in extents {
             let Content::Slice { chunk, offset } = content else {
                 bytes.resize(bytes.len() + len as usize, 0);
                 continue;
             };
             let chunk = &self.index.chunks[chunk as usize];
-            let (path, span) = (self.pack_path(chunk.pack), &mut buffer[..chunk.size()]);
-            let mut attempt = |afresh| {
-                self.read_span(chunk, span, afresh)?;
-                anyhow::Ok(chunk.open(span, &path, Check::Full, |content| {
-                    bytes.extend(&content[offset as usize..][..len as usize])
-                }))
-            };
-            attempt(false)?.or_else(|_| anyhow::Ok(attempt(true)??))?;
+            let span;
+            (span, spans) = spans.split_at(chunk.size());
+            let take = |content: &[u8]| bytes.extend(&content[offset as usize..][..len as usize]);
+            chunk.open(span, &self.pack_path(chunk.pack), Check::Full, take)?;
         }
         Ok(bytes)
     }
@@ -162,15 +190,25 @@ impl Snapshot {
         Ok(self.read(name, position..position + bytes.len() as u64)?.as_slice().read_exact(bytes)?)
     }
 
-    fn read_span(&self, chunk: &Chunk, bytes: &mut [u8], afresh: bool) -> Result<()> {
-        let (pack, offset, path) = (chunk.pack as usize, chunk.offset.into(), self.pack_path(chunk.pack));
+    fn read_spans<'a>(
+        &self,
+        chunks: impl Iterator<Item = &'a Chunk>,
+        mut buffer: &mut [u8],
+        afresh: bool,
+    ) -> Result<()> {
         match &self.location {
             PackLocation::Remote(source) => {
-                source.read(&mut [Part { pack: self.index.packs[pack], offset, bytes }], afresh)
+                let chunks = chunks.map(|chunk| (self.index.packs[chunk.pack as usize], *chunk));
+                source.read(&mut Part::for_chunks(chunks, buffer), afresh)
             }
             PackLocation::Directory { pack_files, .. } => {
-                let _wait = Wait::for_storage(&self.context, &path);
-                pack_files[pack].read_exact_at(bytes, offset).map_err(|error| unreadable(&path, error))
+                for chunk in chunks {
+                    let (path, span) = (self.pack_path(chunk.pack), buffer.split_off_mut(..chunk.size()));
+                    let (_wait, file) = (Wait::for_storage(&self.context, &path), &pack_files[chunk.pack as usize]);
+                    file.read_exact_at(span.unwrap_or_default(), chunk.offset.into())
+                        .map_err(|error| unreadable(&path, error))?;
+                }
+                Ok(())
             }
         }
     }

@@ -5,7 +5,9 @@ use crate::sys::MIB;
 
 pub fn child_of(parent: &Path, verify: bool) -> Options {
     Options {
-        parent: Some(Parent::open(&Context::default(), parent, verify, Default::default()).unwrap()),
+        parent: Some(
+            Parent::new(Snapshot::open(&Context::default(), parent).unwrap(), verify, Default::default()).unwrap(),
+        ),
         ..Options::default()
     }
 }

@@ -22,7 +22,7 @@ pub struct StoredBlock(Content);
 impl Writer {
     /// Buffers for `store_blocks` on `threads` threads, and for the disk's queue.
     pub fn pool_for_blocks(&self) -> io::Result<Pool> {
-        Pool::new(Self::threads() + if self.output.engine.is_inline() { 0 } else { 20 }, BUFFER)
+        Pool::new(Self::threads() + if self.output.is_inline() { 0 } else { 20 }, BUFFER)
     }
 
     /// `read` fills a slice from that byte offset among these blocks on. The bytes must be those that were hashed.

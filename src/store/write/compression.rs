@@ -66,7 +66,7 @@ impl Compressor {
     }
 
     pub fn may_compress(&self, output: &PackWriter) -> bool {
-        self.choice == Compression::Zstd || (self.choice == Compression::Auto && !output.engine.is_inline())
+        self.choice == Compression::Zstd || (self.choice == Compression::Auto && !output.is_inline())
     }
 
     /// Compresses the new chunks if that pays now, and closes the gaps so that they go out in one write.
@@ -93,13 +93,14 @@ impl Compressor {
 
     /// Asked for each compressible chunk.
     fn pays(&self, output: &PackWriter, len: usize) -> bool {
-        output.engine.is_ordered()
-            || (self.compressible_bytes.fetch_add(len, SeqCst) >= WORTH_A_PROBE
-                && *self.restore_keeps_up.get_or_init(|| probe_storage(output)))
+        // A network is taken to be slower than the cores.
+        let Some(files) = output.files().filter(|files| !files.engine.is_ordered()) else { return true };
+        self.compressible_bytes.fetch_add(len, SeqCst) >= WORTH_A_PROBE
+            && *self.restore_keeps_up.get_or_init(|| probe_storage(output, &files.engine))
     }
 }
 
-fn probe_storage(PackWriter { engine, packs, pending_writes, .. }: &PackWriter) -> bool {
+fn probe_storage(PackWriter { packs, pending_writes, .. }: &PackWriter, engine: &Engine) -> bool {
     // Holding the lock keeps new writes back, so that the reads have the disk alone.
     let packs = packs.lock();
     pending_writes.drain();

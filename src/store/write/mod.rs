@@ -1,5 +1,5 @@
 //! From a `Source` to a published snapshot: `scan` cuts, `writer` hashes, `compression` compresses, `pack_writer`
-//! places and writes, `pending_writes` follows the writes, and `publish` ends in `staging`.
+//! places and writes, `pending_writes` follows the writes, and `publish` ends in `staging`, or for a bucket in `uploads`.
 
 pub mod blocks;
 pub mod compression;
@@ -7,6 +7,7 @@ pub mod download;
 mod dry_run;
 mod known_pages;
 pub mod layout;
+mod pack_files;
 mod pack_writer;
 pub mod packs;
 mod pages;
@@ -17,4 +18,5 @@ pub mod scan;
 pub mod staging;
 mod tags_stream;
 pub mod throttle;
+pub mod uploads;
 pub mod writer;

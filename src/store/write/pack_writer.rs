@@ -1,49 +1,58 @@
-//! Puts chunks into the packs of a directory, and follows their writes until they have ended.
+//! Puts chunks into packs, in a directory or on their way to a remote target, and follows their writes until they have ended.
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use anyhow::Result;
 use parking_lot::Mutex;
 
-use super::packs::Packs;
+use super::pack_files::PackFiles;
+use super::packs::{NewPack, Packs};
 use super::pending_writes::PendingWrites;
-use super::staging::Staging;
+use super::uploads::{RemoteTarget, UPLOADED_PACK, Uploads};
 use crate::context::Context;
 use crate::context::meter::Counter;
-use crate::disk::{Buffer, Direction, Engine, Request, Restrictions, Transfer};
+use crate::disk::{Buffer, Direction, Request, Restrictions, Transfer};
 use crate::store::format::chunk::Chunk;
 use crate::store::format::stream::ChunkId;
-use crate::sys::threads::Background;
 
-/// Files that are written at once over a network.
-const ORDERED_LANES: usize = 4;
+pub enum Storage {
+    Directory(PackFiles),
+    Remote(Uploads),
+}
 
 pub struct PackWriter {
-    pub engine: Engine,
-    pub staging: Staging,
+    pub context: Context,
+    pub storage: Storage,
     pub packs: Mutex<Packs>,
     pub pending_writes: Arc<PendingWrites>,
-    syncer: Mutex<Option<Background<()>>>,
-    batches: AtomicUsize,
 }
 
 impl PackWriter {
-    pub fn create(context: &Context, directory: &Path, restrictions: Restrictions) -> Result<Self> {
-        let staging = Staging::claim(context, directory)?;
-        let engine = Engine::for_directory(context, &staging.directory.handle, restrictions)?;
+    pub fn in_directory(context: &Context, directory: &Path, restrictions: Restrictions) -> Result<Self> {
+        Self::new(context, |writes| Ok(Storage::Directory(PackFiles::claim(context, directory, restrictions, writes)?)))
+    }
+
+    pub fn for_target(context: &Context, target: Arc<dyn RemoteTarget>, allows_unused: bool) -> Result<Self> {
+        Self::new(context, |writes| {
+            writes.defer_sync();
+            Ok(Storage::Remote(Uploads::start(target, allows_unused, writes)?))
+        })
+    }
+
+    fn new(context: &Context, open: impl FnOnce(&Arc<PendingWrites>) -> Result<Storage>) -> Result<Self> {
         let pending_writes = PendingWrites::new(context);
-        // On mounted object storage a sync can upload the whole file again, or end it.
-        let syncer = if engine.is_inline() || engine.is_ordered() {
-            pending_writes.defer_sync();
-            None
-        } else {
-            let pending_writes = pending_writes.clone();
-            Some(Background::spawn("sync", move |stop| pending_writes.keep_syncing(stop))?)
-        };
-        let (packs, syncer, batches) = (Mutex::default(), Mutex::new(syncer), AtomicUsize::new(0));
-        Ok(Self { engine, staging, packs, pending_writes, syncer, batches })
+        Ok(Self { context: context.clone(), storage: open(&pending_writes)?, packs: Mutex::default(), pending_writes })
+    }
+
+    /// None for a remote target.
+    pub fn files(&self) -> Option<&PackFiles> {
+        if let Storage::Directory(files) = &self.storage { Some(files) } else { None }
+    }
+
+    /// Whether a write is a copy in memory, which has ended when it returns.
+    pub fn is_inline(&self) -> bool {
+        self.files().is_some_and(|files| files.engine.is_inline())
     }
 
     pub fn has(&self, chunk: &Chunk) -> bool {
@@ -53,7 +62,7 @@ impl PackWriter {
     /// Waits for the writes, and ends the syncing beside them.
     pub fn settle(&self) {
         self.pending_writes.drain();
-        self.syncer.lock().take();
+        self.files().inspect(|files| files.stop_syncing());
     }
 
     /// Takes each chunk with its start in the buffer, and writes those that `find` does not.
@@ -64,37 +73,45 @@ impl PackWriter {
         worker: usize,
         find: fn(&Packs, &[u8; 32]) -> Option<ChunkId>,
     ) -> Result<Vec<ChunkId>> {
-        // Buffered writes to one file exclude each other, so there each worker has its own.
-        let lane = match (self.engine.is_inline(), self.engine.is_ordered()) {
-            (true, _) => worker,
-            (_, true) => self.batches.fetch_add(1, SeqCst) % ORDERED_LANES,
-            _ => 0,
-        };
         let (mut ids, mut transfers, mut packs) = (Vec::new(), Vec::new(), self.packs.lock());
-        if self.engine.is_ordered() {
+        let lane = self.files().map_or(0, |files| files.lane(worker));
+        let is_ordered = self.files().is_some_and(|files| files.engine.is_ordered());
+        if is_ordered {
             packs.keep_together(lane, chunks.iter().map(|(chunk, _)| chunk.size() as u64).sum());
         }
         for &(chunk, start) in chunks {
             if let Some(id) = find(&packs, &chunk.hash) {
-                self.staging.directory.context.meter().add(Counter::Reused, chunk.len.into());
+                self.context.meter().add(Counter::Reused, chunk.len.into());
                 ids.push(id);
                 continue;
             }
             // After a failure the chunks placed so far are never written, so nothing may be published.
             let id = packs
-                .place(chunk, lane, &self.staging, &self.engine)
+                .place(chunk, lane, |last_capacity| self.create_pack(last_capacity))
                 .inspect_err(|error| self.pending_writes.fail(error))?;
-            let (placed, file) = packs.get(id);
-            Transfer { file, position: placed.offset.into(), span: start..start + chunk.size() }
-                .append_to(&mut transfers);
+            let (placed, span) = (packs.get(id), start..start + chunk.size());
+            if let Some(file) = placed.file {
+                Transfer { file, position: placed.chunk.offset.into(), span }.append_to(&mut transfers);
+            } else if let Storage::Remote(uploads) = &self.storage {
+                uploads.append(placed.pack.name, &buffer[span]);
+            }
             ids.push(id);
         }
-        if !transfers.is_empty() {
+        if let Some(files) = self.files().filter(|_| !transfers.is_empty()) {
             let done = self.pending_writes.begin(&transfers);
             // Under the lock, requests are queued in the order of their offsets.
-            let _order = self.engine.is_ordered().then_some(packs);
-            self.engine.submit(Request { direction: Direction::Write, buffer, transfers, done });
+            let _order = is_ordered.then_some(packs);
+            files.engine.submit(Request { direction: Direction::Write, buffer, transfers, done });
         }
         Ok(ids)
+    }
+
+    fn create_pack(&self, last_capacity: Option<u64>) -> Result<NewPack> {
+        match &self.storage {
+            Storage::Directory(files) => files.create(last_capacity),
+            Storage::Remote(uploads) => {
+                Ok(NewPack { name: uploads.target.new_pack_name(), file: None, capacity: UPLOADED_PACK as u64 })
+            }
+        }
     }
 }

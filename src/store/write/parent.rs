@@ -1,4 +1,4 @@
-//! Inheriting packs from an earlier snapshot, by hard link. Its files are only ever read.
+//! Inheriting packs from an earlier snapshot, by hard link or through a remote target. Its files are only ever read.
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -6,14 +6,16 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result};
 
 use super::known_pages::KnownPages;
-use super::pack_writer::PackWriter;
+use super::pack_files::PackFiles;
+use super::pack_writer::{PackWriter, Storage};
 use super::tags_stream;
-use crate::context::Context;
 use crate::disk::Restrictions;
 use crate::error::{Damage, Fallback};
+use crate::store::format::chunk::Chunk;
+use crate::store::format::index::Pack;
 use crate::store::format::manifest::Ancestry;
 use crate::store::read::loader::Loader;
-use crate::store::read::snapshot::Snapshot;
+use crate::store::read::snapshot::{PackLocation, Snapshot};
 use crate::store::read::verify;
 
 pub(super) const UNUSABLE_PARENT: &str = "cannot take over the parent's data; try again with --verify-parent";
@@ -37,8 +39,10 @@ pub(super) struct Inheritance {
 }
 
 impl Parent {
-    pub fn open(context: &Context, path: &std::path::Path, verify: bool, restrictions: Restrictions) -> Result<Self> {
-        let snapshot = Arc::new(Snapshot::open(context, path)?);
+    pub const UNUSABLE: &str = "cannot use the parent";
+
+    pub fn new(snapshot: Snapshot, verify: bool, restrictions: Restrictions) -> Result<Self> {
+        let snapshot = Arc::new(snapshot);
         let damaged =
             verify.then(|| verify::damaged_packs(&Loader::start(snapshot.clone(), restrictions)?)).transpose()?;
         Ok(Self { snapshot, damaged })
@@ -55,8 +59,18 @@ impl Parent {
             read => read.context(UNUSABLE_PARENT)?,
         };
         let (manifest, files) = (&self.snapshot.manifest, self.snapshot.pack_files());
-        let links = files.iter().flat_map(|file| file.metadata()).map(|metadata| metadata.nlink()).max().unwrap_or(0);
-        let unlinked = self.link_packs(output)?;
+        let (links, unlinked) = match (&output.storage, &self.snapshot.location) {
+            (Storage::Directory(own), PackLocation::Directory { .. }) => {
+                let links = files.iter().flat_map(|file| file.metadata()).map(|metadata| metadata.nlink()).max();
+                (links.unwrap_or(0), self.link_packs(output, own)?)
+            }
+            (Storage::Remote(uploads), PackLocation::Remote(packs)) => {
+                uploads.parent_packs.get_or_init(|| packs.clone());
+                self.intact_packs().for_each(|(pack, chunks)| output.packs.lock().inherit(pack, None, chunks));
+                (uploads.target.relatives(), None)
+            }
+            _ => anyhow::bail!("a snapshot and its parent must both be in directories, or both in one bucket"),
+        };
         if let Some(known) = &mut known_pages {
             let (packs, chunks) = (output.packs.lock(), &self.snapshot.index.chunks);
             known.state.get_mut().renumber(|id| packs.find(&chunks[id as usize].hash));
@@ -64,27 +78,37 @@ impl Parent {
         let (parent_id, root_id) = (Some(manifest.id()), Some(manifest.root_id()));
         let most_links = if unlinked.is_some() { 0 } else { links + 1 };
         let ancestry = Ancestry { id: None, parent_id, root_id, most_links };
-        Ok(Inheritance { ancestry, known_pages, follows_removal: links < manifest.ancestry.most_links, unlinked })
+        // Where packs are copied, every unused byte takes room of its own.
+        let is_copied = matches!(&output.storage, Storage::Remote(uploads) if !uploads.target.shares_packs());
+        let follows_removal = is_copied || links < manifest.ancestry.most_links;
+        Ok(Inheritance { ancestry, known_pages, follows_removal, unlinked })
+    }
+
+    fn intact_packs(&self) -> impl Iterator<Item = (Pack, &[Chunk])> {
+        let index = &self.snapshot.index;
+        let all = index.packs.iter().copied().zip(index.chunks.chunk_by(|a, b| a.pack == b.pack));
+        all.filter(|(_, chunks)| !self.damaged.as_ref().is_some_and(|damaged| damaged.contains(&chunks[0].pack)))
     }
 
     /// Links the packs now, so that the parent may be deleted during the checkpoint. The chunks of
     /// a pack that is damaged or cannot be linked stay unknown, and are written from memory.
     /// Returns why, if that is so for an intact pack.
-    fn link_packs(&self, PackWriter { packs, staging, engine, .. }: &PackWriter) -> Result<Option<Fallback>> {
-        let (index, mut obstacle) = (&self.snapshot.index, None);
-        let packs_with_files = index.packs.iter().zip(self.snapshot.pack_files());
-        for ((pack, file), chunks) in packs_with_files.zip(index.chunks.chunk_by(|a, b| a.pack == b.pack)) {
-            let (name, directory) = (pack.name.file_name(), &staging.directory);
-            if self.damaged.as_ref().is_some_and(|damaged| damaged.contains(&chunks[0].pack)) {
-                continue;
-            } else if !is_private(&file.metadata()?) {
+    fn link_packs(
+        &self,
+        output: &PackWriter,
+        PackFiles { staging, engine, .. }: &PackFiles,
+    ) -> Result<Option<Fallback>> {
+        let (directory, mut obstacle) = (&staging.directory, None);
+        for (pack, chunks) in self.intact_packs() {
+            let (name, file) = (pack.name.file_name(), &self.snapshot.pack_files()[chunks[0].pack as usize]);
+            if !is_private(&file.metadata()?) {
                 let cause = "belong to another user or are open to others".into();
                 obstacle = Some((cause, "give them to this user, with mode 600"));
             } else if let Err(error) = directory.link(&self.snapshot.path.join(&name), &name) {
                 let remedy = "put both snapshots on one file system that has hard links";
                 obstacle = Some((format!("cannot be linked: {error}"), remedy));
             } else {
-                packs.lock().inherit(*pack, engine.adopt(file.clone(), directory.path.join(name)), chunks);
+                output.packs.lock().inherit(pack, Some(engine.adopt(file.clone(), directory.path.join(name))), chunks);
             }
         }
         let parent = self.snapshot.path.display();

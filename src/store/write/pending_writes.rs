@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
 
 use crate::context::Context;
@@ -50,24 +50,42 @@ impl PendingWrites {
         let bytes: u64 = transfers.iter().map(|transfer| transfer.span.len() as u64).sum();
         let mut files: Vec<_> = transfers.iter().map(|transfer| transfer.file.clone()).collect();
         files.dedup_by(|a, b| Arc::ptr_eq(a, b));
-        let (pending_writes, mut state) = (self.clone(), self.state.lock());
-        state.started_bytes += bytes;
-        state.in_flight_bytes += bytes;
-        state.in_flight_requests += 1;
-        state.has_long_queue |= state.in_flight_requests >= LONG_QUEUE;
+        let pending_writes = self.clone();
+        self.count_start(bytes);
         Box::new(move |_buffer, outcome| {
-            let mut state = pending_writes.state.lock();
-            state.in_flight_bytes -= bytes;
-            state.in_flight_requests -= 1;
-            state.has_long_queue &= state.in_flight_requests > SHORT_QUEUE;
-            pending_writes.context.meter().add(Counter::Written, bytes);
+            let mut state = pending_writes.count_end(bytes);
             files.retain(|file| !state.unsynced_files.iter().rev().take(64).any(|listed| Arc::ptr_eq(listed, file)));
             state.unsynced_files.extend(files);
             if let Err(error) = outcome {
                 state.failure.get_or_insert_with(|| explain(&error));
             }
-            pending_writes.write_ended.notify_all();
         })
+    }
+
+    pub fn count_start(&self, bytes: u64) {
+        let mut state = self.state.lock();
+        state.started_bytes += bytes;
+        state.in_flight_bytes += bytes;
+        state.in_flight_requests += 1;
+        state.has_long_queue |= state.in_flight_requests >= LONG_QUEUE;
+    }
+
+    /// Those who wait see it once the state is let go.
+    fn count_end(&self, bytes: u64) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        state.in_flight_bytes -= bytes;
+        state.in_flight_requests -= 1;
+        state.has_long_queue &= state.in_flight_requests > SHORT_QUEUE;
+        self.context.meter().add(Counter::Written, bytes);
+        self.write_ended.notify_all();
+        state
+    }
+
+    pub fn end_upload(&self, bytes: u64, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            self.fail(&error);
+        }
+        drop(self.count_end(bytes));
     }
 
     /// Syncs as the writes go, so that a write cache, the page cache or a device's, empties

@@ -5,12 +5,14 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
 
-use super::packs::Sealed;
+use super::pack_writer::Storage;
+use super::packs::{Placed, Sealed};
 use super::parent::UNUSABLE_PARENT;
 use super::scan::BUFFER;
 use super::writer::Writer;
-use crate::disk::{self, Direction, IoMethod, Transfer};
-use crate::store::format::chunk::Check;
+use crate::disk::{self, Buffer, Direction, IoMethod, Transfer};
+use crate::store::Part;
+use crate::store::format::chunk::{Check, Chunk};
 use crate::store::format::manifest::{self, Ancestry, Lineage, Manifest, RawFacts, Sizes};
 use crate::store::format::stream::{ChunkId, Stream};
 use crate::sys::threads::try_each_in_parallel;
@@ -41,7 +43,7 @@ impl Writer {
         let mut batches = Vec::<Vec<ChunkId>>::new();
         let mut room = 0;
         for &id in ids {
-            let size = self.output.packs.lock().get(id).0.size();
+            let size = self.output.packs.lock().get(id).chunk.size();
             match batches.last_mut() {
                 Some(batch) if size <= room => batch.push(id),
                 _ => {
@@ -54,23 +56,39 @@ impl Writer {
         let moved = Mutex::new(HashMap::new());
         // The reads block, so the threads are also the disk's queue.
         try_each_in_parallel(batches.iter(), Self::threads().max(8), |batch| {
-            let (mut buffer, mut chunks, mut reads, mut end) = (self.scanner.pool.take(), Vec::new(), Vec::new(), 0);
             let sources: Vec<_> = batch.iter().map(|&id| self.output.packs.lock().get(id)).collect();
-            for (chunk, file) in &sources {
-                Transfer { file: file.clone(), position: chunk.offset.into(), span: end..end + chunk.size() }
-                    .append_to(&mut reads);
-                chunks.push((*chunk, end));
-                end += chunk.size();
-            }
-            disk::transfer_now(Direction::Read, &mut buffer, &reads)?;
-            for ((chunk, start), (_, file)) in chunks.iter().zip(&sources) {
-                chunk.open(&buffer[*start..*start + chunk.size()], &file.path, Check::Quick, |_| ())?;
+            let (mut buffer, mut end) = (self.scanner.pool.take(), 0);
+            let mut next = |chunk: Chunk| {
+                (chunk, {
+                    end += chunk.size();
+                    end - chunk.size()
+                })
+            };
+            let chunks: Vec<_> = sources.iter().map(|source| next(source.chunk)).collect();
+            self.read_inherited(&sources, &mut buffer)?;
+            for ((chunk, start), source) in chunks.iter().zip(&sources) {
+                let path = self.location().join(source.pack.name.file_name());
+                chunk.open(&buffer[*start..*start + chunk.size()], &path, Check::Quick, |_| ())?;
             }
             let new_ids = self.output.write(buffer, &chunks, 0, |_, _| None)?;
             moved.lock().extend(batch.iter().copied().zip(new_ids));
             Ok(())
         })?;
         Ok(moved.into_inner())
+    }
+
+    /// Into the buffer, end to end.
+    fn read_inherited(&self, sources: &[Placed], buffer: &mut Buffer) -> Result<()> {
+        if let Storage::Remote(uploads) = &self.output.storage {
+            let mut parts = Part::for_chunks(sources.iter().map(|source| (source.pack, source.chunk)), buffer);
+            return uploads.parent_packs.get().context("there is no parent")?.read(&mut parts, false);
+        }
+        let (mut reads, mut end) = (Vec::new(), 0);
+        for (chunk, file) in sources.iter().filter_map(|source| Some((source.chunk, source.file.clone()?))) {
+            Transfer { file, position: chunk.offset.into(), span: end..end + chunk.size() }.append_to(&mut reads);
+            end += chunk.size();
+        }
+        Ok(disk::transfer_now(Direction::Read, buffer, &reads)?)
     }
 
     /// Makes the streams a durable snapshot. No pass may be running.
@@ -84,12 +102,14 @@ impl Writer {
         for id in streams.values_mut().flat_map(Stream::chunks_mut) {
             *id = moved.get(id).copied().unwrap_or(*id);
         }
+        let remote = if let Storage::Remote(uploads) = &self.output.storage { Some(uploads) } else { None };
+        remote.inspect(|uploads| uploads.send_last());
         self.output.settle();
         self.check()?;
 
         let (mark, packs) = (*self.mark.lock(), std::mem::take(&mut *self.output.packs.lock()));
         let Sealed { index, shared_bytes, inherited_bytes, early_bytes } =
-            packs.seal(&self.output.staging, streams, mark.chunks)?;
+            packs.seal(self.output.files().map(|files| &files.staging), streams, mark.chunks)?;
         let lineage = Lineage {
             shared_bytes,
             unread_bytes: if self.parent_verified == Some(true) { 0 } else { inherited_bytes },
@@ -98,23 +118,34 @@ impl Writer {
         let id = format!("{:016x}", u64::from_ne_bytes(crate::sys::files::random()?));
         let root_id = self.ancestry.root_id.clone().or(Some(id.clone()));
         let ancestry = Ancestry { id: Some(id.clone()), root_id, ..self.ancestry.clone() };
-        let manifest = Manifest { ancestry, ..Manifest::new(&encoded, lineage, facts) }.encode()?;
+        let shared_packs = remote.is_some_and(|uploads| uploads.target.shares_packs());
+        let manifest = Manifest { ancestry, shared_packs, ..Manifest::new(&encoded, lineage, facts) }.encode()?;
         check_readable(&manifest, &encoded)?;
         self.check()?;
-        self.output.staging.publish(&encoded, &manifest, &index.packs)?;
+        let io = match &self.output.storage {
+            Storage::Directory(files) => {
+                files.staging.publish(&encoded, &manifest, &index.packs).map(|()| files.engine.method())
+            }
+            Storage::Remote(uploads) => {
+                uploads.target.publish(encoded.into(), manifest.into(), &index.packs).map(|()| IoMethod::network())
+            }
+        }?;
         Ok(Totals {
             id,
             parent_id: self.ancestry.parent_id.clone(),
             sizes: Sizes::of(&index, lineage),
             written_bytes: self.written_bytes(),
             early_bytes: early_bytes.saturating_sub(mark.in_flight_bytes),
-            io: self.output.engine.method(),
+            io,
         })
     }
 
     /// Removes everything written, unless it has been published. No pass may be running.
     pub fn discard(&self) {
         self.output.settle();
-        self.output.staging.discard();
+        match &self.output.storage {
+            Storage::Directory(files) => files.staging.discard(),
+            Storage::Remote(uploads) => uploads.target.discard(),
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context as _, Result, ensure};
 use parking_lot::Mutex;
@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::compression::{Compression, Compressor};
 use super::known_pages::KnownPages;
 use super::layout::Layout;
-use super::pack_writer::PackWriter;
+use super::pack_writer::{PackWriter, Storage};
 use super::packs::Packs;
 use super::parent::{Inheritance, Parent};
 use super::scan::Scanner;
@@ -20,12 +20,12 @@ use crate::context::Context;
 use crate::disk::{Buffer, Directory, Restrictions};
 use crate::error::Fallback;
 use crate::host::{Lease, Role};
-use crate::store::Source;
 use crate::store::format::chunk::Chunk;
 use crate::store::format::index::is_stream_name;
 use crate::store::format::manifest::Ancestry;
 use crate::store::format::page_tags::Origin;
 use crate::store::format::stream::{ChunkId, Stream};
+use crate::store::{RemoteTarget, Snapshot, Source};
 use crate::sys;
 
 #[derive(Default)]
@@ -46,9 +46,19 @@ impl Options {
         parent: Option<&Path>,
         verify_parent: bool,
     ) -> Result<Self> {
+        let parent = parent.map(|path| Snapshot::open(context, path)).transpose().context(Parent::UNUSABLE)?;
+        Self::with_open_parent(context, compression, parent, verify_parent)
+    }
+
+    pub fn with_open_parent(
+        context: &Context,
+        compression: Compression,
+        parent: Option<Snapshot>,
+        verify_parent: bool,
+    ) -> Result<Self> {
         let restrictions = Restrictions::from_settings(context)?;
-        let parent = parent.map(|path| Parent::open(context, path, verify_parent, restrictions));
-        let parent = parent.transpose().context("cannot use the parent")?;
+        let parent = parent.map(|snapshot| Parent::new(snapshot, verify_parent, restrictions));
+        let parent = parent.transpose().context(Parent::UNUSABLE)?;
         Ok(Self {
             restrictions,
             compression,
@@ -85,17 +95,29 @@ pub(super) struct Mark {
 
 impl Writer {
     /// Fails unless a snapshot can be written to `directory`.
-    pub fn create(
-        context: &Context,
-        directory: &Path,
-        Options { restrictions, compression, parent, memory_limit, lease }: Options,
-    ) -> Result<Self> {
+    pub fn create(context: &Context, directory: &Path, options: Options) -> Result<Self> {
         sys::files::raise_open_file_limit();
-        let output = PackWriter::create(context, directory, restrictions)?;
+        Self::with_output(PackWriter::in_directory(context, directory, options.restrictions)?, options)
+    }
+
+    /// The parent must be the one that the target knows. `allows_unused` lets chunks be written early, and stay if unused.
+    pub fn for_target(
+        context: &Context,
+        target: Arc<dyn RemoteTarget>,
+        allows_unused: bool,
+        options: Options,
+    ) -> Result<Self> {
+        Self::with_output(PackWriter::for_target(context, target, allows_unused)?, options)
+    }
+
+    fn with_output(
+        output: PackWriter,
+        Options { compression, parent, memory_limit, lease, .. }: Options,
+    ) -> Result<Self> {
         let Inheritance { ancestry, known_pages, follows_removal, unlinked } =
             parent.as_ref().map(|parent| parent.pass_on(&output)).transpose()?.unwrap_or_default();
         Ok(Self {
-            scanner: Scanner::new(context, Self::threads(), memory_limit, lease)?,
+            scanner: Scanner::new(&output.context, Self::threads(), memory_limit, lease)?,
             known_pages: known_pages.map(OnceLock::from).unwrap_or_default(),
             compressor: Compressor::new(compression),
             output,
@@ -114,12 +136,21 @@ impl Writer {
         sys::cores().min(32)
     }
 
-    pub fn directory(&self) -> &Directory {
-        &self.output.staging.directory
+    /// None for a remote target.
+    pub fn directory(&self) -> Option<&Directory> {
+        self.output.files().map(|files| &files.staging.directory)
+    }
+
+    /// Its directory or URL.
+    pub fn location(&self) -> &Path {
+        match &self.output.storage {
+            Storage::Directory(files) => &files.staging.directory.path,
+            Storage::Remote(uploads) => uploads.target.url(),
+        }
     }
 
     pub fn context(&self) -> &Context {
-        &self.directory().context
+        &self.output.context
     }
 
     pub fn has_parent(&self) -> bool {
@@ -136,10 +167,8 @@ impl Writer {
     }
 
     pub fn fallbacks(&self) -> Vec<Fallback> {
-        [self.output.engine.missing_uring(), self.output.engine.missing_direct_io(), self.unlinked_parent.clone()]
-            .into_iter()
-            .flatten()
-            .collect()
+        let engine = self.output.files().map(|files| [files.engine.missing_uring(), files.engine.missing_direct_io()]);
+        engine.into_iter().flatten().chain([self.unlinked_parent.clone()]).flatten().collect()
     }
 
     pub fn written_bytes(&self) -> u64 {
@@ -156,15 +185,18 @@ impl Writer {
         self.scanner.throttle.stop_yielding();
     }
 
-    /// Whether chunks that end up unused can be taken out again.
-    pub fn can_remove_chunks(&self) -> bool {
-        !self.output.staging.is_append_only
+    /// Whether chunks may be written that perhaps end up unused.
+    pub fn may_write_early(&self) -> bool {
+        match &self.output.storage {
+            Storage::Directory(files) => !files.staging.is_append_only,
+            Storage::Remote(uploads) => uploads.allows_unused,
+        }
     }
 
     /// A child process closes its copies of our descriptors, which ends an append-only file. So this
     /// comes between a pass and the start of any program.
     pub fn end_open_packs(&self) {
-        if self.output.staging.is_append_only {
+        if self.output.files().is_some_and(|files| files.staging.is_append_only) {
             self.output.pending_writes.drain();
             self.output.packs.lock().end_lanes();
         }

@@ -69,6 +69,8 @@ enum Scenario {
     Crowd,
     /// push and pull beside rclone, with a local S3 server
     Transfer,
+    /// A checkpoint straight into a bucket, beside a push alone
+    Streaming,
     /// Restores from a URL over a slow link
     Url,
     /// The first restore of agent and the next, from a URL and from the storage
@@ -196,6 +198,7 @@ fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &
         Scenario::Wrapping => return on_each(overheads::wrapping),
         Scenario::Crowd => return on_each(crowd::checkpoints).and_then(|()| on_each(crowd::restore_among_checkpoints)),
         Scenario::Transfer => return on_each(remote::transfer),
+        Scenario::Streaming => return on_each(remote::streaming),
         Scenario::Url => return on_each(remote::restore_from_url),
         Scenario::Learning => return on_each(remote::learned_pages),
         Scenario::Fuse => return remote::fuse(&testbed, options, table),

@@ -7,7 +7,7 @@ use anyhow::Result;
 use runsnap_integration::{Link, Proxy, S3, Sandbox, Spec, Testbed, Tool, bytes_in, succeed};
 
 use crate::Options;
-use crate::measuring::{answer_from, seconds, warm_free_memory};
+use crate::measuring::{answer_from, peak_memory, seconds, warm_free_memory};
 use crate::storage::{self, Storage};
 use crate::table::Table;
 
@@ -62,6 +62,37 @@ pub fn transfer(_: &Testbed, options: &Options, storage: &Storage, table: &mut T
     let share = 100.0 * proxy.uploaded() as f64 / bytes_in(&child) as f64;
     table.add(["dense/4", &storage.name, "push of a child after a 1% change: sent (%)"], Tool::Runsnap, share);
     storage::remove(&child).and_then(|()| storage::remove(&image))
+}
+
+/// runsnap against itself: a push of a finished snapshot takes the stock column.
+pub fn streaming(_: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
+    let s3 = S3::start()?;
+    let proxy = Proxy::start(s3.port, Link { delay: DELAY, bytes_per_second: Some(LINKS[0]), fault: None })?;
+    for (link, port) in [("loopback", s3.port), ("125 MB/s", proxy.port)] {
+        let (testbed, image) = (testbed_at(port)?, storage.path("image"));
+        for (round, side) in options.turns() {
+            // Each in a prefix of its own, where a push finds no relatives.
+            let (sandbox, key) = (start(&testbed, options)?, format!("bucket/{port}-{round}-{side:?}"));
+            let (url, mut time) = (format!("s3://{key}/image"), 0.0);
+            let mut command = sandbox.checkpoint_command(Tool::Runsnap, url.as_ref(), &[]);
+            if side == Tool::Runsc {
+                sandbox.snapshot(&image, &[]).and_then(|_| storage::make_cold(&image))?;
+                command = testbed.command(Tool::Runsnap, "push");
+                command.arg(&image).arg(&url);
+            }
+            nix::unistd::sync();
+            warm_free_memory(options.size << 18)?;
+            let memory =
+                peak_memory(&testbed.runsnap, || seconds(|| succeed(&mut command)).map(|(took, _)| time = took))?;
+            if round > 0 {
+                table.add(["dense/4", link, "push alone against a checkpoint to the URL (s)"], side, time);
+                table.add(["dense/4", link, "  peak memory (MiB)"], side, memory);
+            }
+            succeed(s3.rclone().arg("purge").arg(format!("s3:{key}")))?;
+            storage::remove(&image)?;
+        }
+    }
+    Ok(())
 }
 
 /// runsnap against itself: a host's first restore takes the stock column, and a later one the other.

@@ -3,13 +3,17 @@
 mod fuse;
 mod restoring;
 mod settings;
+mod shared_packs;
+mod streaming;
 mod transfers;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
-use runsnap_integration::{Fault, Link, Proxy, S3, Testbed, Tool, succeed};
+use runsnap_integration::{Fault, Link, Proxy, S3, Sandbox, Testbed, Tool, succeed};
 
 use crate::fake_gpu::with_fake_on_host;
 use crate::support::*;
@@ -50,6 +54,36 @@ impl Cloud {
         let mut command = self.testbed.command(Tool::Runsnap, "pull");
         command.arg(self.url(name)).arg(directory);
         command
+    }
+
+    fn checkpoint(&self, sandbox: &Sandbox, name: &str, flags: &[&str]) -> Command {
+        sandbox.checkpoint_command(Tool::Runsnap, self.url(name).as_ref(), flags)
+    }
+
+    /// The sizes of the objects under a name, by their paths from there.
+    fn objects(&self, name: &str) -> BTreeMap<String, u64> {
+        let listed = succeed(
+            self.s3
+                .rclone()
+                .args(["lsjson", "-R", "--files-only", "--no-modtime", "--no-mimetype"])
+                .arg(format!("s3:{}", self.key(name))),
+        );
+        let objects: Vec<serde_json::Value> = serde_json::from_str(&listed.unwrap()).unwrap();
+        objects.iter().map(|object| (object["Path"].as_str().unwrap().into(), number(object, "Size"))).collect()
+    }
+
+    fn bytes(&self, name: &str) -> u64 {
+        self.objects(name).values().sum()
+    }
+
+    /// Those requests get the fault until the link is set anew. Returns a way to wait for the first of them.
+    fn spoil_matching(&self, start: &'static str, part: &'static str, fault: Fault) -> impl Fn() + use<> {
+        let is_met = Arc::new(AtomicBool::new(false));
+        let theirs = is_met.clone();
+        self.spoil(move |line| {
+            (line.starts_with(start) && line.contains(part)).then(|| theirs.store(true, SeqCst)).map(|()| fault)
+        });
+        move || eventually("the request comes", || is_met.load(SeqCst))
     }
 
     /// Replaces one object with a file, behind runsnap's back.

@@ -111,11 +111,13 @@ fn each_failure_has_its_own_error_and_none_shows_a_secret() {
         );
     }
     refuses(testbed.command(Tool::Runsnap, "pull").arg("s3://nothing/a").arg(&copy), 128, &["no bucket \"nothing\""]);
+    let sandbox = start(testbed, "");
     refuses(
-        testbed.command(Tool::Runsnap, "checkpoint").args(["--image-path", &cloud.url("c"), &start(testbed, "").id]),
+        cloud.checkpoint(&sandbox, "c", &[]).env("AWS_SECRET_ACCESS_KEY", "wrong-but-hidden"),
         128,
-        &["is a URL", "push"],
+        &["were refused"],
     );
+    refuses(&mut sandbox.checkpoint_command(Tool::Runsnap, "s3://nothing/a".as_ref(), &[]), 128, &["no bucket"]);
     cloud.spoil(|_| Some(Fault::Silence));
     refuses(cloud.pull("a", &copy).env("RUNSNAP_STALL_SECONDS", "2"), 128, &["has failed", "endpoint"]);
     cloud.proxy.set(Link::default());

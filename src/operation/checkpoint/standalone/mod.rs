@@ -86,7 +86,7 @@ impl Standalone {
             Writer::create(&context, &directory, options)
         })??;
         // Our confinement names the directory as it was, and a failure later on would cost the workload.
-        let reached = writer.directory().names();
+        let reached = writer.directory().map(|directory| directory.names()).transpose();
         reached.context("the directory has been replaced since the container started; start it again")?;
         Ok(Save { kind: self.kind, writer: Arc::new(writer), observer: self.progress.clone() })
     }
@@ -96,7 +96,7 @@ impl Standalone {
         let Some(&pid) = self.progress.sandbox.get() else { return Ok(()) };
         let Some(memory) = self.progress.with_rights(move || Memory::open(pid))? else { return Ok(()) };
         check_space(writer, &memory)?;
-        if writer.can_remove_chunks() {
+        if writer.may_write_early() {
             *self.progress.precopy.lock() = Some(precopy::start(writer.clone(), memory.into(), bounded(0).0)?);
         }
         Ok(())

@@ -7,21 +7,30 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::staging::Staging;
-use crate::disk::{DiskFile, Engine};
+use crate::disk::DiskFile;
 use crate::store::format::chunk::Chunk;
-use crate::store::format::index::{MAX_PACK, Pack, PackName};
+use crate::store::format::index::{Pack, PackName};
 use crate::store::format::stream::ChunkId;
-use crate::sys::MIB;
 pub use sealing::Sealed;
 
-const SMALLEST_PACK: u64 = 32 * MIB as u64;
+pub struct NewPack {
+    pub name: PackName,
+    /// None if it is remote.
+    pub file: Option<Arc<DiskFile>>,
+    pub capacity: u64,
+}
+
+pub struct Placed {
+    pub chunk: Chunk,
+    pub pack: Pack,
+    pub file: Option<Arc<DiskFile>>,
+}
 
 struct OpenPack {
     name: PackName,
-    file: Arc<DiskFile>,
+    file: Option<Arc<DiskFile>>,
     capacity: u64,
     len: u64,
     is_full: bool,
@@ -52,13 +61,14 @@ impl Packs {
         self.chunks.len()
     }
 
-    pub fn get(&self, id: ChunkId) -> (Chunk, Arc<DiskFile>) {
+    pub fn get(&self, id: ChunkId) -> Placed {
         let chunk = self.chunks[id as usize];
-        (chunk, self.packs[chunk.pack as usize].file.clone())
+        let OpenPack { name, len, ref file, .. } = self.packs[chunk.pack as usize];
+        Placed { chunk, pack: Pack { name, len }, file: file.clone() }
     }
 
     pub fn own_pack_with(&self, bytes: u64) -> Option<Arc<DiskFile>> {
-        self.packs.iter().find(|pack| pack.inherited.is_none() && pack.len >= bytes).map(|pack| pack.file.clone())
+        self.packs.iter().find(|pack| pack.inherited.is_none() && pack.len >= bytes)?.file.clone()
     }
 
     fn add(&mut self, chunk: Chunk) -> ChunkId {
@@ -67,7 +77,7 @@ impl Packs {
         self.chunks.len() as ChunkId - 1
     }
 
-    pub fn inherit(&mut self, Pack { name, len }: Pack, file: Arc<DiskFile>, chunks: &[Chunk]) {
+    pub fn inherit(&mut self, Pack { name, len }: Pack, file: Option<Arc<DiskFile>>, chunks: &[Chunk]) {
         let (first, pack) = (self.chunks.len(), self.packs.len() as u32);
         for chunk in chunks {
             self.add(Chunk { pack, ..*chunk });
@@ -95,19 +105,19 @@ impl Packs {
     }
 
     /// Gives a chunk a place in a pack of our own. The caller must write it there or fail the snapshot.
-    pub fn place(&mut self, chunk: Chunk, lane: usize, staging: &Staging, engine: &Engine) -> Result<ChunkId> {
+    /// `create` gets the capacity of the lane's last pack.
+    pub fn place(
+        &mut self,
+        chunk: Chunk,
+        lane: usize,
+        create: impl FnOnce(Option<u64>) -> Result<NewPack>,
+    ) -> Result<ChunkId> {
         let current = self.lanes.get(&lane).map(|&number| (number, &self.packs[number]));
         let number = match current {
             Some((number, pack)) if !pack.is_full && pack.len + chunk.size() as u64 <= pack.capacity => number,
             _ => {
-                let capacity = next_capacity(current.map(|(_, full)| full.capacity), engine);
-                let pack = create_pack(capacity, staging, engine).with_context(|| {
-                    format!(
-                        "cannot create a pack in {}; check the storage and its free space",
-                        staging.directory.path.display()
-                    )
-                })?;
-                self.packs.push(pack);
+                let NewPack { name, file, capacity } = create(current.map(|(_, full)| full.capacity))?;
+                self.packs.push(OpenPack { name, file, capacity, len: 0, is_full: false, inherited: None });
                 self.lanes.insert(lane, self.packs.len() - 1);
                 self.packs.len() - 1
             }
@@ -116,28 +126,4 @@ impl Packs {
         self.packs[number].len += chunk.size() as u64;
         Ok(self.add(Chunk { pack: number as u32, offset, ..chunk }))
     }
-}
-
-fn next_capacity(last: Option<u64>, engine: &Engine) -> u64 {
-    if engine.is_inline() {
-        // tmpfs cannot cut a range out, so there a small pack keeps `keep_only` cheap.
-        SMALLEST_PACK
-    } else if engine.is_ordered() {
-        // Nothing is allocated ahead, and each file costs requests of its own.
-        MAX_PACK
-    } else {
-        // So that a small snapshot allocates little.
-        last.map_or(SMALLEST_PACK, |last| MAX_PACK.min(2 * last))
-    }
-}
-
-fn create_pack(capacity: u64, staging: &Staging, engine: &Engine) -> std::io::Result<OpenPack> {
-    // Random names let snapshots share packs without ever clashing.
-    let name = PackName(u128::from_ne_bytes(crate::sys::files::random()?));
-    let file =
-        engine.adopt(staging.directory.create(&name.file_name())?, staging.directory.path.join(name.file_name()));
-    if !engine.is_ordered() {
-        file.grow(capacity)?;
-    }
-    Ok(OpenPack { name, file, capacity, len: 0, is_full: false, inherited: None })
 }

@@ -53,13 +53,19 @@ impl Packs {
         rewritten.into_iter().flat_map(|pack| &used[pack]).map(|&id| id as ChunkId).collect()
     }
 
-    /// Cuts the unused chunks out of our own packs, and syncs what remains. No write may be in flight.
-    pub fn seal(self, staging: &Staging, mut streams: BTreeMap<String, Stream>, early: usize) -> Result<Sealed> {
+    /// In a directory, cuts the unused chunks out of our own packs, and syncs what remains. No write may be in flight.
+    pub fn seal(
+        self,
+        staging: Option<&Staging>,
+        mut streams: BTreeMap<String, Stream>,
+        early: usize,
+    ) -> Result<Sealed> {
         let mut sealed = Sealed { index: Index::default(), shared_bytes: 0, inherited_bytes: 0, early_bytes: 0 };
         let mut new_ids = vec![0; self.chunks.len()];
         let mut kept: Vec<Vec<Range<u64>>> = vec![Vec::new(); self.packs.len()];
+        let keeps_unused = staging.is_none_or(|staging| staging.is_append_only);
         let mut all_by_pack = vec![Vec::new(); self.packs.len()];
-        for (id, chunk) in self.chunks.iter().enumerate().filter(|_| staging.is_append_only) {
+        for (id, chunk) in self.chunks.iter().enumerate().filter(|_| keeps_unused) {
             all_by_pack[chunk.pack as usize].push(id);
         }
         for ((pack, mut ids), kept) in self.packs.iter().zip(self.used_by(&mut streams)).zip(&mut kept) {
@@ -70,7 +76,7 @@ impl Packs {
                 sealed.inherited_bytes += self.size_of(std::mem::replace(&mut ids, all.collect()));
             } else {
                 sealed.early_bytes += self.size_of(ids.iter().copied().filter(|&id| id < early));
-                if staging.is_append_only {
+                if keeps_unused {
                     ids = std::mem::take(&mut all_by_pack[self.chunks[ids[0]].pack as usize]);
                 }
             }
@@ -88,14 +94,17 @@ impl Packs {
             *id = new_ids[*id as usize];
         }
         sealed.index.streams = streams;
-        try_each_in_parallel(self.packs.iter().zip(&kept), SYNC_THREADS, |(pack, kept)| pack.finish(kept, staging))?;
+        if let Some(staging) = staging {
+            let finish = |(pack, kept): (&OpenPack, &Vec<_>)| pack.finish(kept, staging);
+            try_each_in_parallel(self.packs.iter().zip(&kept), SYNC_THREADS, finish)?;
+        }
         Ok(sealed)
     }
 }
 
 impl OpenPack {
     fn finish(&self, kept: &[Range<u64>], staging: &Staging) -> Result<()> {
-        let Self { name, file, inherited, .. } = self;
+        let Self { name, file: Some(file), inherited, .. } = self else { return Ok(()) };
         let outcome = match kept {
             [] => staging.directory.remove(&name.file_name()),
             // The parent may be a copy that nobody has synced.

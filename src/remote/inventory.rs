@@ -1,0 +1,98 @@
+//! Finding the snapshots under a prefix, and the objects that each of them uses.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use futures_util::StreamExt;
+use object_store::ObjectMeta;
+use object_store::path::Path as Key;
+
+use super::bucket::{Bucket, Use};
+use super::claim::{self, Token};
+use super::{Access, Address, STREAMS};
+use crate::context::Context;
+use crate::error::Damage;
+use crate::store::format::index::{Index, MAGIC};
+use crate::store::format::manifest::{MAX_INDEX, MAX_LEN};
+use crate::store::removal::{REMOVED_MANIFEST, is_snapshot_file};
+use crate::store::{INDEX_FILE, MANIFEST_FILE, Manifest, SHARED_PACKS};
+
+pub struct Inventory {
+    pub snapshots: Vec<Result<Found>>,
+    /// The URLs where a removal or a checkpoint has died, and those that hold shared packs.
+    pub remains: Vec<PathBuf>,
+}
+
+pub struct Found {
+    pub url: PathBuf,
+    pub manifest: Manifest,
+    /// Each one's key and length.
+    pub objects: Vec<(String, u64)>,
+    /// Whether those with which it shares packs lie outside of what was listed.
+    pub has_unlisted_relatives: bool,
+}
+
+/// The objects directly under each prefix, by name.
+pub(super) type Folders = BTreeMap<Key, HashMap<String, ObjectMeta>>;
+
+pub(super) async fn folders(bucket: &Bucket) -> Result<Folders> {
+    let mut folders = Folders::new();
+    for object in bucket.everything().await? {
+        let (folder, name) = (object.location.parent().unwrap_or_default(), object.location.filename());
+        folders.entry(folder).or_default().insert(name.unwrap_or_default().into(), object.clone());
+    }
+    Ok(folders)
+}
+
+pub(super) fn dead_claims(objects: &HashMap<String, ObjectMeta>) -> impl Iterator<Item = Token> {
+    let is_dead =
+        |object: &ObjectMeta| SystemTime::from(object.last_modified).elapsed().is_ok_and(|age| age > claim::LIFETIME);
+    objects.iter().filter(move |(_, object)| is_dead(object)).filter_map(|(name, _)| Token::of_claim(name))
+}
+
+pub(super) async fn manifest(bucket: &Bucket) -> Result<Option<Manifest>> {
+    let bytes = bucket.find(MANIFEST_FILE, MAX_LEN).await?;
+    bytes.map(|bytes| Manifest::decode(&bytes, &bucket.url().join(MANIFEST_FILE))).transpose()
+}
+
+/// The file names and lengths that the index there gives. None if there is none, or it is another program's.
+pub(super) async fn packs(bucket: &Bucket) -> Result<Option<HashMap<String, u64>>> {
+    let Some(bytes) = bucket.find(INDEX_FILE, MAX_INDEX).await?.filter(|bytes| bytes.starts_with(&MAGIC)) else {
+        return Ok(None);
+    };
+    let path = bucket.url().join(INDEX_FILE);
+    let index = Index::decode(&mut &bytes[..]).map_err(|bad| Damage::new(&path, bad.offset, bad.problem))?;
+    Ok(Some(index.packs.iter().map(|pack| (pack.name.file_name(), pack.len)).collect()))
+}
+
+pub fn list(context: &Context, address: Address, access: &Access) -> Result<Inventory> {
+    let root = Bucket::connect(context, address, access, Use::Download)?;
+    let folders = root.wait(folders(&root))?;
+    let describe = async |(prefix, own): (&Key, &HashMap<String, ObjectMeta>)| {
+        context.check()?;
+        let bucket = root.at(prefix.clone());
+        // It may have been removed meanwhile.
+        let Some(manifest) = manifest(&bucket).await? else { return Ok(None) };
+        let own = own.iter().filter(|(name, _)| is_snapshot_file(name));
+        let mut objects: Vec<_> = own.map(|(_, object)| (object.location.to_string(), object.size)).collect();
+        if manifest.shared_packs {
+            let (place, shared) = (bucket.packs(true), packs(&bucket).await?.into_iter().flatten());
+            objects.extend(shared.map(|(name, len)| (place.key(&name).to_string(), len)));
+        }
+        let has_unlisted_relatives = manifest.shared_packs && *prefix == root.address.prefix;
+        Ok(Some(Found { url: bucket.url(), manifest, objects, has_unlisted_relatives }))
+    };
+    // Other programs have a manifest.json too.
+    let whole = folders.iter().filter(|(_, own)| own.contains_key(MANIFEST_FILE) && own.contains_key(INDEX_FILE));
+    let found: Vec<_> = root.wait(futures_util::stream::iter(whole).map(describe).buffered(STREAMS).collect());
+    context.check()?;
+    let has_remains = |(prefix, own): &(&Key, &HashMap<_, _>)| {
+        prefix.filename() == Some(SHARED_PACKS)
+            || own.contains_key(REMOVED_MANIFEST)
+            || dead_claims(own).next().is_some()
+    };
+    let remains = folders.iter().filter(has_remains).map(|(prefix, _)| root.at(prefix.clone()).url()).collect();
+    Ok(Inventory { snapshots: found.into_iter().filter_map(Result::transpose).collect(), remains })
+}
