@@ -14,12 +14,13 @@ use anyhow::{Result, ensure};
 
 use crate::context::Context;
 use crate::runsc::flags::Flags;
+use crate::sys::leftovers::Scratch;
 
 /// Removes what interrupted commands have left on this host.
 pub fn sweep(context: &Context) {
-    crate::runsc::job::sweep_jobs();
+    let places = [std::env::temp_dir(), crate::operation::fork::IN_MEMORY.into()];
+    places.into_iter().chain(context.settings().state_directory()).for_each(|place| Scratch::sweep(&place));
     crate::gpu::sweep_bundles(context);
-    crate::operation::fork::sweep(context);
 }
 
 fn parse_flags(words: &[OsString]) -> Result<Flags> {

@@ -1,6 +1,8 @@
 //! One entry for each parser of untrusted input, for the fuzz targets in integration/fuzz. Each
 //! takes any bytes, and panics only if the parser has accepted something unsound.
 
+mod streams;
+
 use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
@@ -9,12 +11,15 @@ use std::path::Path;
 
 use crate::disk::Direction;
 use crate::gofer::datagram::{self, Limits};
+use crate::operation::pod::annotations::Wish;
+use crate::remote::Address;
 use crate::runsc::completeness::{self, Sample};
 use crate::runsc::flags::Flags;
 use crate::runsc::spec::Spec;
 use crate::runsc::{go_json, spec_difference};
 use crate::store::format::index::Index;
 use crate::store::format::manifest::{self, Manifest};
+pub use streams::streams;
 
 pub fn message(bytes: &[u8]) {
     let (mut client, server) = UnixStream::pair().unwrap();
@@ -46,7 +51,8 @@ pub fn manifest(bytes: &[u8]) {
     // A fuzzer would never guess the checksum.
     let sealed = str::from_utf8(bytes).ok().filter(|text| text.starts_with('{')).map(manifest::seal);
     if let Ok(manifest) = Manifest::decode(sealed.as_deref().unwrap_or(bytes), Path::new("manifest.json")) {
-        assert_eq!(manifest.version, 1);
+        assert!([1, 2].contains(&manifest.version));
+        assert_eq!(Manifest::decode(&manifest.encode().unwrap(), "".as_ref()).unwrap().id(), manifest.id());
         let _ = serde_json::from_value::<crate::operation::facts::Facts>(manifest.facts.into());
     }
 }
@@ -89,6 +95,37 @@ pub fn spec(bytes: &[u8]) {
     }
 }
 
+/// A spec as a pod's author can shape it.
+pub fn pod(bytes: &[u8]) {
+    let Ok(mut spec) = go_json::parse_spec(bytes).map(Spec) else { return };
+    if let Ok(Some(Wish::RestoreFrom(name) | Wish::Snapshot { name, .. })) = Wish::of(&spec) {
+        assert_eq!(Path::new(&name).file_name(), Some(name.as_ref()));
+    }
+    if spec.pod().is_some() {
+        spec.make_restorable(bytes.len().is_multiple_of(2));
+        let _ = (spec.hold_volume("data", "/volume".as_ref()), spec.validated_digest(), spec.environment().count());
+    }
+}
+
+/// A URL, and then variables as `NAME=VALUE`, with zero bytes between. Nothing is sent.
+pub fn cloud_settings(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    let mut words = text.split('\0');
+    let Some(Ok(Some(address))) = words.next().map(|url| Address::parse(url.as_ref())) else { return };
+    assert_eq!(Address::require(address.to_string().as_ref()).unwrap(), address);
+    for (name, value) in
+        crate::remote::checked_variables(address.provider, words.filter_map(|word| word.split_once('=')))
+    {
+        // The client library panics on a value that cannot go into a request.
+        let mut request = object_store::client::HttpRequest::new(object_store::client::HttpRequestBody::empty());
+        if name.ends_with("ENDPOINT_URL") || name.ends_with("STORAGE_ENDPOINT") {
+            *request.uri_mut() = format!("{value}/bucket/key").parse().unwrap();
+        } else if name.ends_with("TOKEN") || name.ends_with("KEY_ID") {
+            request.headers_mut().insert("authorization", value.parse().unwrap());
+        }
+    }
+}
+
 /// The start of `checkpoint.img`, whose length is in the first two bytes, and then `pages_meta.img`.
 pub fn stock_image(bytes: &[u8]) {
     let Some((len, rest)) = bytes.split_first_chunk() else { return };
@@ -118,6 +155,9 @@ mod tests {
             ("command_line", command_line),
             ("config", config),
             ("spec", spec),
+            ("pod", pod),
+            ("streams", streams),
+            ("cloud_settings", cloud_settings),
             ("stock_image", stock_image),
         ];
         for (name, target) in targets {

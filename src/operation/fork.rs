@@ -2,14 +2,13 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context as _, Result, ensure};
 use futures_util::future::join_all;
 use serde::Serialize;
-use tempfile::TempDir;
 
 use super::{checkpoint, restore};
 use crate::context::Context;
@@ -22,10 +21,9 @@ use crate::runsc::spec::Spec;
 use crate::runsc::wrapper::Streams;
 use crate::runsc::{Runsc, State, network};
 use crate::sys::files::is_on_tmpfs;
-use crate::sys::leftovers::{abandoned, until_locked};
+use crate::sys::leftovers::Scratch;
 
-const PREFIX: &str = "runsnap-fork-";
-const IN_MEMORY: &str = "/dev/shm";
+pub const IN_MEMORY: &str = "/dev/shm";
 
 pub struct Request {
     pub id: String,
@@ -61,7 +59,7 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<ForkReport> {
     let (began, context, state) = (Instant::now(), &runsc.context, runsc.state(&request.id).await?);
     let bundles = check(runsc, request, &state)?;
     let has_gpu = Bundle::of(&state)?.is_some();
-    let (scratch, _lock) = make_scratch(context, request, &state, has_gpu)?;
+    let scratch = make_scratch(context, request, &state, has_gpu)?;
     let directory = scratch.path().join("snapshot");
     let saving = checkpoint::Request::left_running(context, state.id.clone(), directory.clone())?;
     let saved = checkpoint::run(runsc, &checkpoint::Request { parent: request.parent.clone(), ..saving }).await?;
@@ -141,14 +139,10 @@ fn exclusive_places(runsc: &Runsc, spec: &Spec) -> impl Iterator<Item = String> 
     namespace.into_iter().chain(cgroup.map(|path| format!("the cgroup {path}")))
 }
 
-fn places(context: &Context) -> Result<[PathBuf; 2]> {
-    Ok([IN_MEMORY.into(), context.settings().state_directory()?])
-}
-
 /// Nothing needs to be durable, so it is in memory if that has room for it beside the copies. A parent's packs
 /// are linked, which needs its file system.
-fn make_scratch(context: &Context, request: &Request, state: &State, has_gpu: bool) -> Result<(TempDir, File)> {
-    let [in_memory, on_disk] = places(context)?;
+fn make_scratch(context: &Context, request: &Request, state: &State, has_gpu: bool) -> Result<Scratch> {
+    let (in_memory, on_disk) = (PathBuf::from(IN_MEMORY), context.settings().state_directory()?);
     let fits_in_memory = || {
         let (bytes, place) = (Memory::open(state.pid)?.committed_bytes().ok()?, File::open(&in_memory).ok()?);
         let room = nix::sys::statvfs::fstatvfs(&place).ok().filter(|_| is_on_tmpfs(&place))?;
@@ -161,20 +155,7 @@ fn make_scratch(context: &Context, request: &Request, state: &State, has_gpu: bo
         None => !has_gpu && fits_in_memory() == Some(true),
     };
     let place = if is_in_memory { &in_memory } else { &on_disk };
-    let make = || {
-        fs::create_dir_all(place)?;
-        let scratch =
-            tempfile::Builder::new().prefix(PREFIX).permissions(PermissionsExt::from_mode(0o700)).tempdir_in(place)?;
-        File::open(&scratch).map(|lock| (scratch, lock))
-    };
     let hint =
         || format!("cannot use {} for the fork's snapshot; make room there, or set RUNSNAP_STATE_DIR", place.display());
-    until_locked(make, |(_, lock)| lock).with_context(hint)
-}
-
-/// Removes the snapshots of killed forks.
-pub fn sweep(context: &Context) {
-    for (scratch, _lock) in places(context).iter().flatten().flat_map(|place| abandoned(place, PREFIX)) {
-        let _ = fs::remove_dir_all(scratch);
-    }
+    fs::create_dir_all(place).and_then(|()| Scratch::new(place)).with_context(hint)
 }

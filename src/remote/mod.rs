@@ -25,6 +25,8 @@ use serde::Serialize;
 use crate::context::Context;
 use crate::store::Snapshot;
 pub use access::Access;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use access::checked_variables;
 pub use address::Address;
 pub use cache::{CacheSettings, parse_size};
 pub use claim::{Token, remove_unfinished};

@@ -18,14 +18,12 @@ use tokio::net::UnixListener;
 use super::Runsc;
 use super::gofer_options::Options;
 use super::installation::{GOFER, Installation, STOCK_GOFER};
-use crate::sys::leftovers::{abandoned, until_locked};
+use crate::sys::leftovers::Scratch;
 
 pub const SIDECARS_VARIABLE: &str = "GVISOR_SIDECAR_BINARIES_DIR";
-const SCRATCH_PREFIX: &str = "runsnap-scratch-";
 const SIDECARS: &str = "bin";
 
-/// With the lock that keeps a sweep away.
-pub struct Job(tempfile::TempDir, File);
+pub struct Job(Scratch);
 
 /// An image directory of a job, with the socket to which its gofers connect.
 pub struct GoferListener {
@@ -37,14 +35,7 @@ impl Job {
     pub fn create(runsc: &Runsc, scratch: &Path) -> Result<Self> {
         let installation = Installation::of(runsc)?;
         let build = || -> Result<Self> {
-            let make = || loop {
-                let directory = tempfile::Builder::new().prefix(SCRATCH_PREFIX).tempdir_in(scratch)?;
-                match File::open(&directory) {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                    lock => return Ok(Self(directory, lock?)),
-                }
-            };
-            let job = until_locked(make, |job| &job.1)?;
+            let job = Self(Scratch::new(scratch)?);
             let links = job.0.path().join(SIDECARS);
             fs::create_dir(&links)?;
             // The sentry may be started as another user.
@@ -88,13 +79,6 @@ impl Job {
 impl GoferListener {
     pub async fn next_gofer(&self) -> io::Result<tokio::net::UnixStream> {
         Ok(self.listener.accept().await?.0)
-    }
-}
-
-/// Removes the jobs of interrupted commands.
-pub fn sweep_jobs() {
-    for (scratch, _lock) in abandoned(&std::env::temp_dir(), SCRATCH_PREFIX) {
-        let _ = fs::remove_dir_all(scratch);
     }
 }
 

@@ -61,8 +61,10 @@ pub async fn run(mut command: Command, streams: &Streams) -> Result<ExitStatus> 
             file.as_ref().map_or(Ok(Stdio::null()), |file| file.try_clone().map(Stdio::from))
         };
         command.stdin(copy(stdin)?).stdout(copy(stdout)?).stderr(copy(stderr)?).process_group(0);
+    } else {
+        // Only here. With given streams it soon ends by itself, and killing it could leave a sandbox that it has not recorded.
+        die_with_parent(&mut command);
     }
-    die_with_parent(&mut command);
     let mut child = tokio::process::Command::from(command).spawn().context("cannot run runsc")?;
     loop {
         tokio::select! {

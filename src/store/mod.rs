@@ -35,5 +35,7 @@ pub use write::layout::Layout;
 pub use write::parent::is_private;
 pub use write::publish::Totals;
 pub use write::staging::remove_unfinished;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use write::tags_stream::check_tags;
 pub use write::uploads::RemoteTarget;
 pub use write::writer::{Options, Writer};

@@ -37,7 +37,7 @@ fn rollback(testbed: &Testbed, snapshot: &Path, id: &str) -> Command {
 }
 
 /// Runs a fork or a rollback whose one new container gets pipes.
-fn with_pipes(command: &mut Command) -> Conversation {
+pub fn with_pipes(command: &mut Command) -> Conversation {
     let mut child = command.arg("--pass-streams").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let conversation = Conversation::with(&mut child).unwrap();
     assert_eq!(exit_code(&mut child), Some(0));
@@ -110,7 +110,7 @@ fn forks_run_apart_from_their_original_and_leave_no_snapshot() {
         with_pipes(&mut verb(&testbed, "fork", &[&copies.1[0], &copies.1[3]])).confirm("check").unwrap(),
         changed
     );
-    assert!(files_in(&testbed.path("state")).iter().all(|path| !path.to_string_lossy().contains("runsnap-fork-")));
+    assert!(files_in(&testbed.path("state")).iter().all(|path| !path.to_string_lossy().contains("runsnap-scratch-")));
 }
 
 #[test]
@@ -131,7 +131,7 @@ fn a_fork_that_fails_leaves_no_copy_and_its_original_running() {
     assert_eq!(running(&testbed), [id]);
     original.confirm("check").unwrap();
 
-    let left = testbed.path("state/runsnap-fork-killed/snapshot");
+    let left = testbed.path("state/runsnap-scratch-killed/snapshot");
     fs::create_dir_all(&left).unwrap();
     succeed(&mut verb(&testbed, "fork", &[&original.id, good])).unwrap();
     assert!(!left.exists());

@@ -44,6 +44,7 @@ mod refusals;
 mod remote;
 mod save_hooks;
 mod sharing;
+mod shim;
 mod support;
 mod suspend;
 mod too_soon;

@@ -12,8 +12,8 @@ use super::annotations::{Ready, Wish};
 use super::catalog::Catalog;
 use super::image;
 use super::record::{Pod, Setbacks};
+use super::restoring::STALL;
 use super::saving::{check_for_snapshot, container_to_save};
-use super::starting::STALL;
 use crate::disk::Restrictions;
 use crate::error::Fallback;
 use crate::operation::checkpoint::{self, Request};
@@ -24,6 +24,7 @@ use crate::runsc::flags::Flags;
 use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
 use crate::store::{self, Loader, Snapshot};
+use crate::sys::leftovers::Scratch;
 use crate::sys::threads::block_on;
 
 /// Our `argv[0]` in that role.
@@ -83,7 +84,7 @@ async fn await_warmth(runsc: &Runsc, sandbox: &str) -> Result<Option<Pod>> {
 
 /// The sandbox connects to its own port, so no address is ever the host's to reach.
 async fn probe(runsc: &Runsc, sandbox: &str, Ready { port, path }: &Ready) -> Result<()> {
-    let directory = tempfile::tempdir()?;
+    let directory = Scratch::new(&std::env::temp_dir())?;
     let socket = directory.path().join("probe");
     let listener = UnixListener::bind(&socket)?;
     let mut forward = runsc.command("port-forward", &Flags::default().with("stream", &socket), sandbox);
@@ -133,8 +134,7 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
     if catalog.is_in_bucket() {
         // By way of the disk, so that a slow link cannot lengthen the pause until the pod's probes fail.
         let state = context.settings().state_directory()?;
-        let scratch = std::fs::create_dir_all(&state)
-            .and_then(|()| tempfile::Builder::new().prefix("upload-").tempdir_in(state))?;
+        let scratch = std::fs::create_dir_all(&state).and_then(|()| Scratch::new(&state))?;
         save(&runsc, id, scratch.path())?;
         // What a pod has left that died in the middle of its upload.
         catalog.remove(&path)?;

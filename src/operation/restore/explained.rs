@@ -8,14 +8,17 @@ use anyhow::{Context, Result};
 use super::{Request, RestoreReport};
 use crate::error::Fallback;
 use crate::runsc::{Runsc, error_log};
+use crate::sys::leftovers::Scratch;
 
 pub async fn run_with_complaint(
     runsc: &Runsc,
     request: &Request,
     on_fallback: &dyn Fn(&Fallback),
 ) -> Result<RestoreReport> {
-    let scratch = tempfile::NamedTempFile::new().context("cannot make a scratch file; make room, or set TMPDIR")?;
-    let path = runsc.globals.value("log").filter(|path| !path.is_empty()).map_or(scratch.path().into(), PathBuf::from);
+    let scratch =
+        Scratch::new(&std::env::temp_dir()).context("cannot make a scratch file; make room, or set TMPDIR")?;
+    let path =
+        runsc.globals.value("log").filter(|path| !path.is_empty()).map_or(scratch.path().join("log"), PathBuf::from);
     let before = path.metadata().map_or(0, |metadata| metadata.len());
     let report = super::run(&runsc.with_global("log", &path), request, on_fallback).await?;
     let complaint = File::open(&path).map(|log| error_log::read_from(log, before)).unwrap_or_default();

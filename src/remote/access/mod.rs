@@ -195,6 +195,18 @@ impl Access {
     }
 }
 
+/// Those that the client library would be given. None if any is refused.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn checked_variables<'a>(
+    provider: Provider,
+    pairs: impl Iterator<Item = (&'a str, &'a str)>,
+) -> Vec<(String, String)> {
+    let mut variables = Variables::default();
+    pairs.for_each(|(name, value)| variables.fill(&name.to_ascii_uppercase(), Some(value), name));
+    let is_accepted = azure_names::fill(&mut variables).and_then(|()| variables.check(provider)).is_ok();
+    variables.of(provider).filter(|_| is_accepted).map(|(name, value)| (name.into(), value.into())).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

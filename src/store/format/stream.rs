@@ -41,7 +41,7 @@ impl Stream {
         part.checked_sub(1).map_or(0, |before| self.parts[before].1)
     }
 
-    pub(in crate::store) fn push(&mut self, Extent { content, len }: Extent) {
+    pub fn push(&mut self, Extent { content, len }: Extent) {
         let last_len = self.len() - self.start_of(self.parts.len().saturating_sub(1));
         let end = self.len() + len;
         match self.parts.last_mut() {

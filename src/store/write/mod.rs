@@ -16,7 +16,7 @@ pub mod pending_writes;
 pub mod publish;
 pub mod scan;
 pub mod staging;
-mod tags_stream;
+pub mod tags_stream;
 pub mod throttle;
 pub mod uploads;
 pub mod writer;

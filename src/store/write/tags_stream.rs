@@ -94,3 +94,8 @@ fn forget_thin_chunks(layouts: &mut [Layout], parent: &Snapshot) {
     let is_thick = |run: &Run| 2 * used[&run.chunk] >= parent.index.chunks[run.chunk as usize].len.into();
     layouts.iter_mut().for_each(|layout| layout.0.retain(is_thick));
 }
+
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn check_tags(parent: &Snapshot) -> Result<()> {
+    read(parent).map(drop)
+}

@@ -3,11 +3,14 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Child;
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use runsnap_integration::{Tool, files_in};
 
 use super::Trial;
+use crate::fake_gpu::keepers;
 use crate::loop_disk::LoopDisk;
 use crate::support::*;
 
@@ -186,7 +189,7 @@ pub fn signal_while_opening(trial: &mut Trial) -> &'static str {
         files_in(Path::new(&format!("/proc/{id}/task"))).iter().any(|thread| lines(&thread.join("comm")) == ["gofer"])
     };
     while !is_served() && attempt.is_running() {}
-    std::thread::sleep(std::time::Duration::from_micros(trial.dice.u64(..2000)));
+    std::thread::sleep(Duration::from_micros(trial.dice.u64(..2000)));
     let victims = [
         (Some(id), Signal::SIGKILL),
         (Some(id), Signal::SIGKILL),
@@ -201,9 +204,7 @@ pub fn signal_while_opening(trial: &mut Trial) -> &'static str {
 }
 
 fn resume_and_judge(trial: &mut Trial, attempt: Attempt) -> &'static str {
-    // With nothing to recover, this is runsc's complaint that the container is not paused.
-    let outcome = trial.subject.sandbox.verb(Tool::Runsnap, "resume");
-    assert!(outcome.as_ref().err().is_none_or(|error| error.to_string().contains("cannot resume")), "{outcome:?}");
+    trial.resume(&trial.subject.sandbox.id);
     attempt.judge(trial, false)
 }
 
@@ -217,4 +218,42 @@ pub fn sigkill_and_checkpoint(trial: &mut Trial) -> &'static str {
         ),
     }
     attempt.judge(trial, false)
+}
+
+/// The one fault that may cost the running workload, and then the snapshot is whole.
+pub fn killed_keeper(trial: &mut Trial) -> &'static str {
+    let mut attempt = Attempt::plain(trial);
+    trial.wait_for_any_moment();
+    keepers(trial.testbed).into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
+    if exit_code(&mut attempt.command) != Some(122) {
+        return attempt.judge(trial, false);
+    }
+    assert!(lines(&attempt.errors).concat().contains("is whole"), "{:?}", lines(&attempt.errors));
+    trial.continue_from(&attempt.snapshot, false);
+    fs::remove_dir_all(&attempt.snapshot).unwrap();
+    "whole snapshot, stuck workload"
+}
+
+/// The client never stops, and every byte must arrive once.
+pub fn signal_amid_traffic(trial: &mut Trial) -> &'static str {
+    let (snapshot, (veth, mut client)) = (trial.testbed.path("snapshot"), trial.subject.network.take().unwrap());
+    let mut command = trial.subject.sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &["--leave-running"]);
+    let (has_ended, ended) = std::sync::mpsc::channel::<()>();
+    let code = std::thread::scope(|scope| {
+        let client = &mut client;
+        scope.spawn(move || {
+            while ended.recv_timeout(Duration::from_millis(2)) == Err(RecvTimeoutError::Timeout) {
+                assert!(client.is_intact(), "the connection is lost");
+            }
+        });
+        let (code, _) = trial.interrupt(&mut command, 2.0);
+        trial.resume(&trial.subject.sandbox.id);
+        drop(has_ended);
+        code
+    });
+    trial.subject.network = Some((veth, client));
+    let is_whole = trial.testbed.report("verify", &snapshot).is_ok();
+    assert!(if is_whole { code != Some(128) } else { code != Some(0) && files_in(&snapshot).is_empty() }, "{code:?}");
+    let _ = fs::remove_dir_all(&snapshot);
+    if is_whole { "whole snapshot" } else { "still running" }
 }

@@ -4,14 +4,21 @@
 mod at_checkpoint;
 mod at_restore;
 mod hostile_client;
+mod in_bucket;
 mod leaks;
+mod of_agents;
+mod of_pods;
+mod of_suspends;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
+use On::*;
 use fastrand::Rng;
-use runsnap_integration::{Sandbox, Spec, Testbed, Tool, files_in, succeed};
+use nix::sys::signal::Signal;
+use runsnap_integration::{Link, Proxy, S3, Sandbox, Spec, Testbed, Tool, files_in, succeed};
 
 use crate::fake_gpu::{TOGGLE, buffer_bytes, keepers, remove_unused_gpu_memory, spec_with_pieces, with_fake_on_host};
 use crate::support::*;
@@ -20,29 +27,53 @@ use crate::veth::{ADDRESS, Client, Veth, networked_testbed};
 /// Returns how the fault came out.
 type Fault = fn(&mut Trial) -> &'static str;
 
-const FAULTS: [(&str, Fault); 22] = [
-    ("full disk", at_checkpoint::full_disk),
-    ("I/O error and power cut", at_checkpoint::power_cut),
-    ("frozen storage", at_checkpoint::frozen_storage),
-    ("killed gofer", at_checkpoint::killed_gofer),
-    ("stuck gofer", at_checkpoint::stuck_gofer),
-    ("killed runsc", at_checkpoint::killed_runsc),
-    ("SIGINT", at_checkpoint::sigint),
-    ("SIGTERM", at_checkpoint::sigterm),
-    ("SIGKILL, then resume", at_checkpoint::sigkill_and_resume),
-    ("SIGKILL, then checkpoint", at_checkpoint::sigkill_and_checkpoint),
-    ("signal as the files open", at_checkpoint::signal_while_opening),
-    ("file cut", at_restore::cut),
-    ("file emptied", at_restore::emptied),
-    ("bit flipped", at_restore::flipped),
-    ("files swapped", at_restore::swapped),
-    ("file removed", at_restore::removed),
-    ("file replaced by a link", at_restore::linked),
-    ("oversized file", at_restore::oversized),
-    ("killed loader", at_restore::killed_loader),
-    ("changed spec", at_restore::changed_spec),
-    ("killed keeper", at_restore::killed_keeper),
-    ("hostile client", hostile_client::flood),
+/// The subjects that a fault can be tried on.
+#[derive(Clone, Copy)]
+enum On {
+    /// Either of the next two.
+    Any,
+    Connected,
+    Gpu,
+    /// With neither a network nor a GPU.
+    Lone,
+}
+
+const FAULTS: &[(&str, On, Fault)] = &[
+    ("full disk", Any, at_checkpoint::full_disk),
+    ("I/O error and power cut", Any, at_checkpoint::power_cut),
+    ("frozen storage", Any, at_checkpoint::frozen_storage),
+    ("killed gofer", Any, at_checkpoint::killed_gofer),
+    ("stuck gofer", Any, at_checkpoint::stuck_gofer),
+    ("killed runsc", Any, at_checkpoint::killed_runsc),
+    ("SIGINT", Any, at_checkpoint::sigint),
+    ("SIGTERM", Any, at_checkpoint::sigterm),
+    ("SIGKILL, then resume", Any, at_checkpoint::sigkill_and_resume),
+    ("SIGKILL, then checkpoint", Any, at_checkpoint::sigkill_and_checkpoint),
+    ("signal as the files open", Any, at_checkpoint::signal_while_opening),
+    ("file cut", Any, at_restore::cut),
+    ("file emptied", Any, at_restore::emptied),
+    ("bit flipped", Any, at_restore::flipped),
+    ("files swapped", Any, at_restore::swapped),
+    ("file removed", Any, at_restore::removed),
+    ("file replaced by a link", Any, at_restore::linked),
+    ("oversized file", Any, at_restore::oversized),
+    ("killed loader", Any, at_restore::killed_loader),
+    ("changed spec", Any, at_restore::changed_spec),
+    ("killed keeper of a restore", Gpu, at_restore::killed_keeper),
+    ("hostile client", Any, hostile_client::flood),
+    ("killed keeper of a checkpoint", Gpu, at_checkpoint::killed_keeper),
+    ("signal amid traffic", Connected, at_checkpoint::signal_amid_traffic),
+    ("signal to a suspend", Gpu, of_suspends::signal_to_suspend),
+    ("signal to a resume", Gpu, of_suspends::signal_to_resume),
+    ("suspend to a full disk", Gpu, of_suspends::full_disk),
+    ("signal to a pod's checkpoint", Lone, of_pods::signal_to_checkpoint),
+    ("killed call of a pod's restore", Lone, of_pods::killed_call),
+    ("signal to a fork", Lone, of_agents::signal_to_fork),
+    ("signal to a rollback", Lone, of_agents::signal_to_rollback),
+    ("signal to a prune", Lone, of_agents::signal_to_prune),
+    ("bucket that stops answering", Any, in_bucket::failing_server),
+    ("signal during an upload", Any, in_bucket::signal_to_checkpoint),
+    ("bucket pruned meanwhile", Lone, in_bucket::pruned_meanwhile),
 ];
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -66,6 +97,9 @@ struct Trial<'a, 'b> {
     testbed: &'a Testbed,
     subject: &'b mut Subject<'a>,
     dice: Rng,
+    s3: &'b S3,
+    /// The testbed's way to that server.
+    proxy: &'b Proxy,
 }
 
 impl<'a> Subject<'a> {
@@ -84,6 +118,27 @@ impl<'a> Subject<'a> {
 impl Trial<'_, '_> {
     fn wait_for_any_moment(&mut self) {
         std::thread::sleep(self.subject.usual_time.mul_f64(self.dice.f64()));
+    }
+
+    /// Sends it a signal at some moment within that many usual times, and returns its exit status and its complaint.
+    fn interrupt(&mut self, command: &mut Command, usual_times: f64) -> (Option<i32>, String) {
+        let errors = self.testbed.path("errors");
+        let mut victim = command.stderr(std::fs::File::create(&errors).unwrap()).spawn().unwrap();
+        std::thread::sleep(self.subject.usual_time.mul_f64(usual_times * self.dice.f64()));
+        signal(
+            victim.id(),
+            self.dice.choice([Signal::SIGKILL, Signal::SIGKILL, Signal::SIGINT, Signal::SIGTERM]).unwrap(),
+        );
+        let (code, complaint) = (exit_code(&mut victim), lines(&errors).concat());
+        assert!(matches!(code, None | Some(0 | 128)), "{code:?}: {complaint}");
+        (code, complaint)
+    }
+
+    /// As an operator would after a kill.
+    fn resume(&self, id: &str) {
+        // With nothing to recover, this is runsc's complaint that the container is not paused.
+        let outcome = succeed(self.testbed.command(Tool::Runsnap, "resume").arg(id));
+        assert!(outcome.as_ref().err().is_none_or(|error| error.to_string().contains("cannot resume")), "{outcome:?}");
     }
 
     /// Goes on from a snapshot, which proves it whole.
@@ -106,6 +161,8 @@ impl Trial<'_, '_> {
         assert_eq!((status(sandbox).as_str(), &sandbox.confirm("check").unwrap()), ("running", &*expected));
         eventually("no gofer is left", || gofers(self.testbed).is_empty());
         eventually("no keeper is left", || keepers(self.testbed).is_empty());
+        let sandboxes = || processes(self.testbed).into_iter().filter(|pid| has_word(*pid, "runsc-sandbox")).count();
+        eventually("only the subjects are left", || sandboxes() == 3);
         remove_unused_gpu_memory(self.testbed);
         eventually("the GPU buffer is freed", || flags.is_empty() || buffer_bytes(sandbox) == 0);
         assert_eq!(
@@ -119,8 +176,10 @@ impl Trial<'_, '_> {
 
 #[test]
 fn no_fault_loses_the_workload_serves_a_bad_byte_or_hangs() {
-    let (testbed, seed) = (with_fake_on_host(networked_testbed()), setting("RUNSNAP_FAULT_SEED", 1));
-    let veth = Veth::new(ADDRESS);
+    let (mut testbed, seed) = (with_fake_on_host(networked_testbed()), setting("RUNSNAP_FAULT_SEED", 1));
+    let (veth, s3) = (Veth::new(ADDRESS), S3::start().unwrap());
+    let proxy = Proxy::start(s3.port, Link::default()).unwrap();
+    testbed.s3_port = Some(proxy.port);
     let mut subjects = [
         Subject::start(
             &testbed,
@@ -136,20 +195,28 @@ fn no_fault_loses_the_workload_serves_a_bad_byte_or_hangs() {
             vec![TOGGLE],
             None,
         ),
+        Subject::start(&testbed, "lone", &Spec::workload("--dense 32"), Vec::new(), None),
     ];
     let mut counts = BTreeMap::<_, BTreeMap<_, u32>>::new();
     let only = std::env::var("RUNSNAP_FAULT_KIND").unwrap_or_default();
-    let faults: Vec<_> = FAULTS.into_iter().filter(|(name, _)| name.contains(&only)).collect();
-    assert!(!faults.is_empty(), "RUNSNAP_FAULT_KIND={only:?} is in none of {:?}", FAULTS.map(|(name, _)| name));
-    for number in 0..setting("RUNSNAP_FAULTS", 44) {
-        let (mut dice, (name, fault)) = (Rng::with_seed(seed << 32 | number), faults[number as usize % faults.len()]);
-        let subject = &mut subjects[usize::from(dice.bool() || name.contains("keeper"))];
+    let faults: Vec<_> = FAULTS.iter().filter(|(name, ..)| only.split('|').any(|part| name.contains(part))).collect();
+    let names = Vec::from_iter(FAULTS.iter().map(|(name, ..)| name));
+    assert!(!faults.is_empty(), "RUNSNAP_FAULT_KIND={only:?} is in none of {names:?}");
+    for number in 0..setting("RUNSNAP_FAULTS", FAULTS.len() as u64) {
+        let (mut dice, &(name, on, fault)) =
+            (Rng::with_seed(seed << 32 | number), faults[number as usize % faults.len()]);
+        let subject = &mut subjects[match on {
+            Any => dice.usize(..2),
+            Connected => 0,
+            Gpu => 1,
+            Lone => 2,
+        }];
         println!("fault {number} of seed {seed}: {name}, on {}", subject.reference.display());
-        let mut trial = Trial { testbed: &testbed, subject, dice };
+        let mut trial = Trial { testbed: &testbed, subject, dice, s3: &s3, proxy: &proxy };
         *counts.entry(name).or_default().entry(fault(&mut trial)).or_default() += 1;
         trial.assert_all_is_well();
     }
     counts
         .iter()
-        .for_each(|(name, outcomes)| println!("{name:<26} {:>4} {outcomes:?}", outcomes.values().sum::<u32>()));
+        .for_each(|(name, outcomes)| println!("{name:<32} {:>4} {outcomes:?}", outcomes.values().sum::<u32>()));
 }
