@@ -89,7 +89,7 @@ pub fn streaming(_: &Testbed, options: &Options, storage: &Storage, table: &mut 
                 table.add(["dense/4", link, "  peak memory (MiB)"], side, memory);
             }
             succeed(s3.rclone().arg("purge").arg(format!("s3:{key}")))?;
-            storage::remove(&image)?;
+            (side == Tool::Runsc).then(|| storage::remove(&image)).transpose()?;
         }
     }
     Ok(())
