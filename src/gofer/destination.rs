@@ -88,16 +88,14 @@ impl Scatter {
     pub fn new(destination: Arc<Destination>, ranges: &[Range<u64>], cut_short: bool) -> Self {
         let mut blocks = Vec::new();
         if let Some(memory) = &destination.memory {
-            for (number, range) in ranges.iter().enumerate() {
-                // A long run that a read cuts in two almost surely goes on in the next read, and
-                // without this the block at every such cut would get small pages.
-                let long = cut_short && ranges::len(range) >= BLOCK;
-                let (open_start, open_end) = (long && ranges.len() == 1, long && number + 1 == ranges.len());
-                let first = if open_start { range.start / BLOCK } else { range.start.div_ceil(BLOCK) };
-                let end = if open_end { range.end.div_ceil(BLOCK) } else { range.end / BLOCK };
-                blocks.extend(first..end.min(memory.len() as u64 / BLOCK));
+            blocks.extend(nearly_covered(ranges));
+            // A long run that a read cuts in two almost surely goes on in the next read, and
+            // without this the block at every such cut would get small pages.
+            if let Some(last) = ranges.last().filter(|last| cut_short && ranges::len(last) >= BLOCK) {
+                blocks.push((last.end - 1) / BLOCK);
+                blocks.extend((ranges.len() == 1).then_some(last.start / BLOCK));
             }
-            blocks.extend(nearly_covered(ranges).filter(|block| *block < memory.len() as u64 / BLOCK));
+            blocks.retain(|block| *block < memory.len() as u64 / BLOCK);
             blocks.retain(|block| !destination.advised.iter().any(|range| range.contains(&(block * BLOCK))));
             blocks.sort_unstable();
             blocks.dedup();

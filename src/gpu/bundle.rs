@@ -98,10 +98,7 @@ impl Bundle {
             }
             bundle.set_sequential(spec.toggles_in_turn())?;
             spec.add_poststop_hook(cleanup)?;
-            // The environment in a spec often holds secrets.
-            let mut config = tempfile::NamedTempFile::new_in(&bundle.path)?;
-            io::Write::write_all(&mut config, spec.0.to_string().as_bytes())?;
-            Ok(config.persist(bundle.path.join("config.json")).map(drop)?)
+            spec.write(&bundle.path)
         };
         match { fill }() {
             Ok(()) => Ok(bundle),

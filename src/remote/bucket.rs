@@ -1,4 +1,4 @@
-//! Requests to one prefix of a bucket, as blocking calls, with retries and errors that say what to do.
+//! Requests to one prefix of a bucket, as blocking calls with retries.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::path::Path as Key;
@@ -16,11 +16,11 @@ use object_store::{
 use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 
-use super::access::certificates;
+use super::failures::{is_about_the_bucket, is_refusal, wrong_length};
 use super::{Access, Address, network};
 use crate::context::Context;
-use crate::error::{Damage, ErrorKind};
-use crate::store::{MANIFEST_FILE, SHARED_PACKS};
+use crate::error::Damage;
+use crate::store::SHARED_PACKS;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 const LAST_BACKOFF: Duration = Duration::from_secs(4);
@@ -39,7 +39,7 @@ pub struct Bucket {
     pub context: Context,
     pub address: Address,
     pub store: Arc<dyn ObjectStore>,
-    access: Access,
+    pub access: Access,
     runtime: &'static Runtime,
     /// How long a request is tried again, once the server has ever answered.
     timeout: Duration,
@@ -119,48 +119,6 @@ impl Bucket {
             }
             tokio::time::sleep(backoff).await;
             backoff = LAST_BACKOFF.min(2 * backoff);
-        }
-    }
-
-    /// `name` is the object that the request was for.
-    pub fn explain(&self, name: &str, error: Error) -> anyhow::Error {
-        let (address, text) = (&self.address, error.to_string());
-        let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map_or("", |(code, _)| code);
-        let shown = self.access.redact(text.split('<').next().unwrap_or("").trim_end());
-        let code = self.access.redact(&code.chars().take(60).collect::<String>());
-        if let Err(cancelled) = self.context.check() {
-            return cancelled;
-        }
-        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-        let cause = self.access.redact(&causes.last().map(ToString::to_string).unwrap_or_default());
-        // The library's text stops short of why a connection has failed.
-        let shown =
-            if status(&text).is_none() && !shown.contains(&cause) { format!("{shown}: {cause}") } else { shown };
-        match error {
-            _ if cause.contains("invalid peer certificate") => anyhow!(
-                "the certificate of the server for {address} is not trusted ({cause}); check the endpoint's name, or name its authority's file in {}",
-                certificates::variable(address.provider)
-            ),
-            _ if is_about_the_bucket(&text) => {
-                ErrorKind::NotFound.error(format!("there is no bucket {:?}; create it, or check the URL and the endpoint", address.bucket))
-            }
-            Error::NotFound { .. } if name == MANIFEST_FILE => {
-                ErrorKind::NotFound.error(format!("{address} is not a snapshot: it has no {MANIFEST_FILE}, which is written last; check the URL, or push or take the snapshot again"))
-            }
-            Error::NotFound { .. } => Damage::new(&self.url().join(name), 0, "it is missing").into(),
-            _ if matches!(status(&text), Some(401 | 403))
-                || matches!(error, Error::PermissionDenied { .. } | Error::Unauthenticated { .. }) =>
-            {
-                anyhow!(
-                    "the credentials were refused for {address} ({}); check {}, and what they are allowed",
-                    if code.is_empty() { "no reason given" } else { &code },
-                    Access::remedy(address.provider)
-                )
-            }
-            _ if code == "InvalidRange" => Damage::new(&self.url().join(name), 0, "it ends early").into(),
-            _ => anyhow!(
-                "a request for {address}/{name} has failed: {shown} {code}; check the endpoint, the region and the network, and try again"
-            ),
         }
     }
 
@@ -293,23 +251,4 @@ impl Bucket {
     pub async fn search(&self, prefix: &Key, limit: usize) -> Result<Vec<ObjectMeta>, Error> {
         self.persist(async || self.store.list(Some(prefix)).take(limit).try_collect().await).await
     }
-}
-
-pub fn wrong_length(url: PathBuf, found: u64, len: u64) -> Damage {
-    Damage::new(&url, found.min(len), format!("it has {found} bytes instead of {len}"))
-}
-
-fn is_about_the_bucket(text: &str) -> bool {
-    ["<Code>NoSuchBucket<", "<Code>ContainerNotFound<"].iter().any(|code| text.contains(code))
-}
-
-/// The library tells it only in its text.
-fn status(text: &str) -> Option<u16> {
-    text.split_once("status code: ")?.1.get(..3)?.parse().ok()
-}
-
-/// Timeouts, conflicts and throttling may pass.
-fn is_refusal(text: &str) -> bool {
-    status(text).is_some_and(|status| (300..500).contains(&status) && ![408, 409, 429].contains(&status))
-        && !text.contains("RequestTimeout")
 }

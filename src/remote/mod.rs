@@ -6,6 +6,7 @@ mod address;
 mod bucket;
 mod cache;
 mod claim;
+mod failures;
 mod folder;
 pub mod inventory;
 mod lock;

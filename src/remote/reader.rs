@@ -7,8 +7,9 @@ use anyhow::{Result, bail};
 use bytes::Bytes;
 use futures_util::future::{OptionFuture, join, try_join_all};
 
-use super::bucket::{Bucket, wrong_length};
+use super::bucket::Bucket;
 use super::cache::{Cache, CacheSettings};
+use super::failures::wrong_length;
 use crate::context::meter::Counter;
 use crate::error::Damage;
 use crate::store::format::manifest;

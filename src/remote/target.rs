@@ -7,7 +7,8 @@ use bytes::Bytes;
 use object_store::ObjectStoreExt;
 use object_store::path::Path as Key;
 
-use super::bucket::{Bucket, Use, wrong_length};
+use super::bucket::{Bucket, Use};
+use super::failures::wrong_length;
 use super::lock::Lock;
 use super::{Access, Address};
 use crate::context::Context;

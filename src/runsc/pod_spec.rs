@@ -34,6 +34,7 @@ impl Spec {
         Some(PodIdentity { sandbox: sandbox?, namespace: namespace?, name: name?, uid: uid? })
     }
 
+    /// Privately, since its environment often holds secrets.
     pub fn write(&self, bundle: &Path) -> Result<()> {
         crate::sys::files::write_json(bundle, "config.json", &self.0)
     }

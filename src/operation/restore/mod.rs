@@ -1,6 +1,7 @@
 //! Restoring: giving runsc a bundle like the one that was saved, and a gofer to read from.
 
 mod additions;
+mod checks;
 mod compatibility;
 pub mod connections;
 mod explained;
@@ -13,31 +14,27 @@ use std::process::ExitStatus;
 use std::time::Instant;
 
 use anyhow::Result;
-use futures_util::future::BoxFuture;
-use runsc_hooks::tool::device_map::Pair;
 use serde::Serialize;
 
 use crate::context::events;
 use crate::context::meter::Counter;
-use crate::error::{ErrorKind, Fallback, Incompatible};
-use crate::gofer::{Kind, STATE_FILE};
+use crate::error::{ErrorKind, Fallback};
+use crate::gofer::Kind;
 use crate::gpu::bundle::{self, Bundle};
 use crate::gpu::hand_over::{self, messages};
-use crate::gpu::{Buffers, fallbacks as gpu_fallbacks, loading, record, topology};
+use crate::gpu::{fallbacks as gpu_fallbacks, loading, record};
 use crate::host::{Lease, Role, huge_pages};
-use crate::operation::facts::Facts;
 use crate::operation::helper::Helper;
 use crate::operation::keeper::{self, Task};
 use crate::remote::{self, Access, CacheSettings};
 use crate::runsc::flags::Flags;
-use crate::runsc::header::Header;
-use crate::runsc::network::Network;
 use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
 use crate::runsc::wrapper::Streams;
 use crate::runsc::{Runsc, State, Status, gofer_options, stock_image};
-use crate::store::{Hold, MANIFEST_FILE, Snapshot};
-use crate::sys::confine::missing_landlock;
+use crate::store::MANIFEST_FILE;
+pub use checks::check_fit;
+use checks::{Checked, check_and_add};
 use connections::Plan;
 pub use explained::{run_or_explain, run_with_complaint};
 pub use gofers::{Gofers, hear_reports};
@@ -109,25 +106,6 @@ struct Target {
     loads_first: bool,
 }
 
-/// A snapshot that has passed the checks, but for one that is still under way.
-struct Checked {
-    path: PathBuf,
-    /// Until the gofer has its own.
-    hold: Option<Hold>,
-    family: String,
-    gpu_memory: BoxFuture<'static, Result<()>>,
-    /// Those that are known beforehand.
-    fallbacks: Vec<Fallback>,
-    gpu_buffer_bytes: u64,
-    contested_network: Option<Network>,
-    /// If it holds GPU memory that was handed over: where that goes.
-    device_map: Option<Vec<Pair>>,
-    /// How many containers the sandbox needs before any runs.
-    container_count: usize,
-    /// For a later container of a pod, whose GPU buffers no gofer loads.
-    buffers: Option<(Snapshot, Buffers)>,
-}
-
 /// An attached restore may end much later than it knows of a fallback, so `on_fallback` hears of each at once.
 pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallback)) -> Result<RestoreReport> {
     let (began, context) = (Instant::now(), &runsc.context);
@@ -197,58 +175,9 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
     })
 }
 
-/// All that a restore into a new container checks beforehand, but for the room on its GPUs.
-pub async fn check_fit(runsc: &Runsc, snapshot: &Snapshot, id: &str, bundle: &std::path::Path) -> Result<()> {
-    let (facts, header) = (Facts::of(snapshot)?, Header::read(|len| snapshot.read(STATE_FILE, 0..len))?);
-    let spec = Ok(Spec::read(bundle)?);
-    let target = Target { id: id.into(), existing: None, spec, bundle: bundle.into(), loads_first: false };
-    facts.require_kind(Kind::Sandbox, &snapshot.path)?;
-    let is_alone = header.as_ref().is_none_or(|header| header.container_count() <= 1);
-    anyhow::ensure!(
-        is_alone,
-        Incompatible(format!("{} holds a pod; restore its containers one by one", snapshot.path.display()))
-    );
-    compatibility::check(runsc, snapshot, &facts, header.as_ref(), &target).await
-}
-
 fn stock_fallback() -> Fallback {
     let cause = "this is a stock image, which runsc loads itself and does not verify";
     Fallback::new("stock_image", cause, "convert it with `runsnap import`")
-}
-
-/// Closes the snapshot: an attached restore lasts long, and must not hold on to packs that are removed.
-async fn check_and_add(runsc: &Runsc, snapshot: Snapshot, target: &Target) -> Result<(Checked, Option<Bundle>)> {
-    crate::disk::Restrictions::from_settings(&runsc.context)?;
-    let (facts, spec) = (Facts::of(&snapshot)?, target.spec.as_ref().ok());
-    facts.require_kind(Kind::Sandbox, &snapshot.path)?;
-    let gpu_memory = Box::pin(compatibility::check_gpu_memory(&snapshot, &facts, spec));
-    let header = Header::read(|len| snapshot.read(STATE_FILE, 0..len))?;
-    compatibility::check(runsc, &snapshot, &facts, header.as_ref(), target).await?;
-    let bundle = match additions::from_snapshot(runsc, target, &snapshot, &facts, header.as_ref())? {
-        None => additions::by_digest(runsc, target, header.as_ref(), &snapshot.path)?,
-        bundle => bundle,
-    };
-    let gpu_buffer_bytes = compatibility::gpu_buffer_bytes(&snapshot, &facts);
-    let small_pages = gpu_fallbacks::of_huge_pages(gpu_buffer_bytes, u64::MAX);
-    let gpus = spec
-        .filter(|_| facts.gpu_hand_over.is_some() && spec.is_some_and(|spec| facts.are_about(spec)))
-        .map(topology::of);
-    let device_map = gpus.map(|gpus| loading::device_map((&facts.gpus, &gpus)));
-    let is_later = bundle.is_some() && spec.is_some_and(|spec| spec.is_in_pod() && facts.are_about(spec));
-    let (path, buffers) = (snapshot.path.clone(), facts.stored_gpu_buffers().filter(|_| is_later).cloned());
-    let checked = Checked {
-        path,
-        hold: snapshot.hold(),
-        family: snapshot.manifest.root_id(),
-        gpu_memory,
-        fallbacks: facts.gpu_fallbacks.into_iter().chain(small_pages).chain(missing_landlock()).collect(),
-        gpu_buffer_bytes,
-        contested_network: facts.contested_network.filter(|_| !spec.is_some_and(Spec::is_in_pod)),
-        device_map,
-        container_count: header.as_ref().map_or(1, Header::container_count),
-        buffers: Some(snapshot).zip(buffers),
-    };
-    Ok((checked, bundle))
 }
 
 async fn start(

@@ -11,5 +11,6 @@ pub mod pipeline;
 pub mod plan;
 pub mod preload;
 pub mod remote_packs;
+mod small_reads;
 pub mod snapshot;
 pub mod verify;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,19 +12,15 @@ use anyhow::{Context as _, Result, anyhow, bail};
 use nix::libc::O_NONBLOCK;
 
 use super::pack_check::PackCheck;
-use super::remote_packs::{Part, RemotePacks};
+use super::remote_packs::RemotePacks;
 use crate::context::Context;
 use crate::context::watchdog::Wait;
-use crate::disk::Pool;
 use crate::error::{Damage, ErrorKind, Incompatible};
 use crate::store::Hold;
 use crate::store::format::block::{BLOCK, HASH_OF_ZEROS, Hash};
-use crate::store::format::chunk::{Check, Chunk};
-use crate::store::format::chunker::MAX_CHUNK;
 use crate::store::format::index::{self, Index, Pack};
 use crate::store::format::manifest::{self, Manifest, SHARED_PACKS, Sizes};
 use crate::store::format::stream::{Content, Extent, Stream};
-use crate::sys::PAGE;
 use crate::sys::paths::absolute_text_path;
 
 /// A snapshot whose manifest and index are verified, and whose packs have the right sizes.
@@ -142,77 +138,6 @@ impl Snapshot {
         directory.join(self.index.packs[pack as usize].name.file_name())
     }
 
-    /// A small part of a stream, verified, on this thread. It is cut short at the stream's end.
-    pub fn read(&self, name: &str, range: Range<u64>) -> Result<Vec<u8>> {
-        // Aligned, since a loader may have switched the files to O_DIRECT.
-        let (stream, mut buffer) = (self.stream(name)?, Pool::new(1, MAX_CHUNK)?.take());
-        let (mut extents, mut bytes) = (stream.extents_in(range).peekable(), Vec::new());
-        while extents.peek().is_some() {
-            // As many as fit, since each read from a bucket costs a round trip.
-            let mut room = MAX_CHUNK;
-            let mut fits = |extent: &Extent| {
-                let rest = room.checked_sub(self.chunk_of(extent).map_or(PAGE, Chunk::size));
-                rest.map(|rest| room = rest).is_some()
-            };
-            let batch: Vec<_> = std::iter::from_fn(|| extents.next_if(&mut fits)).collect();
-            let mut attempt = |afresh| {
-                self.read_spans(batch.iter().filter_map(|extent| self.chunk_of(extent)), &mut buffer, afresh)?;
-                anyhow::Ok(self.contents(&batch, &buffer))
-            };
-            bytes.extend(attempt(false)?.or_else(|_| anyhow::Ok(attempt(true)??))?);
-        }
-        Ok(bytes)
-    }
-
-    fn chunk_of(&self, extent: &Extent) -> Option<&Chunk> {
-        if let Content::Slice { chunk, .. } = extent.content { Some(&self.index.chunks[chunk as usize]) } else { None }
-    }
-
-    /// `spans` has the chunk of each extent, end to end.
-    fn contents(&self, extents: &[Extent], mut spans: &[u8]) -> Result<Vec<u8>, Damage> {
-        let mut bytes = Vec::new();
-        for &Extent { content, len } in extents {
-            let Content::Slice { chunk, offset } = content else {
-                bytes.resize(bytes.len() + len as usize, 0);
-                continue;
-            };
-            let chunk = &self.index.chunks[chunk as usize];
-            let span;
-            (span, spans) = spans.split_at(chunk.size());
-            let take = |content: &[u8]| bytes.extend(&content[offset as usize..][..len as usize]);
-            chunk.open(span, &self.pack_path(chunk.pack), Check::Full, take)?;
-        }
-        Ok(bytes)
-    }
-
-    /// The same for a part that must be there.
-    pub fn read_into(&self, name: &str, position: u64, bytes: &mut [u8]) -> Result<()> {
-        Ok(self.read(name, position..position + bytes.len() as u64)?.as_slice().read_exact(bytes)?)
-    }
-
-    fn read_spans<'a>(
-        &self,
-        chunks: impl Iterator<Item = &'a Chunk>,
-        mut buffer: &mut [u8],
-        afresh: bool,
-    ) -> Result<()> {
-        match &self.location {
-            PackLocation::Remote(source) => {
-                let chunks = chunks.map(|chunk| (self.index.packs[chunk.pack as usize], *chunk));
-                source.read(&mut Part::for_chunks(chunks, buffer), afresh)
-            }
-            PackLocation::Directory { pack_files, .. } => {
-                for chunk in chunks {
-                    let (path, span) = (self.pack_path(chunk.pack), buffer.split_off_mut(..chunk.size()));
-                    let (_wait, file) = (Wait::for_storage(&self.context, &path), &pack_files[chunk.pack as usize]);
-                    file.read_exact_at(span.unwrap_or_default(), chunk.offset.into())
-                        .map_err(|error| unreadable(&path, error))?;
-                }
-                Ok(())
-            }
-        }
-    }
-
     /// For a range of a stream of blocks.
     pub fn block_hashes(&self, name: &str, range: Range<u64>) -> Result<Vec<Hash>> {
         let mut hashes = Vec::new();
@@ -269,7 +194,7 @@ impl Read for Watched<'_> {
     }
 }
 
-fn unreadable(path: &Path, error: io::Error) -> anyhow::Error {
+pub(super) fn unreadable(path: &Path, error: io::Error) -> anyhow::Error {
     let remedy = match error.kind() {
         io::ErrorKind::PermissionDenied => "; a snapshot is private to its owner, so run as that user",
         _ => "",

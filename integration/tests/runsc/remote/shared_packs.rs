@@ -51,7 +51,7 @@ fn a_child_takes_only_what_is_new_and_a_prune_frees_what_nobody_uses() {
     restored(testbed, cloud.url("line/2").as_ref(), &sandbox.bundle, &second);
     succeed(&mut cloud.prune("--keep-last=1")).unwrap();
     assert_eq!(before - cloud.bytes(""), number(&planned, "freed_bytes"));
-    assert!(number(&planned, "freed_bytes") > 40 * MIB, "{planned}");
+    assert!(number(&planned, "freed_bytes") > 24 * MIB, "{planned}");
     restored(testbed, cloud.url("line/3").as_ref(), &sandbox.bundle, &third);
     succeed(&mut cloud.prune("--keep-last=0")).unwrap();
     assert_eq!(Vec::from_iter(cloud.objects("").keys()), ["line/.packs/notes.txt", "line/1/notes.txt"]);

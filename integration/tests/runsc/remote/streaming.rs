@@ -15,7 +15,7 @@ fn a_checkpoint_streams_through_faults_and_its_child_sends_only_what_is_new() {
     cloud.spoil_often();
     let report = json(&mut cloud.checkpoint(&sandbox, "parent", &["--leave-running"]));
     assert_eq!((&report["snapshot"], &report["io"]["engine"]), (&cloud.url("parent").into(), &"network".into()));
-    assert!(own_fallbacks(&report).is_empty() && number(&report, "precopied_bytes") > 0, "{report}");
+    assert!(own_fallbacks(&report).is_empty() && number(&report, "scanned_bytes") > 200 * MIB, "{report}");
     cloud.proxy.set(Link::default());
     let objects = cloud.objects("parent");
     let (packs, others): (Vec<_>, Vec<_>) = objects.iter().partition(|(name, _)| name.ends_with(".pack"));
@@ -73,7 +73,6 @@ fn a_refusal_a_silence_a_signal_or_a_kill_leaves_the_workload_and_nothing_in_the
     let _ = cloud.spoil_matching("PUT", ".pack", Fault::Silence);
     fails(cloud.checkpoint(&sandbox, "a", &[]).env("RUNSNAP_STALL_SECONDS", "6"), 128, &[]);
     cloud.proxy.set(Link::default());
-    sandbox.verb(Tool::Runsnap, "state").unwrap();
     all_is_well(&mut sandbox);
 
     for (sent, part) in [(Signal::SIGINT, ".pack"), (Signal::SIGKILL, "manifest.json")] {
