@@ -152,7 +152,7 @@ impl Context {
 }
 
 /// With no settings, and no program to start.
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 impl Default for Context {
     fn default() -> Self {
         Self::new(Settings::empty())

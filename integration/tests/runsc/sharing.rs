@@ -17,8 +17,11 @@ fn a_checkpoint_yields_only_to_a_restore_that_moves_and_never_in_its_pause() {
         small.snapshot(&testbed.path(name), &[flag, "--timeline", timeline.to_str().unwrap()]).unwrap();
         fs::read_to_string(&timeline).unwrap().contains("yield to restores")
     };
-    let _clone = testbed.restore(Tool::Runsnap, &first, &large.bundle, &[]).unwrap();
-    assert!(yields("moving", "--leave-running"));
+    // A restore may be over before the checkpoint has begun.
+    assert!((0..8).any(|attempt| {
+        let _clone = testbed.restore(Tool::Runsnap, &first, &large.bundle, &[]).unwrap();
+        yields(&format!("moving-{attempt}"), "--leave-running")
+    }));
 
     let _clone = testbed.restore(Tool::Runsnap, &first, &large.bundle, &[]).unwrap();
     let loaders = gofers(&testbed);

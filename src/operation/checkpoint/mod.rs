@@ -192,6 +192,9 @@ impl<'a> Checkpoint<'a> {
         if !container.has_cuda_phase && (request.leave_running || container.has_hook || writer.has_parent()) {
             writer.tag_pages()?;
         }
+        if container.has_hook {
+            writer.keep_no_wiped_pages();
+        }
         let memory = if request.kind == Kind::Sandbox { Memory::open(container.state.pid).map(Arc::new) } else { None };
         // A hook may be there to free memory.
         if let (Some(memory), false) = (&memory, container.has_hook) {

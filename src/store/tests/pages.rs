@@ -48,6 +48,33 @@ fn a_changed_page_costs_itself_and_a_page_of_tags_in_whichever_file_it_is() {
 }
 
 #[test]
+fn a_page_that_a_hook_has_wiped_is_in_no_pack() {
+    let (directory, mut memory) = (scratch(), noise(1, 4 * MIB));
+    let writer = Writer::create(&Context::default(), directory.path(), Options::default()).unwrap();
+    writer.tag_pages().unwrap();
+    writer.keep_no_wiped_pages();
+    let scan = |bytes: &[u8]| {
+        writer
+            .scan_memory(
+                &file_with(bytes),
+                std::slice::from_ref(&(0..bytes.len() as u64)),
+                2,
+                &CancellationToken::new(),
+            )
+            .unwrap()
+    };
+    let (secret, all, mut stream) = (memory[MIB..][..PAGE].to_vec(), 0..memory.len() as u64, Stream::default());
+    scan(&memory);
+    memory[MIB..][..PAGE].fill(0);
+    scan(&memory).append(all.clone(), &mut stream);
+    writer.add_memory("memory", stream, vec![(0, all)]).and_then(|()| writer.publish(RawFacts::new())).unwrap();
+    assert!(read(directory.path(), "memory").unwrap() == memory);
+    assert!(
+        files(directory.path()).iter().all(|file| std::fs::read(file).unwrap().chunks(PAGE).all(|page| page != secret))
+    );
+}
+
+#[test]
 fn scattered_changes_do_not_splinter_memory_without_end() {
     let (mut parent, mut memory) = (scratch(), noise(1, 2 * MIB));
     write_memory(parent.path(), Options::default(), &[], &[&memory]).unwrap();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context as _, Result, ensure};
@@ -73,6 +74,7 @@ impl Options {
 pub struct Writer {
     pub(super) scanner: Scanner,
     pub(super) known_pages: OnceLock<KnownPages>,
+    forgets_passes: AtomicBool,
     pub(super) compressor: Compressor,
     pub(super) output: PackWriter,
     pub(super) streams: Mutex<BTreeMap<String, Stream>>,
@@ -119,6 +121,7 @@ impl Writer {
         Ok(Self {
             scanner: Scanner::new(&output.context, Self::threads(), memory_limit, lease)?,
             known_pages: known_pages.map(OnceLock::from).unwrap_or_default(),
+            forgets_passes: AtomicBool::new(false),
             compressor: Compressor::new(compression),
             output,
             streams: Mutex::default(),
@@ -234,6 +237,12 @@ impl Writer {
         Ok(())
     }
 
+    /// For a save hook, which may be there to wipe secrets. A chunk of an earlier pass then stays only if all of it is
+    /// still in memory, and not for the sake of some of its pages.
+    pub fn keep_no_wiped_pages(&self) {
+        self.forgets_passes.store(true, SeqCst);
+    }
+
     /// Whether any pages are known by their tags.
     pub fn knows_pages(&self) -> bool {
         self.known_pages.get().is_some_and(|known| !known.state.read().layouts.is_empty())
@@ -249,8 +258,9 @@ impl Writer {
     ) -> Result<Layout> {
         let (store, known) =
             (|buffer, spans: &[Range<usize>], worker| self.store(buffer, spans, worker), self.known_pages.get());
+        let is_remembered = !self.forgets_passes.load(SeqCst);
         let layout = self.scanner.scan(store, known, source, ranges, threads, stop)?;
-        known.inspect(|known| known.state.write().layouts.push(layout.clone()));
+        known.filter(|_| is_remembered).inspect(|known| known.state.write().layouts.push(layout.clone()));
         Ok(layout)
     }
 

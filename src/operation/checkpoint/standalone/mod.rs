@@ -85,6 +85,8 @@ impl Standalone {
             options.memory_limit = own_headroom().map(|room| room / 2);
             Writer::create(&context, &directory, options)
         })??;
+        // We cannot see whether there is a hook.
+        writer.keep_no_wiped_pages();
         // Our confinement names the directory as it was, and a failure later on would cost the workload.
         let reached = writer.directory().map(|directory| directory.names()).transpose();
         reached.context("the directory has been replaced since the container started; start it again")?;
