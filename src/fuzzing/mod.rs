@@ -117,11 +117,10 @@ pub fn cloud_settings(bytes: &[u8]) {
         crate::remote::checked_variables(address.provider, words.filter_map(|word| word.split_once('=')))
     {
         // The client library panics on a value that cannot go into a request.
-        let mut request = object_store::client::HttpRequest::new(object_store::client::HttpRequestBody::empty());
         if name.ends_with("ENDPOINT_URL") || name.ends_with("STORAGE_ENDPOINT") {
-            *request.uri_mut() = format!("{value}/bucket/key").parse().unwrap();
+            format!("{value}/bucket/key").parse::<http::Uri>().unwrap();
         } else if name.ends_with("TOKEN") || name.ends_with("KEY_ID") {
-            request.headers_mut().insert("authorization", value.parse().unwrap());
+            value.parse::<http::HeaderValue>().unwrap();
         }
     }
 }

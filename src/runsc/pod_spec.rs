@@ -44,8 +44,10 @@ impl Spec {
         let Some(annotations) = self.0["annotations"].as_object_mut() else { return };
         annotations.shift_remove(ADDED_ANNOTATION);
         // Under cgroup v2 only a leaf takes processes, so runsc uses the pause container's cgroup anyway.
-        if let Some(parent) = annotations.shift_remove(CGROUP_PARENT).filter(|_| !has_only_cgroup_v2) {
-            self.0["linux"]["cgroupsPath"] = parent;
+        if let Some(parent) = annotations.shift_remove(CGROUP_PARENT).filter(|_| !has_only_cgroup_v2)
+            && let Some(linux) = self.0["linux"].as_object_mut()
+        {
+            linux.insert("cgroupsPath".into(), parent);
         }
     }
 

@@ -210,6 +210,10 @@ fn wrong_bytes_on_the_disk_or_on_the_gpu_never_reach_the_application() {
     let (pack, len) = largest_pack(&snapshot);
     flip_bit(&pack, len / 2);
     attempt("", 120, pack.to_str().unwrap());
+    let loading_first = || testbed.restore(Tool::Runsnap, &snapshot, &sandbox.bundle, &["--background=false"]);
+    did_not_start(loading_first(), pack.to_str().unwrap());
+    flip_bit(&pack, len / 2);
+    loading_first().unwrap().confirm("check").unwrap();
     eventually("the keepers have ended", || keepers(&testbed).is_empty());
 }
 

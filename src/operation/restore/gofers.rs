@@ -37,6 +37,7 @@ pub struct Gofers<'a> {
     /// Whether the container will have that standard error as its own.
     shares_stderr: bool,
     tasks: Vec<GoferTask>,
+    fallbacks: Vec<Fallback>,
 }
 
 struct GoferTask {
@@ -49,7 +50,7 @@ impl<'a> Gofers<'a> {
     /// `spec` is that of a container that is still to be created.
     pub fn new(runsc: &'a Runsc, streams: &'a Streams, spec: Option<&Spec>) -> Result<Self> {
         let shares_stderr = spec.is_some_and(|spec| spec.0["process"]["terminal"] != true);
-        let mut gofers = Self { runsc, streams, job: None, shares_stderr, tasks: Vec::new() };
+        let mut gofers = Self { runsc, streams, job: None, shares_stderr, tasks: Vec::new(), fallbacks: Vec::new() };
         if spec.is_some_and(Self::saves_itself) {
             gofers.job()?;
         }
@@ -105,6 +106,15 @@ impl<'a> Gofers<'a> {
         Ok(())
     }
 
+    /// Right after `listen_to`: waits until that keeper has loaded everything.
+    pub async fn await_keeper(&mut self) -> Result<()> {
+        let Some(GoferTask { task, .. }) = self.tasks.pop() else { return Ok(()) };
+        tokio::select! {
+            heard = task => heard?.map(|fallbacks| self.fallbacks.extend(fallbacks)),
+            cancelled = self.runsc.context.cancelled() => Err(cancelled),
+        }
+    }
+
     /// Puts a gofer in the place of a snapshot of file systems.
     pub fn serve_files(&mut self, flags: &Flags) -> Result<Flags> {
         let Some(path) = flags.value(FILESYSTEM_FLAG).filter(|_| Self::restores_files(flags)) else {
@@ -134,7 +144,7 @@ impl<'a> Gofers<'a> {
     /// Fails with the gofers' first failure so far, or with `wait`, until the last page is loaded.
     /// Any later one they report themselves. Returns what they have had to do without.
     pub async fn finish(self, wait: bool) -> Result<Vec<Fallback>> {
-        let mut fallbacks = Vec::new();
+        let mut fallbacks = self.fallbacks;
         for GoferTask { connection, task, .. } in self.tasks {
             let Some(connection) = connection.get() else { continue };
             if !wait {

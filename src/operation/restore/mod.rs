@@ -216,6 +216,10 @@ async fn start(
             gofers.listen_to(socket.try_clone()?)?;
             // What the keeper allocates must not count as another's. If it has ended, it has said why.
             gpu_memory = Box::pin(async move { gpu_memory.await.map(|()| drop(messages::send(&socket, &(), None))) });
+            if target.loads_first {
+                std::mem::replace(&mut gpu_memory, Box::pin(async { Ok(()) })).await?;
+                gofers.await_keeper().await?;
+            }
         }
         if let Some(state) = target.existing.as_ref().filter(|_| target.spec.as_ref().is_ok_and(Spec::is_in_pod)) {
             // runsc starts a gofer only for a pod's first container, so that one's work for this one is ours.

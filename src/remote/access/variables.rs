@@ -101,7 +101,7 @@ impl Variables {
             );
             if is_url(name) {
                 let is_web = |url: url::Url| ["http", "https"].contains(&url.scheme()) && url.query().is_none();
-                let is_whole = value.contains("://")
+                let is_whole = value.parse::<http::Uri>().is_ok_and(|uri| uri.scheme().is_some())
                     && !value.contains(['<', '>', '"', '`', '\\', '#', '{', '}'])
                     && url::Url::parse(value).is_ok_and(is_web);
                 ensure!(
