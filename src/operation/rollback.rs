@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::facts::Facts;
 use super::journal::Journal;
-use super::{fork, restore};
+use super::{fork, recovery, restore};
 use crate::disk::Restrictions;
 use crate::error::{ErrorKind, Fallback, WorkloadStuck};
 use crate::gpu::bundle::user_bundle_of;
@@ -50,6 +50,8 @@ pub async fn run(runsc: &Runsc, Request { id, directory, bundle, streams }: Requ
     context.begin_phase("check", 0);
     ensure!(!is_url(&directory), "a rollback reads its snapshot twice, so it needs a directory; `pull` it first");
     let snapshot = Arc::new(Snapshot::open(context, &directory)?);
+    // A killed rollback leaves the journal of the sandbox that it has deleted.
+    recovery::sweep(runsc).await;
     // Only by its whole id: for a shortened one, runsc could pick another container than was meant.
     let state = if Record::exact(runsc, &id).is_some() { Some(runsc.state(&id).await?) } else { None };
     let bundle = match (&state, bundle) {

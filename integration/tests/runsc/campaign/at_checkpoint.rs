@@ -40,6 +40,11 @@ impl Attempt {
         Self::begin(trial, &trial.testbed.path(""), "120")
     }
 
+    /// One that succeeds may warn, as of a parent on another file system.
+    fn complaints(&self) -> Vec<String> {
+        lines(&self.errors).into_iter().filter(|line| !line.starts_with("runsnap: warning:")).collect()
+    }
+
     fn is_running(&mut self) -> bool {
         self.command.try_wait().unwrap().is_none()
     }
@@ -100,7 +105,7 @@ pub fn full_disk(trial: &mut Trial) -> &'static str {
     // Takes what is left, so that the check before the checkpoint is not all that is tested.
     let _ = ballast.map(|file| nix::fcntl::fallocate(file, nix::fcntl::FallocateFlags::empty(), 0, 1 << 30));
     if exit_code(&mut attempt.command) != Some(0) {
-        assert!(lines(&attempt.errors)[0].contains("No space left"), "{:?}", lines(&attempt.errors));
+        assert!(attempt.complaints()[0].contains("No space left"), "{:?}", attempt.complaints());
     }
     attempt.judge(trial, false)
 }
@@ -121,9 +126,9 @@ pub fn frozen_storage(trial: &mut Trial) -> &'static str {
     let mut attempt = Attempt::begin(trial, &disk.path, "1");
     trial.wait_for_any_moment();
     disk.freeze();
-    eventually("it gives up", || !attempt.is_running() || !lines(&attempt.errors).is_empty());
-    if !lines(&attempt.errors).is_empty() {
-        assert!(lines(&attempt.errors)[0].contains("has not answered"), "{:?}", lines(&attempt.errors));
+    eventually("it gives up", || !attempt.is_running() || !attempt.complaints().is_empty());
+    if !attempt.complaints().is_empty() {
+        assert!(attempt.complaints()[0].contains("has not answered"), "{:?}", attempt.complaints());
         assert_eq!(trial.subject.sandbox.confirm("check").unwrap(), trial.subject.expected);
     }
     disk.thaw();
@@ -228,7 +233,7 @@ pub fn killed_keeper(trial: &mut Trial) -> &'static str {
     if exit_code(&mut attempt.command) != Some(122) {
         return attempt.judge(trial, false);
     }
-    assert!(lines(&attempt.errors).concat().contains("is whole"), "{:?}", lines(&attempt.errors));
+    assert!(attempt.complaints().concat().contains("is whole"), "{:?}", attempt.complaints());
     trial.continue_from(&attempt.snapshot, false);
     fs::remove_dir_all(&attempt.snapshot).unwrap();
     "whole snapshot, stuck workload"
