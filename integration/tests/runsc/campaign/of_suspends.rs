@@ -19,6 +19,8 @@ fn suspend(trial: &mut Trial) -> Command {
 fn bring_back(trial: &mut Trial) -> &'static str {
     let is_listed = json(&mut trial.testbed.command(Tool::Runsnap, "suspended"))["suspended"][0].is_object();
     is_listed.then(|| trial.subject.sandbox.verb(Tool::Runsnap, "resume").unwrap());
+    // One that was killed at its very end has left only its lock.
+    trial.resume(&trial.subject.sandbox.id);
     assert_eq!(trial.subject.sandbox.confirm("check").unwrap(), trial.subject.expected);
     // A copy on storage is kept until the container goes.
     trial.continue_from(&trial.subject.reference.clone(), false);
