@@ -135,11 +135,13 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
         // By way of the disk, so that a slow link cannot lengthen the pause until the pod's probes fail.
         let state = context.settings().state_directory()?;
         let scratch = std::fs::create_dir_all(&state).and_then(|()| Scratch::new(&state))?;
-        save(&runsc, id, scratch.path())?;
+        // Not the scratch directory itself, whose lock is taken.
+        let snapshot = scratch.path().join("snapshot");
+        save(&runsc, id, &snapshot)?;
         // What a pod has left that died in the middle of its upload.
         catalog.remove(&path)?;
         remote::push(
-            &Snapshot::open(context, scratch.path())?,
+            &Snapshot::open(context, &snapshot)?,
             Address::require(&location)?,
             None,
             false,
