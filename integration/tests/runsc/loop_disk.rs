@@ -49,6 +49,10 @@ impl LoopDisk {
 
     pub fn reboot(&self) {
         eventually("the disk is unmounted", || nix::mount::umount(&self.path).is_ok());
+        // Another test's mount namespace may pin the dead file system, which a mount of the same file would get again.
+        let copy = self.image.with_added_extension("copy");
+        succeed(Command::new("cp").arg("--sparse=always").args([&self.image, &copy])).unwrap();
+        std::fs::rename(copy, &self.image).unwrap();
         self.mount();
     }
 }
