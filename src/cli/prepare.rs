@@ -10,7 +10,7 @@ use crate::disk::Directory;
 use crate::runsc::gofer_options::{self, Options, Preparation};
 use crate::runsc::installation::{Hook, Installation};
 use crate::runsc::stock_image;
-use crate::store::{Compression, Snapshot};
+use crate::store::{Compression, Parent, Snapshot};
 use crate::sys::paths::absolute_text_path;
 
 #[derive(clap::Args)]
@@ -59,7 +59,7 @@ fn prepare(context: &Context, path: &Path, StoreFlags { parent, compression }: S
     let parent = parent
         .map(|parent| Snapshot::open(context, &parent).map(|parent| parent.path.clone()))
         .transpose()
-        .context("cannot use the parent")?;
+        .context(Parent::UNUSABLE)?;
     let write = || {
         let directory = Directory::ensure(context, path)?;
         Options::Store(Preparation { compression, parent }).write(path)?;

@@ -11,7 +11,7 @@ use super::{Access, Address, STREAMS, TransferReport};
 use crate::context::Context;
 use crate::context::meter::Counter;
 use crate::error::ErrorKind;
-use crate::store::{Download, MANIFEST_FILE, Manifest, Snapshot};
+use crate::store::{Download, MANIFEST_FILE, Manifest, Parent, Snapshot};
 use crate::sys::ranges;
 use crate::sys::threads::try_each_in_parallel;
 
@@ -25,7 +25,7 @@ pub fn pull(
     access: &Access,
 ) -> Result<TransferReport> {
     let relatives = match parent {
-        Some(parent) => vec![Snapshot::open(context, parent).context("cannot use the parent")?.path],
+        Some(parent) => vec![Snapshot::open(context, parent).context(Parent::UNUSABLE)?.path],
         None => neighbours(target),
     };
     let bucket = Bucket::connect(context, source, access, Use::Download)?;

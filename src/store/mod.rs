@@ -32,7 +32,7 @@ pub use write::blocks::StoredBlock;
 pub use write::compression::Compression;
 pub use write::download::Download;
 pub use write::layout::Layout;
-pub use write::parent::is_private;
+pub use write::parent::{Parent, is_private};
 pub use write::publish::Totals;
 pub use write::staging::remove_unfinished;
 #[cfg(any(test, feature = "fuzzing"))]

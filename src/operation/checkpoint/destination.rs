@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, ensure};
 use super::Request;
 use crate::context::Context;
 use crate::remote::{self, Access, Address, Streaming, Token};
-use crate::store::{Options, Writer};
+use crate::store::{Options, Parent, Writer};
 use crate::sys::paths::is_url;
 
 pub struct Destination(Option<(Address, Access, Token)>);
@@ -49,7 +49,7 @@ impl Destination {
             return Writer::create(context, &request.directory, options);
         };
         let parent = parent.as_ref().map(|url| remote::open(context, url, &access, None));
-        let parent = parent.transpose().context("cannot use the parent")?;
+        let parent = parent.transpose().context(Parent::UNUSABLE)?;
         let target = Streaming::begin(context, address, (request.shares_packs, parent.as_ref()), token, &access)?;
         let options = Options::with_open_parent(context, compression, parent, verify_parent)?;
         // A hook may be there to wipe secrets, which must not stay behind in a pack.

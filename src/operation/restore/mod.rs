@@ -216,15 +216,18 @@ async fn start(
             gofers.listen_to(socket.try_clone()?)?;
             // What the keeper allocates must not count as another's. If it has ended, it has said why.
             gpu_memory = Box::pin(async move { gpu_memory.await.map(|()| drop(messages::send(&socket, &(), None))) });
-            if target.loads_first {
-                std::mem::replace(&mut gpu_memory, Box::pin(async { Ok(()) })).await?;
-                gofers.await_keeper().await?;
-            }
         }
-        if let Some(state) = target.existing.as_ref().filter(|_| target.spec.as_ref().is_ok_and(Spec::is_in_pod)) {
+        let pod = target.existing.as_ref().filter(|_| target.spec.as_ref().is_ok_and(Spec::is_in_pod));
+        let awaits_keeper = target.loads_first && started_keeper.is_some();
+        if awaits_keeper || pod.is_some() {
+            std::mem::replace(&mut gpu_memory, Box::pin(async { Ok(()) })).await?;
+        }
+        if awaits_keeper {
+            gofers.await_keeper().await?;
+        }
+        if let Some(state) = pod {
             // runsc starts a gofer only for a pod's first container, so that one's work for this one is ours.
             additions.iter().try_for_each(|bundle| hand_over::note_sentry(&bundle.path, state.pid))?;
-            std::mem::replace(&mut gpu_memory, Box::pin(async { Ok(()) })).await?;
             if let Some(((snapshot, buffers), bundle)) = buffers.zip(additions) {
                 loading::load_whole(&bundle.exchange(), snapshot.into(), &buffers)?;
             }

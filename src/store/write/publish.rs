@@ -12,7 +12,7 @@ use super::scan::BUFFER;
 use super::writer::Writer;
 use crate::disk::{self, Buffer, Direction, IoMethod, Transfer};
 use crate::store::Part;
-use crate::store::format::chunk::{Check, Chunk};
+use crate::store::format::chunk::Check;
 use crate::store::format::manifest::{self, Ancestry, Lineage, Manifest, RawFacts, Sizes};
 use crate::store::format::stream::{ChunkId, Stream};
 use crate::sys::threads::try_each_in_parallel;
@@ -57,15 +57,9 @@ impl Writer {
         // The reads block, so the threads are also the disk's queue.
         try_each_in_parallel(batches.iter(), Self::threads().max(8), |batch| {
             let sources: Vec<_> = batch.iter().map(|&id| self.output.packs.lock().get(id)).collect();
-            let (mut buffer, mut end) = (self.scanner.pool.take(), 0);
-            let mut next = |chunk: Chunk| {
-                (chunk, {
-                    end += chunk.size();
-                    end - chunk.size()
-                })
-            };
-            let chunks: Vec<_> = sources.iter().map(|source| next(source.chunk)).collect();
-            self.read_inherited(&sources, &mut buffer)?;
+            let mut buffer = self.scanner.pool.take();
+            let starts = self.read_inherited(&sources, &mut buffer)?;
+            let chunks: Vec<_> = sources.iter().map(|source| source.chunk).zip(starts).collect();
             for ((chunk, start), source) in chunks.iter().zip(&sources) {
                 let path = self.location().join(source.pack.name.file_name());
                 chunk.open(&buffer[*start..*start + chunk.size()], &path, Check::Quick, |_| ())?;
@@ -77,18 +71,23 @@ impl Writer {
         Ok(moved.into_inner())
     }
 
-    /// Into the buffer, end to end.
-    fn read_inherited(&self, sources: &[Placed], buffer: &mut Buffer) -> Result<()> {
+    /// Into the buffer, end to end. Returns where each starts there.
+    fn read_inherited(&self, sources: &[Placed], buffer: &mut Buffer) -> Result<Vec<usize>> {
+        let place = |end: &mut usize, source: &Placed| Some(std::mem::replace(end, *end + source.chunk.size()));
+        let starts: Vec<_> = sources.iter().scan(0, place).collect();
         if let Storage::Remote(uploads) = &self.output.storage {
             let mut parts = Part::for_chunks(sources.iter().map(|source| (source.pack, source.chunk)), buffer);
-            return uploads.parent_packs.get().context("there is no parent")?.read(&mut parts, false);
+            uploads.parent_packs.get().context("there is no parent")?.read(&mut parts, false)?;
+        } else {
+            let mut reads = Vec::new();
+            for (Placed { chunk, file, .. }, &start) in sources.iter().zip(&starts) {
+                let (file, span) =
+                    (file.clone().context("an inherited pack is not open")?, start..start + chunk.size());
+                Transfer { file, position: chunk.offset.into(), span }.append_to(&mut reads);
+            }
+            disk::transfer_now(Direction::Read, buffer, &reads)?;
         }
-        let (mut reads, mut end) = (Vec::new(), 0);
-        for (chunk, file) in sources.iter().filter_map(|source| Some((source.chunk, source.file.clone()?))) {
-            Transfer { file, position: chunk.offset.into(), span: end..end + chunk.size() }.append_to(&mut reads);
-            end += chunk.size();
-        }
-        Ok(disk::transfer_now(Direction::Read, buffer, &reads)?)
+        Ok(starts)
     }
 
     /// Makes the streams a durable snapshot. No pass may be running.
