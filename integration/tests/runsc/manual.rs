@@ -4,9 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use runsnap_integration::{files_in, succeed};
+use runsnap_integration::{Testbed, files_in, succeed};
 
+use crate::fake_gpu::{spec_with_pieces, with_fake_on_host};
 use crate::support::*;
+use crate::veth::{ADDRESS, Veth};
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
@@ -25,40 +27,89 @@ fn between<'a>(text: &'a str, start: &str, end: &str) -> Vec<&'a str> {
     text.split(start).skip(1).map(|rest| rest.split(end).next().unwrap()).collect()
 }
 
+/// Runs the commands from a heading on, and returns their output and what the page says that it is.
+fn follow(
+    testbed: &Testbed,
+    page: &str,
+    heading: &str,
+    containers: &str,
+    edit: impl FnOnce(String) -> String,
+) -> (String, Vec<String>) {
+    let page = read(page);
+    let setup = format!(
+        r#"runsnap() {{ "$0" --root="$ROOT" --ignore-cgroups "$@"; }}
+        trap 'for id in {containers}; do runsnap delete --force $id; done' EXIT
+        "#
+    );
+    let script = setup + &edit(between(page.split_once(heading).unwrap().1, "```sh\n", "```").concat());
+    let mut shell = Command::new("timeout");
+    shell.args(["300", "bash", "-ec", &script]).arg(&testbed.runsnap).current_dir(testbed.path(""));
+    shell.env("ROOT", testbed.path("root")).env("RUNSNAP_STATE_DIR", testbed.path("state"));
+    shell.envs(testbed.variables.iter().cloned());
+    (succeed(&mut shell).unwrap(), between(&page, "```text\n", "```").into_iter().map(String::from).collect())
+}
+
+/// Each request has the workload behind it check its GPU memory.
+const MODEL_SERVER: &str = r#"
+import http.server, subprocess, sys
+model = subprocess.Popen(sys.argv[1:], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+model.stdout.readline()
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        model.stdin.write(b"check\n")
+        self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + model.stdout.readline())
+    do_POST = do_GET
+http.server.socketserver.TCPServer(("", 8000), Handler).serve_forever()
+"#;
+
+#[test]
+fn two_models_take_turns_as_it_is_written() {
+    let testbed = with_fake_on_host(testbed());
+    let networks = [("chat", ADDRESS, 32), ("code", "10.77.0.3", 48)].map(|(name, address, mib)| {
+        let (veth, mut spec) = (Veth::new(address), spec_with_pieces(&testbed, &format!("--allocations {mib}")));
+        let arguments = spec.0["process"]["args"].as_array_mut().unwrap();
+        arguments.splice(..0, ["/usr/bin/python3", "-c", MODEL_SERVER].map(Into::into));
+        fs::rename(testbed.bundle(&veth.around(spec)).unwrap(), testbed.path(name)).unwrap();
+        veth
+    });
+    let edit = |script: String| {
+        let [chat, code] = networks.each_ref().map(|veth| &veth.outside);
+        let curl = format!(
+            r#"curl() {{
+                [[ $* == *{ADDRESS}* ]] && client={chat} || client={code}
+                ip netns exec $client curl --noproxy '*' "$@"
+            }}"#
+        );
+        let script = script.replace("/srv/", "$PWD/").replace("10.0.0.", "10.77.0.");
+        format!("{curl}\n{script}\nrunsnap suspended")
+    };
+    let (output, _) = follow(&testbed, "docs/suspend.md", "## Two models", "chat code", edit);
+    let answers: Vec<_> = output.lines().filter(|line| line.starts_with("ok ")).collect();
+    assert!(matches!(answers[..], [chat, code, again] if chat == again && chat != code), "{output}");
+    assert!(output.lines().last().unwrap().starts_with("code ") && !output.contains("chat"), "{output}");
+}
+
 /// They need Redis and numpy, and `scripts/test` skips tests by this name.
 mod real_programs {
     use super::*;
 
-    /// Runs the commands from a heading on, and returns their output and what the page says that it is.
-    fn follow(
-        page: &str,
-        heading: &str,
-        containers: &str,
-        edit: impl FnOnce(String) -> String,
-    ) -> (String, Vec<String>) {
-        let (testbed, page) = (testbed(), read(page));
-        let setup = format!(
-            r#"runsnap() {{ "$0" --root="$ROOT" --ignore-cgroups "$@"; }}
-            trap 'for id in {containers}; do runsnap delete --force $id; done' EXIT
-            "#
-        );
-        let script = setup + &edit(between(page.split_once(heading).unwrap().1, "```sh\n", "```").concat());
-        let mut shell = Command::new("timeout");
-        shell.args(["300", "bash", "-ec", &script]).arg(&testbed.runsnap).current_dir(testbed.path(""));
-        shell.env("ROOT", testbed.path("root")).env("RUNSNAP_STATE_DIR", testbed.path("state"));
-        (succeed(&mut shell).unwrap(), between(&page, "```text\n", "```").into_iter().map(String::from).collect())
-    }
-
     #[test]
     fn getting_started_works_as_it_is_written() {
-        let (output, expected) =
-            follow("docs/getting-started.md", "## Describe the container", "server first second", |script| script);
+        let (output, expected) = follow(
+            &testbed(),
+            "docs/getting-started.md",
+            "## Describe the container",
+            "server first second",
+            |script| script,
+        );
         assert!(output.ends_with(&expected[0]), "{output}");
     }
 
     #[test]
     fn the_agents_loop_works_as_it_is_written_and_its_clones_are_alike_without_the_recipe() {
-        let follow = |edit: fn(String) -> String| follow("docs/agents.md", "## Start the", "agent left right", edit);
+        let follow =
+            |edit: fn(String) -> String| follow(&testbed(), "docs/agents.md", "## Start the", "agent left right", edit);
         let (output, expected) = follow(|script| script);
         assert_eq!(output, expected.concat());
         let (output, _) =

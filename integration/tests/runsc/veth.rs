@@ -20,7 +20,8 @@ pub fn networked_testbed() -> Testbed {
 
 pub struct Veth {
     inside: String,
-    outside: String,
+    /// The client's namespace.
+    pub outside: String,
     address: &'static str,
     has_fixed_neighbour: AtomicBool,
 }
