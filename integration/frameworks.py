@@ -54,6 +54,40 @@ def graphs() -> Computation:
     return compute
 
 
+def start_during_checkpoint() -> None:
+    import contextlib
+    import ctypes
+    from pathlib import Path
+
+    def is_toggle(command: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return b"--toggle" in command.read_bytes()
+        return False
+
+    driver = ctypes.CDLL("libcuda.so.1")
+    while not any(map(is_toggle, Path("/proc").glob("[0-9]*/cmdline"))):
+        time.sleep(0.05)
+    assert driver.cuInit(0) == driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0) == 0
+    threading.Event().wait()
+
+
+def late() -> Computation:
+    """A second process starts on the GPU once runsc has listed the first, whose queued work holds the lock up."""
+    import torch
+
+    process = torch.multiprocessing.get_context("spawn").Process(target=start_during_checkpoint, daemon=True)
+    process.start()
+    network, batch = build_network()
+
+    def compute() -> bytes:
+        assert process.is_alive()
+        result = bytes_of(network(batch))
+        torch.cuda._sleep(10_000_000_000)
+        return result
+
+    return compute
+
+
 def training() -> Computation:
     """Threads that train from the same start again and again, and never pause."""
     import copy
@@ -264,7 +298,7 @@ def ranks() -> Computation:
 
 
 def main() -> None:
-    known = (graphs, training, nccl, jax, cupy, full, zeros, frees, workers, ranks)
+    known = (graphs, late, training, nccl, jax, cupy, full, zeros, frees, workers, ranks)
     compute = {each.__name__: each for each in known}[sys.argv[1]]()
     expected = compute()
     print("ready", flush=True)

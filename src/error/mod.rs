@@ -30,7 +30,7 @@ pub enum ErrorKind {
     Other,
     /// There is no such container or snapshot.
     NotFound,
-    /// Another operation has the container or the directory for now.
+    /// Another operation has the container or the directory for now, or processes keep starting on the GPU.
     Busy,
     /// The storage is full.
     NoSpace,

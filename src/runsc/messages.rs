@@ -11,6 +11,8 @@ pub enum Complaint {
     RecordNotSaved,
     /// A save has paused the sandbox, and found a GPU that is still running.
     UnsavableMappings,
+    /// The same, found while saving. runsc lists the CUDA processes only once, and the others run on until the pause.
+    GpuInUse,
     HookFailed,
     /// The sentry trips over its own wait for a hook or the drop-in, and reports that with a stack trace.
     HookUnfinished,
@@ -25,6 +27,7 @@ impl Complaint {
             Self::AlreadyPaused => &["in state paused"],
             Self::RecordNotSaved => &["saving container metadata"],
             Self::UnsavableMappings => &["unsavable mappings"],
+            Self::GpuInUse => &["non-MemoryFile of type *nvproxy.", "nvproxy: object handle"],
             // The shorter words are in runsc's usage too.
             Self::HookFailed => &["failed to exec save/restore binary", "failed to wait for save/restore binary"],
             Self::HookUnfinished => &["waiter.ChannelNotifier"],

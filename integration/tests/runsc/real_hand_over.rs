@@ -13,6 +13,10 @@ pub fn framework(scratch: &Testbed, name: &str) -> Spec {
 
 /// Each cycle leaves the workload running, and the last goes on in a clone. Every process hands over at least `mib`.
 pub fn survives(spec: &Spec, cycles: usize, mib: u64) {
+    survives_with_fallbacks(spec, cycles, mib, &[]);
+}
+
+fn survives_with_fallbacks(spec: &Spec, cycles: usize, mib: u64, allowed: &[&str]) {
     let testbed = testbed();
     let ((mut sandbox, expected), snapshot) =
         (start_spec(&testbed, spec), mount(&testbed, "tmpfs", "huge=never").join("snapshot"));
@@ -22,7 +26,8 @@ pub fn survives(spec: &Spec, cycles: usize, mib: u64) {
             .snapshot(&snapshot, &["--leave-running"])
             .unwrap_or_else(|error| panic!("{error}: {}", sandbox.errors()));
         let with_buffer = handed_over(&report).into_iter().zip(places(&report)).filter(|(_, place)| *place != "none");
-        assert!(with_buffer.map(|(mib, _)| mib).min() >= Some(mib) && own_fallbacks(&report).is_empty(), "{report}");
+        assert!(with_buffer.map(|(mib, _)| mib).min() >= Some(mib), "{report}");
+        assert!(own_fallbacks(&report).iter().all(|kind| allowed.contains(kind)), "{report}");
         assert_eq!(sandbox.confirm("check").unwrap_or_else(|error| panic!("{error}: {}", sandbox.errors())), expected);
     }
     testbed.report("verify", &snapshot).unwrap();
@@ -104,7 +109,21 @@ fn plain_runsc_saves_pieces_through_the_driver() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn pytorch_with_graphs_and_a_compiled_network() {
-    on_each_libcuda(framework(&testbed(), "graphs"), |spec| survives(&spec, 2, 128));
+    // The compiler's workers start in their own time.
+    on_each_libcuda(framework(&testbed(), "graphs"), |spec| survives_with_fallbacks(&spec, 2, 128, &["repeated"]));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_process_that_starts_on_the_gpu_during_the_checkpoint() {
+    on_each_libcuda(framework(&testbed(), "late"), |spec| {
+        let testbed = testbed();
+        let ((sandbox, expected), snapshot) = (start_spec(&testbed, &spec), testbed.path("snapshot"));
+        let report = sandbox.snapshot(&snapshot, &[]).unwrap();
+        assert_eq!((places(&report).len(), own_fallbacks(&report)), (2, vec!["repeated"]), "{report}");
+        assert!(handed_over(&report)[0] >= 128, "{report}");
+        restored(&testbed, &snapshot, &sandbox.bundle, &expected);
+    });
 }
 
 #[test]

@@ -32,7 +32,7 @@ use super::gate::{self, Gate};
 use super::journal::{Journal, PendingUndo};
 use super::labels::Labels;
 use super::{pod, recovery};
-use crate::error::WorkloadStuck;
+use crate::error::{Fallback, WorkloadStuck};
 use crate::gofer::Kind;
 use crate::gofer::memory::Memory;
 use crate::gpu;
@@ -50,12 +50,13 @@ use overlap::Overlap;
 use preflight::Container;
 pub use report::CheckpointReport;
 use saver::Saver;
-use saving::HeldSave;
+use saving::{GpuInUse, HeldSave};
 use survey::{Findings, Survey};
 use timing::Times;
 
 const HOOK_FLAGS: [&str; 2] = ["save-restore-exec-argv", "save-restore-exec-timeout"];
 const CUDA_FLAGS: [&str; 2] = ["cuda-checkpoint-path", "cuda-checkpoint-sequential"];
+const ATTEMPTS: usize = 3;
 
 pub struct Request {
     pub kind: Kind,
@@ -132,8 +133,26 @@ struct Checkpoint<'a> {
     times: Times,
 }
 
+/// Begins again after a process has started on the GPU, as a worker of `torch.compile` may do at any time.
 pub async fn run(runsc: &Runsc, request: &Request) -> Result<CheckpointReport> {
-    let mut checkpoint = Checkpoint::prepare(runsc, request).await?;
+    let (began, mut repeated) = (Instant::now(), Vec::new());
+    loop {
+        match attempt(runsc, request, began).await {
+            Err(error) if error.is::<GpuInUse>() && !error.is::<WorkloadStuck>() && repeated.len() + 1 < ATTEMPTS => {
+                let cause = format!("{GpuInUse}, so the checkpoint began again");
+                repeated.push(Fallback::new("repeated", cause, "checkpoint once all processes have started").slow());
+            }
+            outcome => {
+                let mut report = outcome?;
+                report.fallbacks.append(&mut repeated);
+                return Ok(report);
+            }
+        }
+    }
+}
+
+async fn attempt(runsc: &Runsc, request: &Request, began: Instant) -> Result<CheckpointReport> {
+    let mut checkpoint = Checkpoint::prepare(runsc, request, began).await?;
     checkpoint.install_stall_handler();
     let outcome = checkpoint.take_steps().await.and_then(|()| checkpoint.report());
     checkpoint.overlap.stop();
@@ -156,8 +175,8 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<CheckpointReport> {
 
 impl<'a> Checkpoint<'a> {
     /// Everything that can be refused before the workload is touched.
-    async fn prepare(runsc: &Runsc, request: &'a Request) -> Result<Self> {
-        let (context, times) = (&runsc.context, Times::begin());
+    async fn prepare(runsc: &Runsc, request: &'a Request, began: Instant) -> Result<Self> {
+        let (context, times) = (&runsc.context, Times::since(began));
         context.begin_phase("prepare", 0);
         let destination = Destination::of(context, request)?;
         let runsc = &runsc.hiding(destination.secret_names());

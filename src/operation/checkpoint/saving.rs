@@ -16,6 +16,10 @@ use crate::runsc::call::Killed;
 use crate::runsc::messages::{self, Complaint};
 use crate::sys::confine::Needs;
 
+#[derive(Debug, thiserror::Error)]
+#[error("a process began to use the GPU during the checkpoint, or uses it without CUDA")]
+pub struct GpuInUse;
+
 /// A save whose hook has run. The gofer holds it at its header until it has the answer that the sandbox is paused.
 pub struct HeldSave {
     save: LocalBoxFuture<'static, Result<()>>,
@@ -111,14 +115,21 @@ impl Checkpoint<'_> {
         if !outcome.as_ref().is_err_and(|error| error.is::<Killed>()) {
             self.writer.check()?;
         }
-        outcome.map_err(|error| match Complaint::HookUnfinished.is_in(&error) {
-            true => ErrorKind::Busy.error(
-                "the hook or GPU restore of an earlier command has not ended; let the container run, and try again",
-            ),
-            false => messages::explain_cuda(error, "cannot checkpoint the GPU"),
-        })?;
+        outcome.map_err(explain)?;
         ensure!(self.request.kind.is_whole(|name| self.writer.has_stream(name)), "runsc did not write a whole image");
         Ok(())
+    }
+}
+
+fn explain(error: Error) -> Error {
+    if Complaint::HookUnfinished.is_in(&error) {
+        let text = "the hook or GPU restore of an earlier command has not ended; let the container run, and try again";
+        ErrorKind::Busy.error(text)
+    } else if Complaint::GpuInUse.is_in(&error) {
+        tracing::debug!("{error:#}");
+        ErrorKind::Busy.error("let it finish starting, or end it, and checkpoint again").context(GpuInUse)
+    } else {
+        messages::explain_cuda(error, "cannot checkpoint the GPU")
     }
 }
 

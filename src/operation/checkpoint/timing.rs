@@ -15,8 +15,8 @@ pub struct Times {
 }
 
 impl Times {
-    pub fn begin() -> Self {
-        Self { began: Instant::now(), steps: Vec::new(), published: None }
+    pub fn since(began: Instant) -> Self {
+        Self { began, steps: Vec::new(), published: None }
     }
 
     /// A step that was not taken took no time.
