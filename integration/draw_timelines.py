@@ -24,10 +24,10 @@ def read_slices(path: str) -> list[Slice]:
     return [(e["cat"], e["name"], e["ts"] / 1e6, (e["ts"] + e["dur"]) / 1e6) for e in events if e["ph"] == "X"]
 
 
-def merged(spans: list[tuple[float, float]]) -> list[tuple[float, float]]:
+def merged(spans: list[tuple[float, float]], gap: float) -> list[tuple[float, float]]:
     result: list[tuple[float, float]] = []
     for start, end in sorted(spans):
-        if result and start <= result[-1][1]:
+        if result and start <= result[-1][1] + gap:
             result[-1] = (result[-1][0], max(end, result[-1][1]))
         else:
             result.append((start, end))
@@ -51,7 +51,7 @@ def main() -> None:
         for label, colour, kinds in ROWS:
             spans = [(a, b) for track, step, a, b in slices if any(track.startswith(t) and step == s for t, s in kinds)]
             shapes += [text(24, y + 14, label)] if spans else []
-            for start, end in merged(spans):
+            for start, end in merged(spans, gap=1 / scale):
                 place = f'x="{LEFT + start * scale:.1f}" y="{y + 2}" width="{(end - start) * scale:.1f}" height="16"'
                 shapes.append(f'<rect {place} fill="{colour}"/>')
             y += ROW if spans else 0
