@@ -1,5 +1,5 @@
-//! The clouds' settings as people write them, against MinIO over TLS and Azurite. Each command starts from an empty
-//! environment, in which every metadata service is a listener of the test's own.
+//! The clouds' settings as people write them, against MinIO over TLS, Azurite and fake-gcs-server. Each command
+//! starts from an empty environment, in which every metadata service is a listener of the test's own.
 
 use std::fs;
 use std::net::{TcpListener, TcpStream};
@@ -261,6 +261,26 @@ fn azures_own_names_and_connection_string_work_on_a_host_without_certificates() 
     ] {
         host.refuses(url, &[names, &[(name, value)]], &[name]);
     }
+}
+
+/// The emulator takes no upload by the XML API, so it gets the snapshot as a directory at its start.
+#[test]
+fn googles_emulator_serves_a_pull_and_a_restore() {
+    let (host, port, url) = (Host::new(), free_port(), "gs://bucket/one");
+    let (mut original, copy) = (start(&host.testbed, "--dense 20"), host.testbed.path("copy"));
+    let expected = original.confirm("check").unwrap();
+    original.snapshot(&host.testbed.path("data/bucket/one"), &[]).unwrap();
+    let mut emulator = tool("fake-gcs-server");
+    emulator.args(["-backend=memory", "-data=data", "-scheme=http", "-host=127.0.0.1", "-public-host=127.0.0.1"]);
+    let _emulator = host.serve(emulator.arg(format!("-port={port}")), port);
+    let endpoint = format!("http://127.0.0.1:{port}\r");
+    let google: Variables = &[("CLOUDSDK_AUTH_ACCESS_TOKEN", "hidden-token"), ("GOOGLE_BASE_URL", &endpoint)];
+
+    succeed(host.command("pull", &[google]).arg(url).arg(&copy)).unwrap();
+    host.testbed.report("verify", &copy).unwrap();
+    host.restores(url, &[google], &original.bundle, &expected);
+    host.refuses("gs://bucket/two", &[google], &["is not a snapshot"]);
+    fails(host.command("push", &[google]).arg(&copy).arg("gs://bucket/two"), 128, &["gs://bucket/two", "400"]);
 }
 
 #[test]
