@@ -1,7 +1,6 @@
 //! GPU memory that is handed to the host, with the fake driver on both sides.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
 
 use nix::sys::signal::Signal;
 use runsc_hooks::control::Header;
@@ -326,38 +325,4 @@ fn large_allocations_from_a_pool_are_handed_over_and_counted_as_the_pools() {
     clone.confirm("allocations time-pool 16").unwrap();
     let report = clone.snapshot(&testbed.path("later"), &[TOGGLE]).unwrap();
     assert_eq!(handed_over(&report), [ALL + 40], "{report}");
-}
-
-/// Only a real GPU makes runsc say this, so a script adds it to as many saves as there are lines in a file.
-#[test]
-fn a_checkpoint_begins_again_twice_for_a_process_that_has_started_on_the_gpu() {
-    let testbed = fake_host();
-    let ((mut sandbox, expected), snapshot) = (start_pieces(&testbed, ""), testbed.path("snapshot"));
-    let (runsc, complaints) = (testbed.path("complaining-runsc"), testbed.path("complaints"));
-    let script = format!(
-        r#"#!/bin/sh
-        case " $* " in *" checkpoint "*) ;; *) exec {0} "$@";; esac
-        {0} "$@" || exit
-        [ -s {1} ] || exit 0
-        head -n 1 {1} >&2; sed -i 1d {1}; exit 128"#,
-        testbed.runsc.display(),
-        complaints.display()
-    );
-    fs::write(&runsc, script).and_then(|()| fs::set_permissions(&runsc, fs::Permissions::from_mode(0o755))).unwrap();
-    symlink(testbed.runsc.canonicalize().unwrap().with_file_name("gvisor-bin"), testbed.path("gvisor-bin")).unwrap();
-    let mapping = "checkpoint failed: Can't save pma with non-MemoryFile of type *nvproxy.frontendFDMemmapFile:\n";
-    let object = "checkpoint failed: nvproxy: object handle 0xc1d00001:0x5c000003 (class 0x40) is not restorable\n";
-    let mut checkpoint = sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &[TOGGLE, "--json"]);
-    checkpoint.env("RUNSNAP_RUNSC", &runsc);
-
-    fs::write(&complaints, [mapping, object, mapping, "unused"].concat()).unwrap();
-    fails(&mut checkpoint, 128, &["began to use the GPU during the checkpoint", "checkpoint again"]);
-    assert_eq!((lines(&complaints), sandbox.confirm("check").unwrap()), (vec!["unused".into()], expected.clone()));
-
-    fs::write(&complaints, [mapping, object].concat()).unwrap();
-    let report = json(&mut checkpoint);
-    assert_eq!((handed_over(&report), own_fallbacks(&report)), (vec![ALL], vec!["repeated"; 2]), "{report}");
-    assert_eq!(status(&sandbox), "stopped");
-    restored(&testbed, &snapshot, &sandbox.bundle, &expected);
-    eventually("the keepers have ended", || keepers(&testbed).is_empty());
 }

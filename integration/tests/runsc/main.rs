@@ -42,6 +42,7 @@ mod real_suspend;
 mod recovery;
 mod refusals;
 mod remote;
+mod repeated;
 mod save_hooks;
 mod sharing;
 mod shim;

@@ -56,6 +56,12 @@ fn gpu_memory_streams_too() {
 }
 
 #[test]
+fn a_checkpoint_that_is_repeated_can_claim_its_url_again() {
+    let cloud = Cloud::new();
+    crate::repeated::takes_three_attempts_at_most(&cloud.testbed, cloud.url("gpu").as_ref(), false);
+}
+
+#[test]
 fn a_refusal_a_silence_a_signal_or_a_kill_leaves_the_workload_and_nothing_in_the_bucket() {
     let cloud = Cloud::new();
     // More than the buffers hold, so that the pause itself waits for the server.
