@@ -5,7 +5,7 @@
 //! application nothing at start, and travels in a snapshot with the process.
 
 /// The last byte is the layout's version. A drop-in that finds no match takes the slow path.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"rsnpchn4");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"rsnpchn5");
 pub const CPU_WORDS: usize = 16;
 pub const WORDS: usize = Word::FirstCpus as usize + CPU_WORDS;
 
@@ -68,6 +68,12 @@ pub enum Word {
     Broker,
     /// Written by the drop-in: 1 while calls are to wait in front of the driver.
     Gate,
+    /// Written by the drop-in: 1 while `cuCtxSynchronize` is to wait there, with or without a hand-over.
+    SyncGate,
+    /// How many calls of that are in the driver.
+    Syncs,
+    /// Written by the drop-in: 1 while the process's GPU state is with a suspend.
+    Suspended,
     /// Written by the drop-in: a `Command`.
     Command,
     /// Written by the drop-in: names the control file, for that command.

@@ -41,6 +41,9 @@ pub struct HostLink {
     pub control: SharedWords,
     pub slot: usize,
     pub file: File,
+    /// During a suspend. runsc shows a process to the drop-in only if it has such a device open, and the drop-in then
+    /// refuses a save that would lack the GPU's state.
+    _device: Option<File>,
 }
 
 impl HostLink {
@@ -59,7 +62,9 @@ impl HostLink {
         }
         let open = |answer| {
             let file = File::in_exchange(FileName { token, slot: Some(slot) }, sys::O_RDWR).ok()?;
-            file.holds_at_least(bytes).then_some((Self { control, slot, file }, answer))
+            let is_suspend = channel(Word::Suspended).load(SeqCst) != 0;
+            let _device = is_suspend.then(|| File::open(format_args!("/dev/nvidiactl"), sys::O_RDWR).ok()).flatten();
+            file.holds_at_least(bytes).then_some((Self { control, slot, file, _device }, answer))
         };
         Ok([Answer::NewFile, Answer::KeptFile].into_iter().find(|granted| *granted as u64 == answer).and_then(open))
     }

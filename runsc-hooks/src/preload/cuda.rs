@@ -45,10 +45,11 @@ enum Effect {
     DestroysContext,
     ResetsDevice,
     PinsHostMemory,
+    Synchronizes,
 }
 
 /// By the names without their versions.
-const WATCHED: [(&str, Effect, Call); 48] = [
+const WATCHED: [(&str, Effect, Call); 49] = [
     ("cuGetProcAddress", Effect::LooksUp, Call::Other),
     ("cuMemAlloc", Effect::None, Call::Allocate),
     ("cuMemAllocManaged", Effect::MakesPointer(Special::Managed), Call::Other),
@@ -97,6 +98,7 @@ const WATCHED: [(&str, Effect, Call); 48] = [
     ("cuCtxDestroy", Effect::DestroysContext, Call::DestroyContext),
     ("cuDevicePrimaryCtxReset", Effect::ResetsDevice, Call::EndPrimaryContext),
     ("cuDevicePrimaryCtxRelease", Effect::None, Call::EndPrimaryContext),
+    ("cuCtxSynchronize", Effect::Synchronizes, Call::Other),
 ];
 /// Of one function: its versions, with and without a stream for each thread, and those of other interposers.
 const VERSIONS: usize = 6;
@@ -126,7 +128,7 @@ macro_rules! wrappers {
     };
 }
 static WRAPPERS: [[Function; VERSIONS]; WATCHED.len()] = wrappers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32 33 34 35 36
-        37 38 39 40 41 42 43 44 45 46 47);
+        37 38 39 40 41 42 43 44 45 46 47 48);
 
 fn number_of(name: &CStr) -> Option<usize> {
     let plain = name.to_bytes().split(|byte| *byte == b'_').next()?;
@@ -252,6 +254,7 @@ unsafe fn observe(number: usize, version: usize, arguments @ [a, b, c, d, ..]: [
     let result = || unsafe { *(a as *const usize) };
     match effect {
         Effect::None => drop(call()),
+        Effect::Synchronizes => gate::synchronize(|| _ = call()),
         Effect::LooksUp => {
             if call() {
                 // SAFETY: it has succeeded, so it got a name and room for an address.

@@ -15,9 +15,8 @@ use super::{CHANNEL, channel};
 use crate::channel::Word;
 use crate::sys;
 
-/// The calls that may take an address on a GPU. And one that fails under libcuda 595 if it meets any checkpoint.
-const FAMILIES: [&str; 9] =
-    ["cuMem", "cuPointer", "cuGraph", "cuStream", "cuLaunch", "cuTensorMap", "cuTex", "cuIpc", "cuCtxSynchronize"];
+/// The calls that may take an address on a GPU.
+const FAMILIES: [&str; 8] = ["cuMem", "cuPointer", "cuGraph", "cuStream", "cuLaunch", "cuTensorMap", "cuTex", "cuIpc"];
 /// Several times as many as those have versions.
 const STUBS: usize = 2048;
 const STUB_BYTES: usize = 16;
@@ -37,6 +36,11 @@ pub fn find_next_definitions() {
     TRY_READ_LOCK.find();
 }
 
+/// A forked child has none of its parent's calls, and is no part of its checkpoint.
+pub extern "C" fn forget_after_fork() {
+    [Word::Syncs, Word::SyncGate, Word::Suspended].into_iter().for_each(|word| channel(word).store(0, SeqCst));
+}
+
 pub fn applies_to(name: &[u8]) -> bool {
     FAMILIES.iter().any(|family| name.starts_with(family.as_bytes()))
 }
@@ -47,11 +51,30 @@ pub fn is_closed() -> bool {
 
 /// One for each time that the gate is found closed.
 fn polls() -> impl Iterator<Item = ()> {
-    (0..).take_while(|_| is_closed()).map(|count: u64| sys::sleep(if count < QUICK_POLLS { POLL } else { SLOW_POLL }))
+    polls_while(is_closed)
+}
+
+fn polls_while(is_closed: fn() -> bool) -> impl Iterator<Item = ()> {
+    (0..)
+        .take_while(move |_| is_closed())
+        .map(|count: u64| sys::sleep(if count < QUICK_POLLS { POLL } else { SLOW_POLL }))
 }
 
 pub extern "C" fn wait() {
     polls().for_each(drop);
+}
+
+/// For `cuCtxSynchronize`. Under libcuda 595 it breaks its process if it meets a checkpoint, so the drop-in keeps new
+/// ones out and waits for the others.
+pub fn synchronize(call: impl FnOnce()) {
+    let (inside, is_closed) = (channel(Word::Syncs), || channel(Word::SyncGate).load(SeqCst) != 0);
+    // Counted first, so that the drop-in sees either the count, or a call that will turn back.
+    while (inside.fetch_add(1, SeqCst), is_closed()).1 {
+        inside.fetch_sub(1, SeqCst);
+        polls_while(is_closed).for_each(drop);
+    }
+    call();
+    inside.fetch_sub(1, SeqCst);
 }
 
 /// A function that waits at the gate and then is `target`, whatever its arguments.

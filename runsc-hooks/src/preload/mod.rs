@@ -54,6 +54,7 @@ pub extern "C" fn start() {
     gate::find_next_definitions();
     children::start();
     loader::call_in_forked_children(buffer::forget_after_fork);
+    loader::call_in_forked_children(gate::forget_after_fork);
     loader::call_in_forked_children(pieces::forget_after_fork);
 }
 

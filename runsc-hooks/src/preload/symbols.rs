@@ -136,7 +136,7 @@ export_driver_calls!(
     cuMemHostAlloc cuMemAllocHost_v2 cuMemHostRegister_v2
     cuEventCreate cuEventRecord cuEventRecord_ptsz cuEventRecordWithFlags cuEventRecordWithFlags_ptsz cuEventQuery
     cuStreamWaitEvent cuStreamWaitEvent_ptsz cuEventSynchronize cuEventDestroy_v2 cuIpcGetEventHandle
-    cuIpcOpenEventHandle
+    cuIpcOpenEventHandle cuCtxSynchronize cuCtxSynchronize_v2
 );
 // These only wait at the gate.
 export_driver_calls!(
@@ -155,5 +155,4 @@ export_driver_calls!(
     cuStreamWaitValue32_v2 cuStreamWaitValue32_v2_ptsz cuStreamWaitValue64_v2 cuStreamWaitValue64_v2_ptsz
     cuTensorMapEncodeTiled cuTensorMapEncodeIm2col cuTexObjectCreate cuGraphAddMemcpyNode cuGraphAddMemsetNode
     cuMemGetAccess
-    cuCtxSynchronize
 );

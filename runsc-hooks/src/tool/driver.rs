@@ -20,6 +20,7 @@ unsafe extern "C" {
 pub type Code = i32;
 pub const NO_CUDA_STATE: Code = 3;
 pub const WRONG_STATE: Code = 401;
+pub const NOT_READY: Code = 600;
 const NOT_FOUND: Code = 500;
 pub const HUNG: Code = -1;
 pub const CRASHED: Code = -2;
@@ -159,7 +160,7 @@ impl Driver {
             NO_CUDA_STATE => "the process has no CUDA state, or is in another PID namespace",
             304 => "the process is dead, or we may not trace it",
             WRONG_STATE => "the order is lock, checkpoint, restore, unlock",
-            600 => "GPU work did not end in time; let it finish or raise the lock's timeout",
+            NOT_READY => "GPU work did not end in time; let it finish or raise the lock's timeout",
             801 => "managed memory and NCCL's cuMem allocations cannot be checkpointed",
             999 => "GPU memory imported from another process cannot be restored",
             _ => "see the kernel log",

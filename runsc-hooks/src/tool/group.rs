@@ -76,7 +76,7 @@ fn with_driver() -> Vec<u64> {
 
 fn cycle_for_host<'a>(driver: &'a Driver, states: impl IntoIterator<Item = (u64, u32)>) -> Cycle<'a> {
     let mut cycle = Cycle::new(driver, states);
-    cycle.host = Host::find();
+    (cycle.host, cycle.needs_library) = (Host::find(), true);
     cycle.sequential = File::open(format_args!("{PROGRAMS_DIRECTORY}/{SEQUENTIAL_FILE}"), O_RDONLY).is_ok();
     cycle.keep_buffer = cycle.host.as_ref().is_some_and(Host::wants_buffers_kept);
     cycle.device_map = cycle.host.as_ref().map(Host::device_map).unwrap_or_default();
@@ -92,6 +92,7 @@ pub fn suspend_all(driver: &Driver) -> Result<(), String> {
     let mut cycle = cycle_of_all(driver);
     // The command may have died, and another have found nothing to undo.
     cycle.host.as_ref().filter(|host| host.is_announced()).ok_or("runsnap has withdrawn this suspend")?;
+    cycle.is_suspend = true;
     cycle.suspend().map_err(|failure| describe(driver, failure))
 }
 

@@ -127,6 +127,10 @@ impl Library {
         answers.find(|answer| *answer != Guard::Asked as u64) == Some(Guard::Raised as u64)
     }
 
+    pub fn is_suspended(&self) -> bool {
+        self.get(Word::Suspended) != 0
+    }
+
     pub fn has_pieces(&self) -> bool {
         self.get(Word::PieceBytes) != 0 && self.get(Word::Agent) != 0
     }

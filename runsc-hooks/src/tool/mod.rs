@@ -90,6 +90,9 @@ fn run(arguments: Arguments, words: &[&CStr]) -> Result<String, String> {
 
 fn change_state(driver: &Driver, arguments: Arguments) -> Result<(), String> {
     let Arguments { operation, pid, timeout_ms, device_map, keep_buffer } = arguments;
+    if library::Library::find(pid).is_some_and(|library| library.is_suspended()) {
+        return Err(refusal::of_suspended(pid));
+    }
     // An action is simply tried, and the driver judges whether it is in order.
     let state = match operation {
         Operation::Toggle => ask(driver, Call::State, pid).map_err(|code| toggle_error(driver, pid, code))?,

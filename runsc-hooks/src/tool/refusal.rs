@@ -5,11 +5,31 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use crate::channel::Special;
+use crate::control::{LIBRARY, PROGRAMS_DIRECTORY};
 
 /// libcuda 580 restores a process that has exported an IPC handle. 595 kills it at the checkpoint.
 const LAST_VERSION_SAFE_FOR_EXPORTS: u64 = 13_000;
 const FOR_A_HAND_OVER: &str = ". Or let `runsnap checkpoint` take it, with the container running, the exporters alive and in \
                                its network namespace, libcuda on the host, and 2 GiB of the GPU's memory free";
+
+/// In a process's environment, the word of its user that it needs no check.
+pub const SHARES_NOTHING: &str = "RUNSNAP_SHARED_GPU_MEMORY=none";
+
+/// For a process without the library.
+pub fn of_unchecked(pid: u64, name: &str) -> String {
+    format!(
+        "Process {pid} ({name}) has not loaded runsnap's library, so nothing can tell whether it shares GPU memory, which \
+         the driver would lose; have whatever starts it keep {PROGRAMS_DIRECTORY}/{LIBRARY} in LD_PRELOAD, or if it shares \
+         none, start it with {SHARES_NOTHING}"
+    )
+}
+
+pub fn of_suspended(pid: u64) -> String {
+    format!(
+        "The GPU of process ID {pid} is suspended, and this save would lack its state; run `runsnap resume` first, or \
+         use `runsnap checkpoint`"
+    )
+}
 
 pub struct Process {
     pub pid: u64,

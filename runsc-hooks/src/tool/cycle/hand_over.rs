@@ -12,7 +12,7 @@ use crate::sys;
 use crate::tool::driver::{Call, Code, RUNNING};
 use crate::tool::host::Host;
 use crate::tool::library::Library;
-use crate::tool::os;
+use crate::tool::{os, refusal};
 
 const WAIT_FOR_IMPORTS: Duration = Duration::from_secs(10);
 
@@ -42,9 +42,12 @@ pub fn lend(host: &Host, libraries: &[&Library]) {
 }
 
 impl Cycle<'_> {
-    /// Only the checkpoint that has taken the pieces can save them.
+    /// Only the checkpoint that has taken the pieces can save them, and only runsnap's knows a suspend's copy.
     pub(super) fn refuse_pieces_away(&self) -> Result<(), Failure> {
         let is_ours = self.host.as_ref().is_some_and(Host::is_announced);
+        if let Some((member, _)) = self.libraries_where(|_| !is_ours).find(|(_, library)| library.is_suspended()) {
+            return Err(Failure::Refused(refusal::of_suspended(member.pid)));
+        }
         self.members.iter().find(|member| !is_ours && member.has_pieces_away()).map_or(
             Ok(()),
             |Member { pid, .. }| {

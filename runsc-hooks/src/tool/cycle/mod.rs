@@ -13,7 +13,7 @@ use core::time::Duration;
 use super::calls::call_each;
 use super::device_map::Pair;
 use super::driver::{
-    CHECKPOINTED, Call, Code, Driver, LOCKED, NO_ROOM, NOT_LOADED, NOT_RETURNED, RUNNING, WRONG_STATE,
+    CHECKPOINTED, Call, Code, Driver, LOCKED, NO_ROOM, NOT_LOADED, NOT_READY, NOT_RETURNED, RUNNING, WRONG_STATE,
 };
 use super::host::Host;
 use super::library::Library;
@@ -21,6 +21,7 @@ use super::parking::Parked;
 use super::{os, placement, refusal};
 use crate::channel::{CPU_WORDS, Phase, Special, Word};
 use crate::control::{Placement, Step};
+use crate::sys;
 pub use hand_over::lend;
 
 const DEFAULT_LOCK_TIMEOUT_MS: u32 = 30_000;
@@ -74,6 +75,10 @@ pub struct Cycle<'a> {
     pub keep_buffer: bool,
     /// Whether each call is made on one process after the other.
     pub sequential: bool,
+    /// Whether a process without the library is refused. NVIDIA's tool takes any.
+    pub needs_library: bool,
+    /// Whether the GPU is taken for a suspend, and not for a save.
+    pub is_suspend: bool,
     pub device_map: Vec<Pair>,
 }
 
@@ -83,6 +88,19 @@ fn setting(name: &CStr) -> Option<u32> {
 
 fn timeout(default_ms: u32) -> Duration {
     Duration::from_millis(setting(c"RUNSNAP_CUDA_TIMEOUT_MS").unwrap_or(default_ms).into())
+}
+
+fn name_of(pid: u64) -> String {
+    os::read_text(format_args!("/proc/{pid}/comm")).unwrap_or_default().trim().into()
+}
+
+/// By its user's word, in its own environment or in the container's.
+fn shares_nothing(pid: u64) -> bool {
+    let is_promise = |entry: &str| entry.trim() == refusal::SHARES_NOTHING;
+    [pid, sys::pid()]
+        .into_iter()
+        .filter_map(|pid| os::read_text(format_args!("/proc/{pid}/environ")))
+        .any(|all| all.split('\0').any(is_promise))
 }
 
 /// One call that only asks.
@@ -107,12 +125,15 @@ impl<'a> Cycle<'a> {
             lock_timeout_ms: setting(c"RUNSNAP_LOCK_TIMEOUT_MS").unwrap_or(DEFAULT_LOCK_TIMEOUT_MS),
             keep_buffer: false,
             sequential: false,
+            needs_library: false,
+            is_suspend: false,
             device_map: Vec::new(),
         }
     }
 
     /// Leaves all checkpointed, or failing that, as many as possible running.
     pub fn suspend(&mut self) -> Result<(), Failure> {
+        self.refuse_unchecked()?;
         self.refuse_pieces_away()?;
         let outcome = self
             .lock_and_hand_over()
@@ -132,6 +153,7 @@ impl<'a> Cycle<'a> {
         let taken_back = self.take_back();
         let unlocked = self.unlock();
         self.thaw();
+        self.libraries(RUNNING).for_each(|(_, library)| library.set(Word::Suspended, 0));
         if let Some(host) = &self.host {
             host.finish(self.keep_buffer);
         }
@@ -149,12 +171,25 @@ impl<'a> Cycle<'a> {
         }
     }
 
+    /// Only the library knows what a process shares, and the driver would lose one that does.
+    fn refuse_unchecked(&self) -> Result<(), Failure> {
+        let is_unchecked = |member: &&Member| {
+            self.needs_library
+                && member.library.is_none()
+                && member.state != Some(CHECKPOINTED)
+                && !shares_nothing(member.pid)
+        };
+        let unchecked = self.members.iter().find(is_unchecked);
+        unchecked
+            .map_or(Ok(()), |member| Err(Failure::Refused(refusal::of_unchecked(member.pid, &name_of(member.pid)))))
+    }
+
     /// `hands_over` says that the pieces are about to go.
     fn refuse_special_memory(&self, hands_over: bool) -> Result<(), Failure> {
         let stays = |kind: &Special| !hands_over || *kind != Special::ImportedPiece;
         let process = |Member { pid, library, .. }: &Member| refusal::Process {
             pid: *pid,
-            name: os::read_text(format_args!("/proc/{pid}/comm")).unwrap_or_default().trim().into(),
+            name: name_of(*pid),
             memory: library.as_ref().map(|library| library.special_memory().into_iter().filter(stays).collect()),
             driver_version: library.as_ref().map_or(0, |library| library.get(Word::DriverVersion)),
         };
@@ -171,12 +206,35 @@ impl<'a> Cycle<'a> {
     fn lock_unchecked(&mut self) -> Result<(), Failure> {
         let timeout_ms = self.lock_timeout_ms;
         let limit = (timeout_ms > 0).then(|| Duration::from_millis(timeout_ms.into()) + timeout(TIMEOUT_MS));
-        self.step(Step::Lock, Call::Lock { timeout_ms }, (RUNNING, LOCKED), limit)
+        let outcome = self
+            .await_syncs()
+            .and_then(|()| self.step(Step::Lock, Call::Lock { timeout_ms }, (RUNNING, LOCKED), limit));
+        if outcome.is_err() {
+            self.let_syncs_in();
+        }
+        outcome
+    }
+
+    /// Keeps new calls of `cuCtxSynchronize` out of the driver, and waits for those that are in it.
+    fn await_syncs(&self) -> Result<(), Failure> {
+        self.libraries(RUNNING).for_each(|(_, library)| library.set(Word::SyncGate, 1));
+        let limit = if self.lock_timeout_ms > 0 { self.lock_timeout_ms } else { u32::MAX };
+        let waiting = || self.libraries(RUNNING).find(|(_, library)| library.get(Word::Syncs) != 0);
+        sys::poll_until(Duration::from_millis(limit.into()), || waiting().is_none());
+        waiting().map_or(Ok(()), |(member, _)| Err(Failure::Call { action: "lock", pid: member.pid, code: NOT_READY }))
+    }
+
+    fn let_syncs_in(&self) {
+        for (_, library) in self.libraries_where(|member| !matches!(member.state, Some(LOCKED | CHECKPOINTED))) {
+            library.set(Word::SyncGate, 0);
+        }
     }
 
     /// A process whose pieces are away stays locked.
     pub fn unlock(&mut self) -> Result<(), Failure> {
-        self.step(Step::Unlock, Call::Unlock, (LOCKED, RUNNING), Some(timeout(TIMEOUT_MS)))?;
+        let unlocked = self.step(Step::Unlock, Call::Unlock, (LOCKED, RUNNING), Some(timeout(TIMEOUT_MS)));
+        self.let_syncs_in();
+        unlocked?;
         let left = self.members.iter().find(|member| member.state == Some(LOCKED));
         left.map_or(Ok(()), |member| Err(Failure::Call { action: "unlock", pid: member.pid, code: NOT_RETURNED }))
     }
@@ -201,6 +259,7 @@ impl<'a> Cycle<'a> {
             library.set_from(Word::DriverStart, &[library.driver.start, library.driver.end]);
             library.set(Word::Token, token.filter(|_| member.slot < crate::control::MAX_PROCESSES).unwrap_or(0));
             library.set(Word::Slot, member.slot as u64);
+            library.set(Word::Suspended, self.is_suspend.into());
             library.set_from(Word::Placement, &[0; Word::Progress as usize - Word::Placement as usize]);
             self.arm(member, library, cores, Phase::Checkpoint);
         }
