@@ -16,8 +16,11 @@ pub fn append(mut log: impl Write, message: &str) {
 
 /// The errors from that offset on, a line each.
 pub fn read_from(mut log: File, offset: u64) -> String {
-    let message =
-        |line: String| Some(serde_json::from_str::<serde_json::Value>(&line).ok()?["msg"].as_str()?.to_owned());
+    // runsc puts no line end between its objects.
+    let messages = |line: String| {
+        let objects = serde_json::Deserializer::from_str(&line).into_iter::<serde_json::Value>().map_while(Result::ok);
+        objects.filter_map(|object| Some(object["msg"].as_str()?.trim().to_owned())).collect::<Vec<_>>()
+    };
     let _ = log.seek(SeekFrom::Start(offset));
-    BufReader::new(log).lines().map_while(Result::ok).filter_map(message).collect::<Vec<_>>().join("\n")
+    BufReader::new(log).lines().map_while(Result::ok).flat_map(messages).collect::<Vec<_>>().join("\n")
 }
