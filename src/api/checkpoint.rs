@@ -34,7 +34,7 @@ pub struct CheckpointOptions {
     pub leave_running: bool,
     /// An earlier snapshot, whose data is not written again. It is a URL if `directory` is.
     pub parent: Option<PathBuf>,
-    /// Read the parent first, and write afresh what is damaged.
+    /// Read the whole parent first, and write afresh what is damaged. Without `leave_running`, that is always done.
     pub verify_parent: bool,
     /// Kept in the snapshot, for [`snapshots`](crate::snapshots) and [`prune`](crate::prune).
     pub labels: BTreeMap<String, String>,

@@ -49,7 +49,7 @@ impl ForkCopy {
     }
 }
 
-/// Starts copies of a running or paused container, and returns when all of them run.
+/// Starts copies of a running or paused container, and returns when all of them run with all their memory.
 ///
 /// If it fails or is cancelled, no copy is left, and the original is as after a [`checkpoint`](crate::checkpoint).
 pub fn fork(context: &Context, options: ForkOptions) -> Result<ForkReport, Error> {

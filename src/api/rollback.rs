@@ -41,8 +41,9 @@ impl RollbackOptions {
 
 /// Replaces a container by one with the same id that is restored from a snapshot.
 ///
-/// The snapshot is read and checked first. If it fails, the container is as it was, unless the error's kind is
-/// [`WorkloadStuck`](crate::ErrorKind::WorkloadStuck). Once the container is being deleted, it cannot be cancelled.
+/// It returns when the new container runs with all its memory. If it fails or is cancelled, the container is as it was,
+/// unless the error's kind is [`WorkloadStuck`](crate::ErrorKind::WorkloadStuck). It cannot be cancelled once it has begun
+/// to end the old container.
 pub fn rollback(context: &Context, options: RollbackOptions) -> Result<RollbackReport, Error> {
     Ok(context.run("rollback", options.container.clone(), move |context| {
         super::sweep(context);

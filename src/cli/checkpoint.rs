@@ -52,7 +52,7 @@ pub struct Arguments {
     /// An earlier snapshot, whose chunks are not written again
     #[arg(long, value_name = "DIR|URL")]
     parent: Option<PathBuf>,
-    /// Read the parent first, and write afresh what is damaged
+    /// Read the whole parent first with --leave-running too, and write afresh what is damaged
     #[arg(long, requires = "parent")]
     verify_parent: bool,
     /// A label to keep in the snapshot; may be repeated
@@ -147,7 +147,7 @@ fn mark_for_podman(Request { directory, flags, .. }: &Request) -> Result<()> {
 }
 
 async fn write_stock_image(runsc: &Runsc, request: &Request, reason: &str, format: &Format) -> Result<u8> {
-    let (container, flags) = stock::prepare(runsc, request).await?;
+    let (container, flags, _journal) = stock::prepare(runsc, request).await?;
     let cause = format!("with {reason}, runsc writes a stock image, which is neither hashed nor synced");
     let fallback = Fallback::new("stock_image", cause, "do without that, if you can").slow();
     output::warn_of(&fallback);

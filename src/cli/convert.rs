@@ -12,7 +12,7 @@ use crate::Snapshot;
 use crate::context::Context;
 use crate::disk::Restrictions;
 use crate::operation::convert;
-use crate::store::{Compression, Loader, Options};
+use crate::store::{Compression, Loader, Options, ParentCheck};
 use crate::sys::paths::absolute_text_path;
 
 #[derive(clap::Args)]
@@ -43,8 +43,12 @@ pub fn import(
     let directory = absolute_text_path(&directory)?;
     let target = directory.clone();
     let import = move |context: &Context| {
-        let options =
-            Options::on_this_host(context, Compression::or_setting(context, compression)?, parent.as_deref(), false)?;
+        let options = Options::on_this_host(
+            context,
+            Compression::or_setting(context, compression)?,
+            parent.as_deref(),
+            ParentCheck::Whole,
+        )?;
         convert::import(context, &image, &target, options)
     };
     let sizes =

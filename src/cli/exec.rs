@@ -25,7 +25,7 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
     let Some(id) = rest.iter().find(|word| *word != "--") else { return invocation.pass_on() };
     // Only until it is open, since the command may run for days.
     Gate::of(&invocation.runsc()?, &id.to_string_lossy()).pass(&gate::STATUS);
-    super::gated::finish_killed_checkpoint(invocation, &id.to_string_lossy())?;
+    super::gated::finish_killed_operations(invocation, &id.to_string_lossy())?;
     if !(sets_preload || flags.value("process").is_some()) || !Bundle::any_exists(&invocation.context) {
         return invocation.pass_on();
     }

@@ -1,4 +1,5 @@
 //! `kill`, `pause`, `update` and `port-forward`, which runsc refuses while a checkpoint has the container paused.
+//! They and `delete` first finish what a killed runsnap has left.
 
 use std::ffi::OsString;
 
@@ -23,7 +24,7 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
     if has_waited && verb == "kill" && block_on(runsc.state(&id)).is_ok_and(|state| state.status == Status::Stopped) {
         return Ok(0);
     }
-    finish_killed_checkpoint(invocation, &id)?;
+    finish_killed_operations(invocation, &id)?;
     // That one may run for days.
     if verb != "port-forward" {
         gate.hold_through_exec();
@@ -31,10 +32,30 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
     invocation.pass_on()
 }
 
-/// Gives back a container that a killed checkpoint has left paused.
-pub fn finish_killed_checkpoint(invocation: &Invocation, id: &str) -> Result<()> {
+/// Gives back a container that a killed checkpoint or rollback has left paused.
+pub fn finish_killed_operations(invocation: &Invocation, id: &str) -> Result<()> {
     let runsc = invocation.runsc()?;
-    let Some(journal) = Journal::left_behind(&runsc, id) else { return Ok(()) };
+    let (has_orphans, journal) = (Journal::orphans(&runsc).next().is_some(), Journal::left_behind(&runsc, id));
+    if !has_orphans && journal.is_none() {
+        return Ok(());
+    }
     let verb = invocation.verb.to_owned();
-    invocation.run_on_container("recovery", id, async move |_| recovery::before_command(&runsc, &journal, &verb).await)
+    invocation.run_on_container("recovery", id, async move |_| {
+        let outcome = match journal {
+            Some(journal) if verb == "delete" => {
+                recovery::before_delete(&runsc.context, &journal);
+                Ok(())
+            }
+            Some(journal) => recovery::before_command(&runsc, &journal, &verb).await,
+            None => Ok(()),
+        };
+        recovery::sweep(&runsc).await;
+        outcome
+    })
+}
+
+pub fn delete(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
+    let (_, ids) = Flags::parse_verb(words, |name| name == "force");
+    ids.first().map(|id| finish_killed_operations(invocation, &id.to_string_lossy())).transpose()?;
+    invocation.pass_on()
 }

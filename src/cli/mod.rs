@@ -112,6 +112,7 @@ fn dispatch(invocation: &Invocation, rest: &[OsString]) -> Result<u8> {
         "create" | "run" => create::run(invocation, words),
         "exec" => exec::run(invocation, words),
         "kill" | "pause" | "update" | "port-forward" => gated::run(invocation, words),
+        "delete" => gated::delete(invocation, words),
         "start" => start::run(invocation, words),
         "resume" => resume::run(invocation, words),
         verb if Verb::has_subcommand(verb) => run_parsed(invocation, verbs::parse(verb, words)?),

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail};
 
 /// Each has the variable `RUNSNAP_` and its name in capitals.
-pub const KEYS: [&str; 17] = [
+pub const KEYS: [&str; 18] = [
     "runsc",
     "runsc_flags",
     "state_dir",
@@ -20,6 +20,7 @@ pub const KEYS: [&str; 17] = [
     "log",
     "system_log",
     "metrics_file",
+    "prune_grace",
     "pod_snapshots",
     "pod_quota",
     "pod_keep",

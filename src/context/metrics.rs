@@ -1,16 +1,18 @@
 //! A host's counters, in a file of Prometheus's text format. Each operation adds its share to those that are there.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions, TryLockError};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
-use std::time::Duration;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 
 use super::Context;
 use super::meter::Counter;
 use crate::error::{ErrorKind, Fallback};
+use crate::sys::locks;
 
 /// The others are parts of these, or only look.
 const OPERATIONS: [&str; 10] =
@@ -25,7 +27,9 @@ const FAMILIES: [[&str; 3]; 6] = [
     ["runsnap_fallbacks_total", "counter", "Fast paths and protections that operations did without."],
 ];
 const LOCK_POLL: Duration = Duration::from_millis(2);
-const LOCK_TRIES: u32 = 1000;
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_LINKS: usize = 40;
+const NULL_DEVICE: u64 = nix::sys::stat::makedev(1, 3);
 
 /// What only the operation knows.
 #[derive(Default)]
@@ -106,18 +110,38 @@ fn samples(context: &Context, Run { name, seconds, phases, failure, notes }: Run
     samples
 }
 
+/// Where a path leads, whether or not there is a file yet. A rename would replace a link instead.
+fn follow_links(path: &Path) -> Result<PathBuf> {
+    let next = |path: &PathBuf| Some(path.parent()?.join(path.read_link().ok()?));
+    let end = std::iter::successors(Some(std::path::absolute(path)?), next).take(MAX_LINKS).last();
+    end.filter(|end| !end.is_symlink()).context("its links lead in a circle")
+}
+
+fn is_ours(line: &str) -> bool {
+    line.is_empty() || ["runsnap_", "# HELP runsnap_", "# TYPE runsnap_"].iter().any(|start| line.starts_with(start))
+}
+
 /// Under a lock on its directory, and in one step, so that a collector never reads half of it.
 fn add_to_file(path: &Path, samples: Vec<(String, f64)>) -> Result<()> {
-    let path = std::path::absolute(path)?;
+    if let Ok(found) = path.metadata() {
+        if found.file_type().is_char_device() && found.rdev() == NULL_DEVICE {
+            return Ok(());
+        }
+        ensure!(found.is_file(), "it is not a regular file");
+    }
+    let path = follow_links(path)?;
     let directory = path.parent().context("it is not a file")?;
-    let lock = fs::create_dir_all(directory).and_then(|()| File::open(directory))?;
-    let is_locked =
-        |_| !matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) || (std::thread::sleep(LOCK_POLL), false).1;
-    anyhow::ensure!((0..LOCK_TRIES).any(is_locked), "another process keeps its directory locked");
+    let (lock, began) = (fs::create_dir_all(directory).and_then(|()| File::open(directory))?, Instant::now());
+    while !locks::try_lock_whole(&lock)? {
+        ensure!(began.elapsed() < LOCK_TIMEOUT, "another process keeps its directory locked");
+        std::thread::sleep(LOCK_POLL);
+    }
 
-    let old = fs::read_to_string(&path).unwrap_or_default();
-    let is_ours = |line: &str| line.is_empty() || line.starts_with('#') || line.starts_with("runsnap_");
-    anyhow::ensure!(old.lines().all(is_ours), "it holds something else");
+    let old = match fs::read_to_string(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
+        old => old.context("it holds something else, or cannot be read")?,
+    };
+    ensure!(old.lines().all(is_ours), "it holds something else");
     let parse =
         |line: &str| line.rsplit_once(' ').and_then(|(series, value)| Some((series.to_owned(), value.parse().ok()?)));
     // In the order in which they came, since a histogram's lines belong together.
@@ -137,7 +161,7 @@ fn add_to_file(path: &Path, samples: Vec<(String, f64)>) -> Result<()> {
                 .map(|(series, value)| format!("{series} {value}\n")),
         );
     }
-    let draft = path.with_added_extension("draft");
-    fs::write(&draft, text).and_then(|()| fs::set_permissions(&draft, Permissions::from_mode(0o644)))?;
-    Ok(fs::rename(draft, path)?)
+    let mut draft = tempfile::Builder::new().prefix(".runsnap-").tempfile_in(directory)?;
+    draft.write_all(text.as_bytes()).and_then(|()| draft.as_file().set_permissions(Permissions::from_mode(0o644)))?;
+    Ok(draft.persist(&path).map(drop)?)
 }

@@ -1,6 +1,6 @@
 //! A directory's entries. With `DiskFile`, this is every way in which a snapshot reaches storage.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -36,9 +36,9 @@ impl Directory {
     }
 
     /// False if somebody else has the lock. Some network file systems cannot lock a directory.
-    pub fn try_lock(&self) -> bool {
+    pub fn try_lock(&self) -> io::Result<bool> {
         let _wait = self.wait();
-        !matches!(self.handle.try_lock(), Err(TryLockError::WouldBlock))
+        crate::sys::locks::try_lock_whole(&self.handle)
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -59,7 +59,7 @@ fn in_library(process: &Process) -> Option<Fallback> {
     let (kind, cause, remedy, slow) = match process.fallback? {
         Cause::NoLibrary => (
             "library_not_loaded",
-            "has not loaded runsnap's library, so it takes the slow path and is not checked for shared GPU memory",
+            "has not loaded runsnap's library, so it takes the slow path",
             "have whatever starts it keep /dev/.runsnap/librunsnap-preload.so in LD_PRELOAD",
             true,
         ),

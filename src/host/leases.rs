@@ -55,8 +55,11 @@ impl Lease {
 
     pub(super) fn take_in(directory: &Path, role: Role) -> Self {
         let file = crate::sys::files::open_state_file(directory, FILE_NAME).ok();
-        let number =
-            file.as_ref().and_then(|file| role.leases().find(|lease| locks::try_lock(file, &(*lease..lease + 1))));
+        let number = file.as_ref().and_then(|file| {
+            let mut tries =
+                role.leases().map_while(|lease| Some((lease, locks::try_lock(file, &(lease..lease + 1)).ok()?)));
+            tries.find_map(|(lease, is_ours)| is_ours.then_some(lease))
+        });
         let lease = number.map_or_else(Self::default, |number| Self { file, number, ..Self::default() });
         if matches!(role, Role::Restore | Role::Start) {
             lease.note_progress();

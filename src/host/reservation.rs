@@ -65,9 +65,9 @@ impl Reservation {
 
     fn try_add_under(&mut self, bytes: u64, limits: impl FnOnce() -> Vec<Limit>) -> bool {
         let turn = u64::from(u32::MAX)..u64::from(u32::MAX) + 1;
-        for _ in
-            (0..TURN_POLLS).take_while(|_| self.lease.file.as_ref().is_some_and(|file| !locks::try_lock(file, &turn)))
-        {
+        for _ in (0..TURN_POLLS).take_while(|_| {
+            self.lease.file.as_ref().is_some_and(|file| matches!(locks::try_lock(file, &turn), Ok(false)))
+        }) {
             std::thread::sleep(TURN_POLL);
         }
         // First, so that memory which comes into use meanwhile counts twice rather than not at all.

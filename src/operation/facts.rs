@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::labels::Labels;
+use super::order::Uptime;
 use crate::error::Fallback;
 use crate::error::{Damage, Incompatible};
 use crate::gofer::Kind;
@@ -26,6 +27,11 @@ pub struct Facts {
     /// The same in Unix milliseconds. Format 1 lacks it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub created_ms: Option<u64>,
+    /// Its parent's time, if the clock has been set back since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub follows_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uptime: Option<Uptime>,
     #[serde(skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
     /// Whether it is the copy of a suspended GPU, which its container needs and no restore can use.
@@ -83,10 +89,23 @@ impl Facts {
         Self {
             created: humantime::format_rfc3339_seconds(now).to_string(),
             created_ms: Some(unix_milliseconds(now)),
+            uptime: Uptime::now(),
             runsnap_version: env!("CARGO_PKG_VERSION").into(),
             kernel: kernel.unwrap_or_default(),
             ..Self::default()
         }
+    }
+
+    /// The same for what that writer is about to publish.
+    pub fn for_writer(writer: &store::Writer) -> Self {
+        let own = Self::of_this_run();
+        let parent = writer.parent_facts().and_then(|facts| serde_json::from_value::<Self>(facts.clone().into()).ok());
+        Self { follows_ms: parent.map(|parent| parent.earliest_ms()).filter(|time| *time >= own.earliest_ms()), ..own }
+    }
+
+    /// Its time, but never before its ancestors'.
+    pub fn earliest_ms(&self) -> u64 {
+        self.unix_milliseconds().max(self.follows_ms.map_or(0, |time| time.saturating_add(1)))
     }
 
     pub fn of(snapshot: &Snapshot) -> Result<Self> {

@@ -62,14 +62,14 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<ForkReport> {
     let scratch = make_scratch(context, request, &state, has_gpu)?;
     let directory = scratch.path().join("snapshot");
     let saving = checkpoint::Request::left_running(context, state.id.clone(), directory.clone())?;
-    let saved = checkpoint::run(runsc, &checkpoint::Request { parent: request.parent.clone(), ..saving }).await?;
+    // A copy that met damage would have run already.
+    let saving = checkpoint::Request { parent: request.parent.clone(), verify_parent: true, ..saving };
+    let saved = checkpoint::run(runsc, &saving).await?;
     let checkpoint_seconds = began.elapsed().as_secs_f64();
 
-    // Each gofer has the files open when its restore returns, so they can go while the pages still load.
     let start = async |(copy, bundle): (&NewCopy, PathBuf)| {
-        let request =
-            restore::Request::detached(copy.id.clone(), directory.clone(), &bundle, has_gpu, copy.streams.clone());
-        restore::run_or_explain(runsc, &request).await.with_context(|| format!("cannot start the copy {:?}", copy.id))
+        let request = restore::Request::detached(copy.id.clone(), directory.clone(), &bundle, copy.streams.clone());
+        restore::run_to_the_end(runsc, &request).await.with_context(|| format!("cannot start the copy {:?}", copy.id))
     };
     let outcomes = join_all(request.copies.iter().zip(bundles).map(start)).await;
     let copies: Vec<_> = outcomes.iter().flatten().map(|report| report.container.clone()).collect();

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 use super::recovery::RESUME_TIMEOUT;
@@ -38,7 +38,9 @@ impl Gate {
     /// Waits for the commands that are passing. `check` ends the wait with its error.
     pub async fn close(&self, context: &Context, part: &Range<u64>, check: impl Fn() -> Result<()>) -> Result<()> {
         let _wait = Wait::for_command(context, "another command on this container", Duration::ZERO);
-        while self.0.as_ref().is_some_and(|file| !locks::try_lock(file, part)) {
+        while let Some(file) = &self.0
+            && !locks::try_lock(file, part).context("cannot lock runsc's file for the container")?
+        {
             check()?;
             tokio::time::sleep(POLL).await;
         }
@@ -53,7 +55,9 @@ impl Gate {
     pub fn pass(&self, part: &Range<u64>) -> bool {
         let (began, mut has_waited) = (Instant::now(), false);
         // Only a checkpoint that has been stopped holds it for longer, and then runsc is left to refuse.
-        while self.0.as_ref().is_some_and(|file| !locks::try_share(file, part)) && began.elapsed() < RESUME_TIMEOUT {
+        while self.0.as_ref().is_some_and(|file| matches!(locks::try_share(file, part), Ok(false)))
+            && began.elapsed() < RESUME_TIMEOUT
+        {
             std::thread::sleep(POLL);
             has_waited = true;
         }

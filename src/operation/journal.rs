@@ -3,11 +3,12 @@
 //! A journal is a locked directory under runsc's root, named for the sandbox's process. It also
 //! holds the checkpoint's scratch files.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -18,6 +19,7 @@ use crate::remote::Token;
 use crate::runsc::call::CallLock;
 use crate::runsc::record::Record;
 use crate::runsc::{Runsc, State, Status};
+use crate::sys::locks;
 use crate::sys::paths::absolute_text_path;
 use crate::sys::process::start_time;
 
@@ -29,6 +31,8 @@ const CALLS: &str = "calls";
 const PAUSED: &str = "paused";
 /// Exists while the sandbox's network may have to be let through again.
 const DISCONNECTED: &str = "disconnected";
+/// Exists while a rollback may have the container's record in here.
+pub const ROLLBACK: &str = "rollback";
 /// Until we have seen `runsc pause` end, any change is taken for its work.
 const PAUSE_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -73,10 +77,16 @@ pub struct Journal {
     lock: File,
     /// Whether it has come from `take_over`, and so is left for the next runsnap to remove the data.
     is_successor: bool,
+    /// Whether it has an earlier holder's entry, whose data has yet to be removed.
+    has_inherited: AtomicBool,
 }
 
 fn all_journals(runsc: &Runsc) -> PathBuf {
     runsc.root().join("runsnap")
+}
+
+fn read_entry(journal: &Path) -> Option<Entry> {
+    serde_json::from_slice(fs::read(journal.join(RECORD)).ok()?.get(1..)?).ok()
 }
 
 impl Journal {
@@ -100,11 +110,18 @@ impl Journal {
         Self::try_lock(&path, sandbox).ok()?
     }
 
-    /// Those whose sandbox has ended.
+    /// Whether a rollback has that container out of runsc's sight.
+    pub fn has_set_aside(runsc: &Runsc, id: &str) -> bool {
+        let mut all = fs::read_dir(all_journals(runsc)).into_iter().flatten().flatten().map(|entry| entry.path());
+        all.any(|path| path.join(ROLLBACK).exists() && read_entry(&path).is_some_and(|entry| entry.container == id))
+    }
+
+    /// Those that no container's record leads to: its sandbox has ended, or a rollback has died.
     pub fn orphans(runsc: &Runsc) -> impl Iterator<Item = Self> {
         fs::read_dir(all_journals(runsc)).into_iter().flatten().flatten().filter_map(|entry| {
-            let sandbox = entry.file_name().to_str()?.parse().ok().filter(|pid| start_time(*pid).is_none())?;
-            Self::try_lock(&entry.path(), sandbox).ok()?
+            let sandbox = entry.file_name().to_str()?.parse().ok()?;
+            let is_orphan = start_time(sandbox).is_none() || entry.path().join(ROLLBACK).exists();
+            is_orphan.then(|| Self::try_lock(&entry.path(), sandbox).ok())??
         })
     }
 
@@ -115,14 +132,22 @@ impl Journal {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 lock => lock?,
             };
-            if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            if !locks::try_lock_whole(&lock)? {
                 return Ok(None);
             }
             // Its last holder removes it before letting go.
             if lock.metadata()?.nlink() > 0 {
                 File::options().append(true).create(true).open(path.join(CALLS))?;
                 let call_lock = Arc::new(CallLock::new(path.join(CALLS)));
-                return Ok(Some(Self { path: path.into(), call_lock, sandbox, lock, is_successor: false }));
+                let has_inherited = path.join(RECORD).exists().into();
+                return Ok(Some(Self {
+                    path: path.into(),
+                    call_lock,
+                    sandbox,
+                    lock,
+                    is_successor: false,
+                    has_inherited,
+                }));
             }
         }
     }
@@ -136,6 +161,7 @@ impl Journal {
             File::create(self.path.join(PAUSED))?.set_modified(SystemTime::UNIX_EPOCH)?;
             fs::write(self.path.join(RECORD), bytes)
         };
+        self.has_inherited.store(false, SeqCst);
         write().with_context(|| format!("cannot write to {}; make room there", self.path.display()))
     }
 
@@ -176,7 +202,14 @@ impl Journal {
     pub fn take_over(&self) -> io::Result<Self> {
         self.call_lock.close();
         let (path, call_lock) = (self.path.clone(), Arc::new(CallLock::new(self.path.join(CALLS))));
-        Ok(Self { path, call_lock, sandbox: self.sandbox, lock: self.lock.try_clone()?, is_successor: true })
+        Ok(Self {
+            path,
+            call_lock,
+            sandbox: self.sandbox,
+            lock: self.lock.try_clone()?,
+            is_successor: true,
+            has_inherited: false.into(),
+        })
     }
 
     pub fn is_taken_over(&self) -> bool {
@@ -188,7 +221,7 @@ impl Journal {
     }
 
     pub fn entry(&self) -> Option<Entry> {
-        serde_json::from_slice(fs::read(self.path.join(RECORD)).ok()?.get(1..)?).ok()
+        read_entry(&self.path)
     }
 
     pub fn set_pending_undo(&self, pending_undo: PendingUndo) -> io::Result<()> {
@@ -229,7 +262,10 @@ impl Drop for Journal {
         if self.is_taken_over() {
             return;
         }
-        if !self.is_successor && self.pending() == (Pending { undo: PendingUndo::Nothing, reconnect: false }) {
+        let is_needed = self.is_successor
+            || self.path.join(ROLLBACK).exists()
+            || (*self.has_inherited.get_mut() && self.entry().is_some());
+        if !is_needed && self.pending() == (Pending { undo: PendingUndo::Nothing, reconnect: false }) {
             let _ = fs::remove_dir_all(&self.path);
         }
         // A stalled checkpoint has a copy of the descriptor, as has a child that another thread is starting.

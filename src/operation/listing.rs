@@ -10,12 +10,13 @@ use anyhow::{Context as _, Result, ensure};
 use serde::Serialize;
 
 use super::facts::Facts;
+use super::order::{self, Uptime};
 use crate::context::Context;
 use crate::error::ErrorKind;
 use crate::remote::inventory::{self, Found, Inventory};
 use crate::remote::{Access, Address};
 use crate::store::removal::{REMOVED_MANIFEST, is_snapshot_file};
-use crate::store::{INDEX_FILE, MANIFEST_FILE, Manifest, peek_manifest};
+use crate::store::{DRAFT_MANIFEST, INDEX_FILE, MANIFEST_FILE, Manifest, peek_manifest};
 use crate::sys::paths::absolute_text_path;
 
 /// The snapshots under a directory or a URL. It serializes to the report of `runsnap snapshots --json`.
@@ -55,10 +56,19 @@ pub struct ListedSnapshot {
     pub frees_bytes: u64,
     #[serde(skip)]
     pub(crate) files: Vec<SharedFile>,
+    /// Its time, as far as that agrees with what else is known of its place among the others.
+    #[serde(skip)]
+    pub(crate) order_ms: u64,
+    #[serde(skip)]
+    pub(crate) uptime: Option<Uptime>,
+    /// Snapshots that differ in this cannot stand in for one another.
+    #[serde(skip)]
+    pub(crate) subject: String,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct SharedFile {
+    pub name: String,
     /// Its device and inode, or a hash of its key.
     pub identity: u128,
     pub bytes: u64,
@@ -71,7 +81,7 @@ pub fn list(context: &Context, root: &Path) -> Result<Listing> {
         Some(address) => list_bucket(context, address),
         None => list_directory(context, root),
     }?;
-    listing.snapshots.sort_by(|a, b| (a.created_ms, &a.snapshot).cmp(&(b.created_ms, &b.snapshot)));
+    order::sort(&mut listing.snapshots);
     let files = listing.snapshots.iter().flat_map(|snapshot| &snapshot.files);
     listing.total_bytes = files.map(|file| (file.identity, file.bytes)).collect::<HashMap<_, _>>().values().sum();
     Ok(listing)
@@ -86,6 +96,7 @@ fn list_bucket(context: &Context, address: Address) -> Result<Listing> {
     for found in snapshots {
         let added = found.and_then(|Found { url, manifest, objects, has_unlisted_relatives }| {
             let file = |(key, bytes): &(String, u64)| SharedFile {
+                name: key.rsplit('/').next().unwrap_or(key).into(),
                 identity: twox_hash::XxHash3_128::oneshot(key.as_bytes()),
                 bytes: *bytes,
                 links: users[key] + u64::from(has_unlisted_relatives && key.ends_with(".pack")),
@@ -122,6 +133,12 @@ fn list_directory(context: &Context, root: &Path) -> Result<Listing> {
     Ok(listing)
 }
 
+/// A lock on a directory does not reach across hosts, so only time shows that its checkpoint or pull has died.
+fn is_stale(file: &Path) -> bool {
+    let age = file.symlink_metadata().and_then(|facts| facts.modified()).ok().and_then(|time| time.elapsed().ok());
+    age.is_some_and(|age| age > std::time::Duration::from_secs(24 * 3600))
+}
+
 impl Listing {
     fn visit(&mut self, context: &Context, directory: &Path, below: &mut Vec<PathBuf>) -> Result<()> {
         let (mut files, mut names) = (Vec::new(), Vec::new());
@@ -132,14 +149,20 @@ impl Listing {
                 below.push(entry.path());
             } else if let Some(Ok(facts)) = is_snapshot_file(&name).then(|| entry.metadata()) {
                 let identity = u128::from(facts.dev()) << 64 | u128::from(facts.ino());
-                files.push(SharedFile { identity, bytes: facts.blocks() * 512, links: facts.nlink() });
+                files.push(SharedFile {
+                    name: name.clone(),
+                    identity,
+                    bytes: facts.blocks() * 512,
+                    links: facts.nlink(),
+                });
             }
             names.push(name);
         }
         let has = |wanted| names.iter().any(|name| name == wanted);
         // Other programs have a manifest.json too.
         if !has(MANIFEST_FILE) || !has(INDEX_FILE) {
-            self.remains.extend(has(REMOVED_MANIFEST).then(|| directory.into()));
+            let is_dead = || has(DRAFT_MANIFEST) && names.iter().all(|name| is_stale(&directory.join(name)));
+            self.remains.extend((has(REMOVED_MANIFEST) || is_dead()).then(|| directory.into()));
             return Ok(());
         }
         self.add(absolute_text_path(directory)?, peek_manifest(context, directory)?, files)
@@ -147,11 +170,16 @@ impl Listing {
 
     fn add(&mut self, snapshot: PathBuf, manifest: Manifest, files: Vec<SharedFile>) -> Result<()> {
         let facts = Facts::in_manifest(&manifest, &snapshot)?;
+        // An imported image names no container.
+        let origin = if facts.container_id.is_empty() { manifest.root_id() } else { facts.container_id.clone() };
         self.snapshots.extend((!facts.gpu_copy).then(|| ListedSnapshot {
             snapshot,
             id: manifest.id(),
             parent_id: manifest.ancestry.parent_id,
             created_ms: facts.unix_milliseconds(),
+            order_ms: facts.earliest_ms(),
+            subject: format!("{} {origin}", facts.kind.verb()),
+            uptime: facts.uptime,
             container: facts.container_id,
             labels: facts.labels,
             stored_bytes: files.iter().map(|file| file.bytes).sum(),

@@ -32,6 +32,8 @@ const QUICK_RETRIES: usize = 5;
 pub enum Use {
     Download,
     Upload,
+    /// Nothing is sent again without the caller's knowledge.
+    Removal,
 }
 
 #[derive(Clone)]
@@ -51,14 +53,12 @@ impl Bucket {
         let (runtime, access) = (network::runtime()?, access.completed(context, &address)?);
         let timeout = context.stall_limit()?;
         // A download shows its progress byte by byte. An upload is silent until its part is in.
-        let silence = if purpose == Use::Download { timeout / 4 } else { timeout };
+        let silence = if purpose == Use::Upload { timeout } else { timeout / 4 };
+        let max_retries = if purpose == Use::Removal { 0 } else { QUICK_RETRIES };
         let options = ClientOptions::new().with_timeout_disabled().with_read_timeout(silence);
         let backoff = BackoffConfig { init_backoff: FIRST_BACKOFF, max_backoff: LAST_BACKOFF, base: 2.0 };
-        let store = access.client(
-            &address,
-            options,
-            RetryConfig { backoff, max_retries: QUICK_RETRIES, retry_timeout: timeout / 2 },
-        )?;
+        let store =
+            access.client(&address, options, RetryConfig { backoff, max_retries, retry_timeout: timeout / 2 })?;
         Ok(Self { context: context.clone(), address, store, access, runtime, timeout, last_answer: Arc::default() })
     }
 
@@ -197,14 +197,28 @@ impl Bucket {
 
     /// Those that are missing count as removed.
     pub async fn remove(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
-        let keys: Vec<_> = names.into_iter().map(|name| self.key(name.as_ref())).collect();
-        let attempt = async || {
-            let outcomes = self.store.delete_stream(futures_util::stream::iter(keys.clone()).map(Ok).boxed());
-            let is_failure =
-                |outcome: &Result<_, _>| std::future::ready(!matches!(outcome, Ok(_) | Err(Error::NotFound { .. })));
-            outcomes.filter(is_failure).next().await.transpose().map(drop)
-        };
-        if keys.is_empty() { Ok(()) } else { self.persist(attempt).await.map_err(|error| self.explain("", error)) }
+        let names: Vec<_> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
+        if names.is_empty() {
+            return Ok(());
+        }
+        self.persist(async || self.try_remove(&names).await).await.map_err(|error| self.explain("", error))
+    }
+
+    /// One attempt at that.
+    pub async fn try_remove(&self, names: &[String]) -> Result<(), Error> {
+        let keys: Vec<_> = names.iter().map(|name| Ok(self.key(name))).collect();
+        let outcomes = self.store.delete_stream(futures_util::stream::iter(keys).boxed());
+        let is_failure =
+            |outcome: &Result<_, _>| std::future::ready(!matches!(outcome, Ok(_) | Err(Error::NotFound { .. })));
+        outcomes.filter(is_failure).next().await.transpose().map(drop)
+    }
+
+    /// None if there is no such object.
+    pub async fn describe(&self, name: &str) -> Result<Option<ObjectMeta>> {
+        match self.persist(async || self.store.head(&self.key(name)).await).await {
+            Err(Error::NotFound { .. }) => Ok(None),
+            found => found.map(Some).map_err(|error| self.explain(name, error)),
+        }
     }
 
     /// None if there is no such object.

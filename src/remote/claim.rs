@@ -16,7 +16,7 @@ pub const LIFETIME: Duration = Duration::from_secs(24 * 3600);
 const PREFIX: &str = "checkpoint-";
 const SUFFIX: &str = ".claim";
 /// Enough to name the most packs that an index can have.
-const MAX_LEN: u64 = 64 << 20;
+pub(super) const MAX_LEN: u64 = 64 << 20;
 
 /// Random for each checkpoint. It is in the name of its claim, and begins those of its packs.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

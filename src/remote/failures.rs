@@ -68,6 +68,11 @@ fn status(text: &str) -> Option<u16> {
     text.split_once("status code: ")?.1.get(..3)?.parse().ok()
 }
 
+/// Whether the server has said that it will not act on the request. After any other failure it may yet.
+pub fn is_turned_down(text: &str) -> bool {
+    status(text).is_some_and(|status| status < 500 || status == 503)
+}
+
 /// Timeouts, conflicts and throttling may pass.
 pub fn is_refusal(text: &str) -> bool {
     status(text).is_some_and(|status| (300..500).contains(&status) && ![408, 409, 429].contains(&status))

@@ -44,9 +44,8 @@ impl Folder {
         self.0.wait(self.0.remove([name]))
     }
 
-    /// Everything under a path, beginning with the object named `first`.
-    pub fn remove(&self, path: &Path, first: &str) -> Result<()> {
-        self.release(&path.join(first).to_string_lossy())?;
-        self.0.wait(self.0.remove(self.list(path)?.iter().map(|(path, ..)| path.to_string_lossy())))
+    /// Writes a small object, whose time is all that counts.
+    pub fn touch(&self, name: &str) -> Result<()> {
+        self.0.wait(self.0.put(name, "\n".into()))
     }
 }

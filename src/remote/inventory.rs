@@ -11,17 +11,18 @@ use object_store::path::Path as Key;
 
 use super::bucket::{Bucket, Use};
 use super::claim::{self, Token};
+use super::notice::Notice;
 use super::{Access, Address, STREAMS};
 use crate::context::Context;
 use crate::error::Damage;
 use crate::store::format::index::{Index, MAGIC};
 use crate::store::format::manifest::{MAX_INDEX, MAX_LEN};
 use crate::store::removal::{REMOVED_MANIFEST, is_snapshot_file};
-use crate::store::{INDEX_FILE, MANIFEST_FILE, Manifest, SHARED_PACKS};
+use crate::store::{INDEX_FILE, MANIFEST_FILE, Manifest, PackName, SHARED_PACKS};
 
 pub struct Inventory {
     pub snapshots: Vec<Result<Found>>,
-    /// The URLs where a removal or a checkpoint has died, and those that hold shared packs.
+    /// The URLs where a removal or a checkpoint has died, and those that hold shared or retired packs.
     pub remains: Vec<PathBuf>,
 }
 
@@ -75,11 +76,14 @@ pub fn list(context: &Context, address: Address, access: &Access) -> Result<Inve
         let bucket = root.at(prefix.clone());
         // It may have been removed meanwhile.
         let Some(manifest) = manifest(&bucket).await? else { return Ok(None) };
-        let own = own.iter().filter(|(name, _)| is_snapshot_file(name));
+        // The packs of an earlier snapshot at that URL may still be there.
+        let needs_index = manifest.shared_packs || own.keys().any(|name| Notice::of(name).is_some());
+        let own =
+            own.iter().filter(|(name, _)| is_snapshot_file(name) && !(needs_index && PackName::is_file_name(name)));
         let mut objects: Vec<_> = own.map(|(_, object)| (object.location.to_string(), object.size)).collect();
-        if manifest.shared_packs {
-            let (place, shared) = (bucket.packs(true), packs(&bucket).await?.into_iter().flatten());
-            objects.extend(shared.map(|(name, len)| (place.key(&name).to_string(), len)));
+        if needs_index {
+            let (place, named) = (bucket.packs(manifest.shared_packs), packs(&bucket).await?.into_iter().flatten());
+            objects.extend(named.map(|(name, len)| (place.key(&name).to_string(), len)));
         }
         let has_unlisted_relatives = manifest.shared_packs && *prefix == root.address.prefix;
         Ok(Some(Found { url: bucket.url(), manifest, objects, has_unlisted_relatives }))
@@ -88,9 +92,10 @@ pub fn list(context: &Context, address: Address, access: &Access) -> Result<Inve
     let whole = folders.iter().filter(|(_, own)| own.contains_key(MANIFEST_FILE) && own.contains_key(INDEX_FILE));
     let found: Vec<_> = root.wait(futures_util::stream::iter(whole).map(describe).buffered(STREAMS).collect());
     context.check()?;
-    let has_remains = |(prefix, own): &(&Key, &HashMap<_, _>)| {
+    let has_remains = |(prefix, own): &(&Key, &HashMap<String, _>)| {
         prefix.filename() == Some(SHARED_PACKS)
             || own.contains_key(REMOVED_MANIFEST)
+            || own.keys().any(|name| Notice::of(name).is_some())
             || dead_claims(own).next().is_some()
     };
     let remains = folders.iter().filter(has_remains).map(|(prefix, _)| root.at(prefix.clone()).url()).collect();

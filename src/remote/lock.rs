@@ -2,9 +2,9 @@
 //!
 //! Its holder keeps changing it. One that stays the same for half the stall limit is a dead process's, so no two clocks are compared.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Result, bail};
+use anyhow::{Context as _, Result, bail};
 use bytes::Bytes;
 use object_store::{Error, ObjectStoreExt, PutMode, UpdateVersion};
 
@@ -43,11 +43,11 @@ impl Lock {
     }
 
     /// To be called before each step that needs it.
-    pub fn keep(&mut self) -> Result<()> {
+    pub async fn keep(&mut self) -> Result<()> {
         self.bucket.context.check()?;
         if let Some(version) = self.version.clone().filter(|_| self.renewed.elapsed() > RENEWAL) {
             let now = Instant::now();
-            (self.version, self.renewed) = (self.bucket.wait(write(&self.bucket, PutMode::Update(version)))?.ok(), now);
+            (self.version, self.renewed) = (write(&self.bucket, PutMode::Update(version)).await?.ok(), now);
         }
         if self.version.is_none() {
             bail!(
@@ -56,6 +56,16 @@ impl Lock {
             );
         }
         Ok(())
+    }
+
+    /// The server's time at the last renewal. Ours may be wrong.
+    pub async fn server_time(&self) -> Result<SystemTime> {
+        let lock = self
+            .bucket
+            .describe(NAME)
+            .await?
+            .with_context(|| format!("{}/{NAME} has gone; try again", self.bucket.address));
+        Ok(lock?.last_modified.into())
     }
 }
 

@@ -11,6 +11,7 @@ mod folder;
 pub mod inventory;
 mod lock;
 mod network;
+mod notice;
 mod pull;
 mod push;
 mod reader;
@@ -34,7 +35,7 @@ pub use claim::{Token, remove_unfinished};
 pub use folder::Folder;
 pub use pull::pull;
 pub use push::push;
-pub use removal::Removal;
+pub use removal::{Removal, Which};
 pub use streaming::Streaming;
 
 /// Packs that are moved at once.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use object_store::path::Path as Key;
 use object_store::{Error, ObjectStoreExt};
@@ -43,8 +43,8 @@ pub fn push(
     }
     let (relatives, is_resumed) = (find_relatives(&target, parent)?, present.contains_key(INDEX_FILE));
     (!is_resumed).then(|| target.create(INDEX_FILE, index)).transpose()?;
-    target.outlast_prune()?;
-    let in_place = if shares_packs { &packs.wait(packs.names())? } else { present };
+    let listed: Vec<_> = snapshot.pack_checks().map(|check| check.pack).collect();
+    let in_place = target.await_deletions(&listed)?;
 
     bucket.context.begin_phase("push", snapshot.sizes().stored_bytes);
     let (moved, all) =
@@ -52,10 +52,13 @@ pub fn push(
     try_each_in_parallel(all.into_iter(), STREAMS, |(check, file)| {
         bucket.context.check()?;
         let (name, len) = (check.name(), check.pack.len);
-        let (is_there, source) = (in_place.get(&name) == Some(&len), relatives.get(&(name.clone(), len)));
-        if is_there && is_resumed {
+        let is_there = in_place.get(&name) == Some(&len);
+        let copy =
+            || relatives.get(&(name.clone(), len)).is_some_and(|source| target.copy_pack(source, &name, len).is_ok());
+        let is_kept = (is_there || copy()) && is_intact(packs, check.clone())?;
+        if is_kept && is_there && is_resumed {
             moved.lock().resumed_bytes += len;
-        } else if is_there || source.is_some_and(|source| target.copy_pack(source, &name, len).is_ok()) {
+        } else if is_kept {
             moved.lock().reused_bytes += len;
         } else {
             upload(packs, &check, file)?;
@@ -65,8 +68,23 @@ pub fn push(
         bucket.context.meter().add(Counter::Loaded, len);
         Ok(())
     })?;
-    (!present.contains_key(MANIFEST_FILE)).then(|| target.create(MANIFEST_FILE, manifest)).transpose()?;
+    target.publish(manifest, &listed).map_err(|error| match error.downcast::<Damage>() {
+        Ok(Damage { file, .. }) => anyhow!("{} was removed or changed during the push; push again", file.display()),
+        Err(error) => error,
+    })?;
     Ok(moved.into_inner())
+}
+
+/// Reads back one that this push has not sent, since the copy here may be removed on the strength of it.
+fn is_intact(bucket: &Bucket, mut check: PackCheck) -> Result<bool> {
+    let (name, len) = (check.name(), check.pack.len);
+    match bucket.wait(bucket.stream(&name, len, 0..len, |bytes| check.feed(bytes, |_, _| Ok(())))) {
+        Err(error) if error.is::<Damage>() => {
+            tracing::warn!("{}/{name} is damaged, and is uploaded again", bucket.address);
+            Ok(false)
+        }
+        outcome => outcome.map(|()| true),
+    }
 }
 
 /// Packs that the server can copy, by name and length: the parent's, or else those of the

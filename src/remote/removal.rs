@@ -1,132 +1,250 @@
-//! Removing snapshots from a bucket, and then the shared packs that nothing uses any more.
+//! Removing snapshots from a bucket at once, and their packs after a period of grace, since no reader can be seen there.
 //! docs/internals/format.md says why this is safe beside those who write.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result};
-use bytes::Bytes;
 use futures_util::future::try_join_all;
 use object_store::ObjectMeta;
 use object_store::path::Path as Key;
 
 use super::bucket::{Bucket, Use};
 use super::claim::{self, Claim, Token};
+use super::failures::is_turned_down;
 use super::lock::Lock;
+use super::notice::Notice;
 use super::{Access, Address, STREAMS, inventory};
 use crate::context::Context;
+use crate::error::Damage;
 use crate::store::removal::REMOVED_MANIFEST;
 use crate::store::{INDEX_FILE, MANIFEST_FILE, PackName, SHARED_PACKS};
 
+/// Longer than a restore takes, and than a server accepts a signed request that was lost on its way.
+const DEFAULT_GRACE: Duration = Duration::from_secs(3600);
 /// Between two renewals of the lock.
 const REMOVED_AT_ONCE: usize = 200;
 
+/// Which snapshot at a URL is meant, since another may have taken its place.
+#[derive(Clone, Copy)]
+pub enum Which<'a> {
+    WithId(&'a str),
+    Any,
+    /// Even if it is being read.
+    Damaged,
+    /// Only what lies there without a manifest.
+    Unfinished,
+}
+
 pub struct Removal {
     root: Bucket,
+    pub grace: Duration,
     /// One at a time, so that two prunes cannot wait for each other.
     lock: Option<(Key, Lock)>,
-    /// The prefixes whose shared packs may have become unused.
+    /// The places whose packs may have become unused: a snapshot's own prefix, or that of shared packs.
     to_sweep: BTreeSet<Key>,
 }
 
+type Objects = HashMap<String, ObjectMeta>;
+
+fn objects_in(place: &Bucket) -> Result<Objects> {
+    Ok(place.wait(inventory::folders(place))?.remove(&place.address.prefix).unwrap_or_default())
+}
+
+fn holds_shared_packs(place: &Bucket) -> bool {
+    place.address.prefix.filename() == Some(SHARED_PACKS)
+}
+
 impl Removal {
+    /// For a bucket that has just been listed.
     pub fn connect(context: &Context, address: Address, access: &Access) -> Result<Self> {
-        Ok(Self {
-            root: Bucket::connect(context, address, access, Use::Download)?,
-            lock: None,
-            to_sweep: BTreeSet::new(),
-        })
+        let parse = |text: &str| humantime::parse_duration(text).map_err(|_| "give a time such as 0s, 30m or 2h");
+        let grace = context.settings().value("prune_grace", parse)?.unwrap_or(DEFAULT_GRACE);
+        let root = Bucket::connect(context, address, access, Use::Removal)?;
+        root.note_answer();
+        Ok(Self { root, grace, lock: None, to_sweep: BTreeSet::new() })
     }
 
-    fn hold(&mut self, prefix: &Bucket) -> Result<()> {
-        let key = &prefix.address.prefix;
-        let held = self.lock.take().filter(|(held, _)| held == key);
-        let lock = held.map_or_else(|| Lock::take(prefix), |(_, lock)| Ok(lock))?;
-        self.lock.insert((key.clone(), lock)).1.keep()
+    /// The lock for a place, which is also that for those beside it.
+    fn hold(&mut self, place: &Bucket) -> Result<&mut Lock> {
+        let prefix = place.above();
+        let held = self.lock.take().filter(|(held, _)| *held == prefix.address.prefix);
+        let lock = held.map_or_else(|| Lock::take(&prefix), |(_, lock)| Ok(lock))?;
+        let (_, lock) = self.lock.insert((prefix.address.prefix, lock));
+        place.wait(lock.keep()).map(|()| lock)
     }
 
     fn locked(&mut self, url: &Path) -> Result<Bucket> {
         let bucket = self.root.at(Address::require(url)?.prefix);
-        self.hold(&bucket.above()).map(|()| bucket)
+        self.hold(&bucket).map(drop).map(|()| bucket)
+    }
+
+    /// Tells whether an object of that place is older than the grace.
+    fn ripeness(&mut self, place: &Bucket) -> Result<impl Fn(&ObjectMeta) -> bool + use<>> {
+        let (now, grace) = (place.wait(self.hold(place)?.server_time())?, self.grace);
+        Ok(move |object: &ObjectMeta| {
+            now.duration_since(SystemTime::from(object.last_modified)).unwrap_or_default() >= grace
+        })
     }
 
     /// False if another snapshot has taken its place.
-    pub fn remove(&mut self, url: &Path, id: &str) -> Result<bool> {
+    pub fn remove(&mut self, url: &Path, which: Which) -> Result<bool> {
         let bucket = self.locked(url)?;
-        let Some(manifest) = bucket.wait(inventory::manifest(&bucket))? else { return Ok(true) };
-        if manifest.id() != id {
-            return Ok(false);
+        let objects = objects_in(&bucket)?;
+        if objects.contains_key(REMOVED_MANIFEST) {
+            return self.remove_remains(url).map(|()| true);
         }
-        self.to_sweep.extend(manifest.shared_packs.then(|| bucket.above().address.prefix));
-        bucket.wait(bucket.put(REMOVED_MANIFEST, Bytes::from(id.to_owned())))?;
-        self.finish(&bucket).map(|()| true)
+        match (which, objects.contains_key(MANIFEST_FILE)) {
+            (Which::Unfinished, true) => return Ok(false),
+            (Which::Unfinished, false) if objects.contains_key(INDEX_FILE) => {}
+            (_, false) => return Ok(true),
+            (Which::WithId(id), true) => {
+                if bucket.wait(inventory::manifest(&bucket))?.is_some_and(|manifest| manifest.id() != id) {
+                    return Ok(false);
+                }
+            }
+            (Which::Any | Which::Damaged, true) => {}
+        }
+        self.mark(&bucket)?;
+        self.retire(&bucket, &objects, true).map(|()| true)
     }
 
-    /// The mark goes last, so that the next prune finishes what this one leaves.
-    fn finish(&mut self, bucket: &Bucket) -> Result<()> {
-        bucket.wait(bucket.remove([MANIFEST_FILE]))?;
-        let packs = bucket.wait(bucket.names())?.into_keys().filter(|name| PackName::is_file_name(name)).collect();
-        [packs, vec![INDEX_FILE.into()], vec![REMOVED_MANIFEST.into()]]
-            .iter()
-            .try_for_each(|names| self.remove_all(bucket, names))
+    /// It keeps writers away from that URL.
+    fn mark(&mut self, bucket: &Bucket) -> Result<()> {
+        self.hold(bucket)?;
+        bucket.wait(bucket.put(REMOVED_MANIFEST, "\n".into()))
     }
 
-    fn remove_all(&mut self, bucket: &Bucket, names: &[String]) -> Result<()> {
-        let prefix = bucket.above();
-        names
-            .chunks(REMOVED_AT_ONCE)
-            .try_for_each(|names| self.hold(&prefix).and_then(|()| bucket.wait(bucket.remove(names))))
+    /// The mark goes last, so that the next prune finishes what this one leaves. It stays for the grace after a
+    /// request that got no answer, which could otherwise delete a new snapshot's manifest.
+    fn retire(&mut self, bucket: &Bucket, objects: &Objects, may_unmark: bool) -> Result<()> {
+        let mut is_settled = self.delete(bucket, &[MANIFEST_FILE.into()])?;
+        if objects.contains_key(INDEX_FILE) || objects.contains_key(MANIFEST_FILE) {
+            let own: Vec<_> = objects.keys().filter(|name| PackName::is_file_name(name)).cloned().collect();
+            let mut shared = match bucket.wait(inventory::packs(bucket)) {
+                // No restore can be reading by such an index.
+                Err(error) if error.is::<Damage>() => Vec::new(),
+                named => named?.unwrap_or_default().into_keys().collect(),
+            };
+            shared.retain(|name| !objects.contains_key(name));
+            for (place, packs) in [(bucket.clone(), own), (bucket.packs(true), shared)] {
+                if !packs.is_empty() {
+                    bucket.wait(Notice::Retired.post(&place, &packs))?;
+                    self.to_sweep.insert(place.address.prefix);
+                }
+            }
+        }
+        is_settled &= self.delete(bucket, &[INDEX_FILE.into()])?;
+        if !is_settled {
+            self.mark(bucket)?;
+        } else if may_unmark {
+            self.delete(bucket, &[REMOVED_MANIFEST.into()])?;
+        }
+        Ok(())
+    }
+
+    /// Each attempt is made under the lock. False if one has failed in a way that may yet take effect.
+    fn delete(&mut self, place: &Bucket, names: &[String]) -> Result<bool> {
+        let (lock, mut is_settled) = (self.hold(place)?, true);
+        for names in names.chunks(REMOVED_AT_ONCE) {
+            let attempt = async || {
+                if let Err(lost) = lock.keep().await {
+                    return Ok(Err(lost));
+                }
+                let outcome = place.try_remove(names).await;
+                outcome.inspect_err(|error| is_settled &= is_turned_down(&error.to_string())).map(Ok)
+            };
+            place.wait(place.persist(attempt)).map_err(|error| place.explain("", error))??;
+        }
+        Ok(is_settled)
     }
 
     /// For one of an inventory's `remains`.
     pub fn remove_remains(&mut self, url: &Path) -> Result<()> {
         let bucket = self.locked(url)?;
-        if bucket.address.prefix.filename() == Some(SHARED_PACKS) {
-            self.to_sweep.insert(bucket.above().address.prefix);
+        if holds_shared_packs(&bucket) {
+            self.to_sweep.insert(bucket.address.prefix);
             return Ok(());
         }
-        let objects = bucket.wait(inventory::folders(&bucket))?.remove(&bucket.address.prefix).unwrap_or_default();
+        let objects = objects_in(&bucket)?;
         inventory::dead_claims(&objects).try_for_each(|token| bucket.wait(claim::remove_remains(&bucket, token)))?;
-        if objects.contains_key(REMOVED_MANIFEST) { self.finish(&bucket) } else { Ok(()) }
+        if objects.keys().any(|name| Notice::of(name).is_some()) {
+            self.to_sweep.insert(bucket.address.prefix.clone());
+        }
+        let Some(mark) = objects.get(REMOVED_MANIFEST) else { return Ok(()) };
+        let may_unmark = self.ripeness(&bucket)?(mark);
+        self.retire(&bucket, &objects, may_unmark)
     }
 
-    /// Removes the shared packs that no index names and no checkpoint claims.
-    pub fn sweep(mut self) -> Result<()> {
-        while let Some(prefix) = self.to_sweep.pop_first().map(|prefix| self.root.at(prefix)) {
-            self.hold(&prefix)?;
-            // First, so that whoever has written one of these has a claim or an index in the second listing.
-            let packs = prefix.at(prefix.key(SHARED_PACKS));
-            let mut unused = packs.wait(packs.names())?;
-            unused.retain(|name, _| PackName::is_file_name(name));
-            let folders = prefix.wait(inventory::folders(&prefix))?;
-            let is_beside = |(folder, _): &(&Key, _)| folder.parent().as_ref() == Some(&prefix.address.prefix);
-            for folders in folders.iter().filter(is_beside).collect::<Vec<_>>().chunks(STREAMS) {
-                self.hold(&prefix)?;
-                let uses = folders.iter().map(|(folder, objects)| Uses::of(prefix.at((*folder).clone()), objects));
-                let unknown =
-                    || format!("no shared pack under {} was removed, since some may be in use", prefix.address);
-                for Uses { tokens, packs } in prefix.wait(try_join_all(uses)).with_context(unknown)? {
-                    for name in packs {
-                        unused.remove(&name);
-                    }
-                    tokens.iter().for_each(|token| unused.retain(|name, _| !token.begins(name)));
-                }
+    /// Deletes the packs that nothing has used for the grace, and returns their bytes.
+    pub fn sweep(mut self) -> Result<u64> {
+        let mut bytes = 0;
+        while let Some(place) = self.to_sweep.pop_first().map(|prefix| self.root.at(prefix)) {
+            let kind = if holds_shared_packs(&place) { "shared pack" } else { "pack" };
+            bytes += self
+                .sweep_place(&place)
+                .with_context(|| format!("no {kind} under {} was removed, or only some", place.address))?;
+        }
+        Ok(bytes)
+    }
+
+    fn sweep_place(&mut self, place: &Bucket) -> Result<u64> {
+        // First, so that whoever has written one of these has a claim or an index in the later listings.
+        let (is_ripe, objects) = (self.ripeness(place)?, objects_in(place)?);
+        let packs = objects.iter().filter(|(name, _)| PackName::is_file_name(name));
+        let mut unused: HashMap<_, _> = packs.map(|(name, object)| (name.clone(), object.size)).collect();
+        let mut spent = Vec::new();
+        for (name, object) in objects.iter().filter(|(name, _)| Notice::of(name).is_some()) {
+            if is_ripe(object) {
+                spent.push(name.clone());
+            } else {
+                // Those of an earlier attempt to delete wait too, so that such notices do not pile up.
+                place.wait(Notice::read(place, name))?.iter().for_each(|pack| _ = unused.remove(pack));
             }
-            self.remove_all(&packs, &unused.into_keys().collect::<Vec<_>>())?;
+        }
+        self.spare_used(place, &mut unused)?;
+        if !unused.is_empty() {
+            let notice = place.wait(Notice::Deleting.post(place, &Vec::from_iter(unused.keys().cloned())))?;
+            // Again: a writer that has missed the notice has its index by now.
+            self.spare_used(place, &mut unused)?;
+            let is_settled = self.delete(place, &Vec::from_iter(unused.keys().cloned()))?;
+            spent.extend(is_settled.then_some(notice));
+        }
+        self.delete(place, &spent).map(|_| unused.values().sum())
+    }
+
+    /// Takes out those that an index names or a checkpoint claims.
+    fn spare_used(&mut self, place: &Bucket, unused: &mut HashMap<String, u64>) -> Result<()> {
+        if unused.is_empty() {
+            return Ok(());
+        }
+        let (is_shared, above) = (holds_shared_packs(place), place.above());
+        let folders = place.wait(inventory::folders(if is_shared { &above } else { place }))?;
+        let may_use = |(folder, _): &(&Key, _)| match is_shared {
+            true => folder.parent().as_ref() == Some(&above.address.prefix),
+            false => **folder == place.address.prefix,
+        };
+        for folders in folders.iter().filter(may_use).collect::<Vec<_>>().chunks(STREAMS) {
+            self.hold(place)?;
+            let uses = folders.iter().map(|(folder, objects)| Uses::of(place.at((*folder).clone()), objects));
+            for Uses { tokens, packs } in place.wait(try_join_all(uses))? {
+                packs.iter().for_each(|name| _ = unused.remove(name));
+                tokens.iter().for_each(|token| unused.retain(|name, _| !token.begins(name)));
+            }
         }
         Ok(())
     }
 }
 
-/// What one snapshot, whole or in the making, needs of the shared packs.
-#[derive(Default)]
+/// The packs that one snapshot needs, whole or in the making.
 struct Uses {
     tokens: Vec<Token>,
     packs: Vec<String>,
 }
 
 impl Uses {
-    async fn of(bucket: Bucket, objects: &HashMap<String, ObjectMeta>) -> Result<Self> {
+    async fn of(bucket: Bucket, objects: &Objects) -> Result<Self> {
         let mut uses =
             Self { tokens: objects.keys().filter_map(|name| Token::of_claim(name)).collect(), packs: Vec::new() };
         for token in &uses.tokens {
@@ -134,9 +252,7 @@ impl Uses {
         }
         // After the claims, since one that has just gone has left an index.
         if objects.contains_key(INDEX_FILE) || !uses.tokens.is_empty() {
-            let named = inventory::packs(&bucket).await?;
-            uses.packs
-                .extend(named.into_iter().flat_map(HashMap::into_keys).filter(|name| !objects.contains_key(name)));
+            uses.packs.extend(inventory::packs(&bucket).await?.into_iter().flat_map(HashMap::into_keys));
         }
         Ok(uses)
     }

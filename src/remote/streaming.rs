@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use bytes::Bytes;
 
 use super::bucket::Bucket;
@@ -13,7 +13,7 @@ use super::claim::{self, Claim, Token};
 use super::target::Target;
 use super::{Access, Address, STREAMS, inventory};
 use crate::context::Context;
-use crate::error::ErrorKind;
+use crate::error::{Damage, ErrorKind};
 use crate::store::{INDEX_FILE, MANIFEST_FILE, Pack, PackName, RemoteTarget, Snapshot};
 use crate::sys::threads::try_each_in_parallel;
 
@@ -88,12 +88,27 @@ impl Streaming {
     }
 
     fn copy_inherited(&self, source: &Bucket, packs: &[Pack]) -> Result<()> {
-        self.target.outlast_prune()?;
+        self.target.await_deletions(packs)?;
         let inherited: Vec<_> = packs.iter().filter(|pack| !self.token.begins(&pack.name.file_name())).collect();
         try_each_in_parallel(inherited.into_iter(), STREAMS, |Pack { name, len }| {
             source.context.check()?;
             self.target.copy_pack(&source.key(&name.file_name()), &name.file_name(), *len)
         })
+    }
+
+    /// What we have written ourselves, and has gone, is no damage of a snapshot's.
+    fn blame_others(&self, error: anyhow::Error) -> anyhow::Error {
+        let is_ours = |name: &str| name == INDEX_FILE || self.token.begins(name);
+        match error.downcast_ref::<Damage>() {
+            Some(Damage { file, .. }) if file.file_name().is_some_and(|name| is_ours(&name.to_string_lossy())) => {
+                anyhow!(
+                    "{} was removed or changed while the snapshot was being written; keep other programs, and rules that \
+                 expire objects, away from that prefix",
+                    file.display()
+                )
+            }
+            _ => error,
+        }
     }
 
     fn clean_up(&self, work: impl Future<Output = Result<()>>) {
@@ -143,9 +158,8 @@ impl RemoteTarget for Streaming {
         }
         let is_in_time = !self.began.elapsed().is_ok_and(|age| age > claim::LIFETIME / 2);
         ensure!(is_in_time, "the upload has taken over 12 hours; use a directory, and `runsnap push`");
-        target.bucket.context.check()?;
         self.has_sent_manifest.store(true, SeqCst);
-        target.create(MANIFEST_FILE, manifest)?;
+        target.publish(manifest, packs).map_err(|error| self.blame_others(error))?;
         self.has_ended.store(true, SeqCst);
         let used: HashSet<_> = packs.iter().map(|pack| pack.name).collect();
         self.clean_up(async {

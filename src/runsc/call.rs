@@ -46,7 +46,7 @@ impl CallLock {
 
     /// Whether no command of any process is under way.
     pub fn is_idle(&self) -> bool {
-        File::open(&self.path).map_or(true, |file| !matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)))
+        File::open(&self.path).map_or(true, |file| file.try_lock().is_ok())
     }
 }
 

@@ -14,7 +14,7 @@ use super::host_files::SENTRY_ROOT;
 use crate::sys::process::{ExitWatch, signal_thread};
 
 /// Makes them all non-blocking, for good.
-pub fn unblock(sentry_pid: i32) -> Result<()> {
+fn unblock(sentry_pid: i32) -> Result<()> {
     for entry in fs::read_dir(format!("/proc/{sentry_pid}/fd"))?.flatten() {
         let path = fs::read_link(entry.path()).unwrap_or_default();
         let Ok(name) = path.strip_prefix(SENTRY_ROOT) else { continue };
@@ -52,4 +52,11 @@ fn unblock_one(sentry_pid: i32, number: i32) -> Result<()> {
 
 fn is_fifo(metadata: nix::sys::stat::FileStat) -> bool {
     metadata.st_mode & nix::libc::S_IFMT == nix::libc::S_IFIFO
+}
+
+/// Only a sandbox that was started with `--host-fifo=open` can have one.
+pub fn unblock_if_any(sentry_pid: i32) -> Result<()> {
+    let may_have_any = super::sandbox_settings::flags_of_sandbox(sentry_pid)
+        .is_some_and(|flags| flags.value("host-fifo") == Some("open".as_ref()));
+    if may_have_any { unblock(sentry_pid) } else { Ok(()) }
 }

@@ -76,6 +76,15 @@ impl Flags {
         (flags, rest.strip_prefix(&["--".into()]).unwrap_or(rest))
     }
 
+    /// The global flags, the verb and its words that a running process has.
+    pub fn of_process(pid: i32) -> Option<(Self, OsString, Vec<OsString>)> {
+        let line = std::fs::read(format!("/proc/{pid}/cmdline")).ok()?;
+        let words = line.strip_suffix(&[0])?.split(|byte| *byte == 0).skip(1);
+        let words: Vec<OsString> = words.map(|word| OsStr::from_bytes(word).into()).collect();
+        let (globals, rest) = Self::parse_global(&words);
+        rest.split_first().map(|(verb, words)| (globals, verb.clone(), words.to_vec()))
+    }
+
     /// The flags of `exec`, and the container with its command.
     pub fn parse_exec(words: &[OsString]) -> (Self, &[OsString]) {
         Self::parse(words, &|name| ["detach", "new-pidns", "h", "help"].contains(&name))

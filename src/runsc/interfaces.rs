@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::sched::{CloneFlags, setns};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::control::Control;
 
@@ -16,6 +16,7 @@ use super::control::Control;
 const MAX_COMMANDS: usize = 1024;
 
 /// The words of the `ip` commands that do it.
+#[derive(Serialize, Deserialize)]
 pub struct Interfaces {
     namespace: PathBuf,
     commands: Vec<Vec<String>>,
@@ -125,10 +126,19 @@ impl Interfaces {
         Ok(interfaces)
     }
 
-    /// Once the sandbox has gone.
+    /// Once the sandbox has gone, or hears nothing.
     pub fn put_back(&self) -> Result<()> {
         self.run(&self.commands)
             .with_context(|| format!("cannot put the addresses back into {}", self.namespace.display()))
+    }
+
+    /// For when no other sandbox has taken the addresses. The host would answer in the first one's place.
+    pub fn take_off(&self) {
+        for words in self.commands.iter().filter(|words| words[0] == "address") {
+            let undo =
+                words.iter().filter(|word| *word != "nodad").map(|word| if word == "replace" { "del" } else { word });
+            let _ = self.run(&[undo.map(String::from).collect()]);
+        }
     }
 
     fn run(&self, commands: &[Vec<String>]) -> Result<()> {

@@ -1,8 +1,5 @@
 //! The settings of runsc's that a snapshot depends on. This must never refuse what would work.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
-
 use serde::{Deserialize, Serialize};
 
 use super::flags::Flags;
@@ -20,12 +17,7 @@ pub struct SandboxSettings {
 
 /// The global flags that a running sandbox was started with.
 pub fn flags_of_sandbox(pid: i32) -> Option<Flags> {
-    let line = std::fs::read(format!("/proc/{pid}/cmdline")).ok()?;
-    let words: Vec<OsString> =
-        line.split(|byte| *byte == 0).skip(1).map(|word| OsStr::from_bytes(word).into()).collect();
-    Some(Flags::parse_global(&words))
-        .filter(|(_, rest)| rest.first().is_some_and(|verb| verb == "boot"))
-        .map(|(flags, _)| flags)
+    Flags::of_process(pid).filter(|(_, verb, _)| verb == "boot").map(|(globals, ..)| globals)
 }
 
 /// Which mounts are overlaid, and whether their files are kept in a file of their own.

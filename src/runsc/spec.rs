@@ -150,6 +150,14 @@ impl Spec {
         namespace["path"].as_str().filter(|path| !path.is_empty()).map(Path::new)
     }
 
+    /// What its bind mounts take from the host.
+    pub fn bound_sources(&self, bundle: &Path) -> impl Iterator<Item = std::path::PathBuf> {
+        let is_bind = |mount: &&Value| {
+            mount["type"] == "bind" || items(&mount["options"]).any(|option| option == "bind" || option == "rbind")
+        };
+        items(&self.0["mounts"]).filter(is_bind).filter_map(move |mount| Some(bundle.join(mount["source"].as_str()?)))
+    }
+
     /// False for a new network namespace that no hook can add to before the container starts.
     pub fn may_get_interfaces(&self) -> bool {
         let is_new = items(&self.0["linux"]["namespaces"]).any(|namespace| namespace["type"] == "network");

@@ -15,7 +15,7 @@ pub struct Hold {
 }
 
 impl Hold {
-    /// `manifest` was opened at `path`. Where there are no locks, nothing is held.
+    /// `manifest` was opened at `path`. Where there are no locks nothing is held, and no prune can remove it.
     pub(super) fn take(manifest: File, path: &Path) -> Result<Self> {
         let is_free = !matches!(manifest.try_lock_shared(), Err(TryLockError::WouldBlock));
         let directory = path.parent().unwrap_or(path).display();

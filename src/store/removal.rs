@@ -1,11 +1,12 @@
 //! Removing a snapshot that nobody is using, and none of the other files in its directory.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
 use super::format::index::PackName;
 use super::{INDEX_FILE, MANIFEST_FILE};
+use crate::sys::locks;
 
 /// The manifest's name from the first step to the last, by which the next removal knows what a killed one has left.
 pub const REMOVED_MANIFEST: &str = "manifest.json.removed";
@@ -22,8 +23,9 @@ pub struct Removal<'a> {
 }
 
 fn lock(path: &Path) -> io::Result<Option<File>> {
-    let file = File::open(path)?;
-    Ok((!matches!(file.try_lock(), Err(TryLockError::WouldBlock))).then_some(file))
+    // Where that is allowed it is opened for writing, which a lock on NFS needs.
+    let file = File::options().read(true).write(true).open(path).or_else(|_| File::open(path))?;
+    Ok(locks::try_lock_whole(&file)?.then_some(file))
 }
 
 impl<'a> Removal<'a> {
@@ -32,6 +34,12 @@ impl<'a> Removal<'a> {
         // Only once the removal is certain, since the manifest's lock turns readers away.
         let Some(directory) = lock(path)? else { return Ok(None) };
         Ok(lock(&path.join(MANIFEST_FILE))?.map(|manifest| Self { path, directory, manifest: Some(manifest) }))
+    }
+
+    /// Its readers are bound to fail, so only a writer keeps it.
+    pub fn of_damaged(path: &'a Path) -> io::Result<Option<Self>> {
+        let manifest = Some(File::open(path.join(MANIFEST_FILE))?);
+        Ok(lock(path)?.map(|directory| Self { path, directory, manifest }))
     }
 
     /// None unless a removal has been interrupted there, and nobody has taken the directory since.

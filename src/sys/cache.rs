@@ -35,7 +35,7 @@ impl ReaderLock {
     /// Only the readers of one group see each other.
     pub fn join(file: File, group: u64) -> Self {
         let byte = group..group + 1;
-        locks::try_share(&file, &byte);
+        let _ = locks::try_share(&file, &byte);
         Self(file, byte)
     }
 

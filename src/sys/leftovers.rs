@@ -40,7 +40,8 @@ impl Scratch {
 pub fn until_locked<T>(make: impl Fn() -> io::Result<T>, file: impl Fn(&T) -> &File) -> io::Result<T> {
     loop {
         let made = make()?;
-        if file(&made).lock().is_err() || file(&made).metadata()?.nlink() > 0 {
+        file(&made).lock()?;
+        if file(&made).metadata()?.nlink() > 0 {
             return Ok(made);
         }
     }

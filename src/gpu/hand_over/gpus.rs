@@ -2,9 +2,9 @@
 
 use std::ffi::CStr;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 
 use crate::disk::Pool;
 use crate::store::{BLOCK, Hash};
@@ -18,6 +18,15 @@ const PTX: &CStr = match CStr::from_bytes_with_nul(concat!(include_str!("blake3.
 /// Each worker's room for hashes. It takes those of 1 GiB.
 const HASHES_BYTES: usize = 64 * KIB;
 pub const MAX_HASHED: u64 = (HASHES_BYTES / size_of::<Hash>() * BLOCK) as u64;
+
+/// Blocks of zeros, of zeros but for the last bit, and of noise, with their hashes.
+static SAMPLE: LazyLock<(Vec<u8>, Vec<Hash>)> = LazyLock::new(|| {
+    let mut bytes = vec![0; HUGE_PAGE];
+    bytes[2 * BLOCK - 1] = 128;
+    blake3::Hasher::new().finalize_xof().fill(&mut bytes[2 * BLOCK..]);
+    let hashes = bytes.chunks(BLOCK).map(|block| blake3::hash(block).into()).collect();
+    (bytes, hashes)
+});
 
 pub struct Gpu {
     pub context: Arc<Context>,
@@ -40,6 +49,19 @@ impl Gpu {
         self.kernel.launch(blocks as u32, (BLOCK / KIB) as u32, ranges)?;
         self.scratch.read(start, bytes)?;
         Ok(bytes.as_chunks().0.to_vec())
+    }
+
+    /// The driver compiles the kernel for this card. A wrong hash would name a block that no restore accepts, or pass
+    /// a changed block for a known one.
+    fn test_kernel(&self) -> Result<()> {
+        let (sample, expected) = &*SAMPLE;
+        let memory = self.context.allocate(sample.len() as u64)?;
+        memory.write(0, sample)?;
+        ensure!(
+            self.hash(&memory, 0..memory.len(), 0, &mut vec![0; HASHES_BYTES])? == *expected,
+            "the GPU gives wrong hashes for a known sample; check the card and its driver"
+        );
+        Ok(())
     }
 }
 
@@ -74,6 +96,7 @@ impl Gpus {
             scratch,
             hashes_start,
         });
+        gpu.test_kernel()?;
         self.open.push(gpu.clone());
         Ok(gpu)
     }

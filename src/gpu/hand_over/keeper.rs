@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -62,7 +62,7 @@ pub fn sign_of_life(bundle: &Path) -> std::io::Result<File> {
 }
 
 pub fn is_running(bundle: &Path) -> bool {
-    File::open(bundle.join(LOCK_FILE)).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+    File::open(bundle.join(LOCK_FILE)).is_ok_and(|file| file.try_lock().is_err())
 }
 
 /// Opened once, at the keeper's start. By its name, a keeper that ends late would find the next checkpoint's.

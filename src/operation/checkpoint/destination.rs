@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, ensure};
 use super::Request;
 use crate::context::Context;
 use crate::remote::{self, Access, Address, Streaming, Token};
-use crate::store::{Options, Parent, Writer};
+use crate::store::{Options, Parent, ParentCheck, Writer};
 use crate::sys::paths::is_url;
 
 pub struct Destination(Option<(Address, Access, Token)>);
@@ -42,16 +42,22 @@ impl Destination {
         self.0.as_ref().map(|(.., token)| *token)
     }
 
-    pub fn create_writer(self, context: &Context, request: &Request, has_hook: bool) -> Result<Writer> {
-        let Request { compression, verify_parent, ref parent, .. } = *request;
+    pub fn create_writer(
+        self,
+        context: &Context,
+        request: &Request,
+        check: ParentCheck,
+        has_hook: bool,
+    ) -> Result<Writer> {
+        let Request { compression, ref parent, .. } = *request;
         let Some((address, access, token)) = self.0 else {
-            let options = Options::on_this_host(context, compression, parent.as_deref(), verify_parent)?;
+            let options = Options::on_this_host(context, compression, parent.as_deref(), check)?;
             return Writer::create(context, &request.directory, options);
         };
         let parent = parent.as_ref().map(|url| remote::open(context, url, &access, None));
         let parent = parent.transpose().context(Parent::UNUSABLE)?;
         let target = Streaming::begin(context, address, (request.shares_packs, parent.as_ref()), token, &access)?;
-        let options = Options::with_open_parent(context, compression, parent, verify_parent)?;
+        let options = Options::with_open_parent(context, compression, parent, check)?;
         // A hook may be there to wipe secrets, which must not stay behind in a pack.
         Writer::for_target(context, Arc::new(target), !has_hook, options)
     }

@@ -62,7 +62,7 @@ impl Checkpoint<'_> {
             Step::Precopy => self.await_precopy().await,
             Step::PrecopyGpu => self.precopy_gpu().await,
             Step::Survey => self.survey.await_answers().await,
-            Step::UnblockFifos => self.unblock_fifos(),
+            Step::UnblockFifos => fifos::unblock_if_any(self.container.state.pid),
             Step::RunHook => self.run_hook().await,
             Step::HoldCommands => self.hold_commands().await,
             Step::Pause => self.pause().await,
@@ -90,12 +90,6 @@ impl Checkpoint<'_> {
         Bundle::run_drop_in(&self.runsc, &self.container.state.id, LEND_FLAG).await;
         let overlap = self.overlap.clone();
         Ok(tokio::task::spawn_blocking(move || overlap.await_lent_pieces()).await?)
-    }
-
-    fn unblock_fifos(&self) -> Result<()> {
-        let may_have_any =
-            self.container.sandbox_flags.iter().any(|flags| flags.value("host-fifo") == Some("open".as_ref()));
-        if may_have_any { fifos::unblock(self.container.state.pid) } else { Ok(()) }
     }
 
     async fn hold_commands(&mut self) -> Result<()> {

@@ -32,7 +32,7 @@ use super::gate::{self, Gate};
 use super::journal::{Journal, PendingUndo};
 use super::labels::Labels;
 use super::{pod, recovery};
-use crate::error::{Fallback, WorkloadStuck};
+use crate::error::{Damage, Fallback, WorkloadStuck};
 use crate::gofer::Kind;
 use crate::gofer::memory::Memory;
 use crate::gpu;
@@ -41,7 +41,7 @@ use crate::host::huge_pages;
 use crate::runsc::call::Killed;
 use crate::runsc::flags::Flags;
 use crate::runsc::{Runsc, Status};
-use crate::store::{Compression, Totals, Writer};
+use crate::store::{Compression, ParentCheck, Totals, Writer};
 use crate::sys::process::ExitWatch;
 use crate::sys::threads::block_on;
 use connections::Connections;
@@ -133,14 +133,22 @@ struct Checkpoint<'a> {
     times: Times,
 }
 
-/// Begins again after a process has started on the GPU, as a worker of `torch.compile` may do at any time.
+/// Begins again after a process has started on the GPU, as a worker of `torch.compile` may do at any time, and after
+/// finding that it has inherited damage.
 pub async fn run(runsc: &Runsc, request: &Request) -> Result<CheckpointReport> {
     let (began, mut repeated) = (Instant::now(), Vec::new());
+    let mut check =
+        if request.verify_parent || !request.leave_running { ParentCheck::Whole } else { ParentCheck::Rolling };
     loop {
-        match attempt(runsc, request, began).await {
-            Err(error) if error.is::<GpuInUse>() && !error.is::<WorkloadStuck>() && repeated.len() + 1 < ATTEMPTS => {
+        match attempt(runsc, request, check, began).await {
+            Err(error) if error.is::<WorkloadStuck>() => return Err(error),
+            Err(error) if error.is::<GpuInUse>() && repeated.len() + 1 < ATTEMPTS => {
                 let cause = format!("{GpuInUse}, so the checkpoint began again");
                 repeated.push(Fallback::new("repeated", cause, "checkpoint once all processes have started").slow());
+            }
+            Err(error) if error.is::<Damage>() && request.parent.is_some() && check != ParentCheck::Whole => {
+                tracing::warn!("beginning again, and reading the whole parent: {error:#}");
+                check = ParentCheck::Whole;
             }
             outcome => {
                 let mut report = outcome?;
@@ -151,8 +159,8 @@ pub async fn run(runsc: &Runsc, request: &Request) -> Result<CheckpointReport> {
     }
 }
 
-async fn attempt(runsc: &Runsc, request: &Request, began: Instant) -> Result<CheckpointReport> {
-    let mut checkpoint = Checkpoint::prepare(runsc, request, began).await?;
+async fn attempt(runsc: &Runsc, request: &Request, check: ParentCheck, began: Instant) -> Result<CheckpointReport> {
+    let mut checkpoint = Checkpoint::prepare(runsc, request, check, began).await?;
     checkpoint.install_stall_handler();
     let outcome = checkpoint.take_steps().await.and_then(|()| checkpoint.report());
     checkpoint.overlap.stop();
@@ -175,13 +183,13 @@ async fn attempt(runsc: &Runsc, request: &Request, began: Instant) -> Result<Che
 
 impl<'a> Checkpoint<'a> {
     /// Everything that can be refused before the workload is touched.
-    async fn prepare(runsc: &Runsc, request: &'a Request, began: Instant) -> Result<Self> {
+    async fn prepare(runsc: &Runsc, request: &'a Request, check: ParentCheck, began: Instant) -> Result<Self> {
         let (context, times) = (&runsc.context, Times::since(began));
         context.begin_phase("prepare", 0);
         let destination = Destination::of(context, request)?;
         let runsc = &runsc.hiding(destination.secret_names());
-        let state = settle::state_after_restore(runsc, &request.id);
-        let (runsc_version, state, ()) = tokio::join!(runsc.version(), state, recovery::sweep(runsc));
+        recovery::sweep(runsc).await;
+        let (runsc_version, state) = tokio::join!(runsc.version(), settle::state_after_restore(runsc, &request.id));
         let (runsc_version, mut state) = (runsc_version?, state?);
         preflight::check_status(&state)?;
         let journal = Arc::new(Journal::lock(runsc, &state)?);
@@ -206,7 +214,7 @@ impl<'a> Checkpoint<'a> {
         let runsc = runsc.with_call_lock(journal.call_lock.clone());
         let saver = Arc::new(Saver::new(&runsc, &container.state.id, &journal.path, container.timeout)?);
 
-        let writer = Arc::new(destination.create_writer(context, request, container.has_hook)?);
+        let writer = Arc::new(destination.create_writer(context, request, check, container.has_hook)?);
         // Tags pay where pages are met again, in a pause or by a child. Beside a GPU's state they would gain little.
         if !container.has_cuda_phase && (request.leave_running || container.has_hook || writer.has_parent()) {
             writer.tag_pages()?;

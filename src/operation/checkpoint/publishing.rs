@@ -68,7 +68,7 @@ impl Checkpoint<'_> {
             memory_bytes: self.memory_bytes.load(Relaxed),
             sandbox_settings: sandbox_flags.as_ref().map(|flags| SandboxSettings::new(spec, flags)),
             host_files: self.findings.host_files.clone(),
-            ..Facts::of_this_run()
+            ..Facts::for_writer(&self.writer)
         }
     }
 }

@@ -2,12 +2,14 @@
 
 use anyhow::{Result, ensure};
 
-use super::preflight::with_cuda_tool;
+use super::preflight::{check_status, with_cuda_tool};
 use super::settle::state_after_restore;
 use super::{CUDA_FLAGS, Request};
 use crate::error::ErrorKind;
 use crate::gofer::Kind;
 use crate::gpu::bundle::Bundle;
+use crate::operation::journal::Journal;
+use crate::operation::{recovery, suspend};
 use crate::runsc::flags::Flags;
 use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, gofer_options, stock_image};
@@ -25,8 +27,8 @@ pub fn reason(Request { flags, directory, .. }: &Request) -> Option<&'static str
     }
 }
 
-/// The container's whole id, and the flags for runsc.
-pub async fn prepare(runsc: &Runsc, request: &Request) -> Result<(String, Flags)> {
+/// The container's whole id, the flags for runsc, and the lock that keeps a suspend away meanwhile.
+pub async fn prepare(runsc: &Runsc, request: &Request) -> Result<(String, Flags, Journal)> {
     let Request { directory, leave_running, .. } = request;
     let is_taken = directory.join(MANIFEST_FILE).exists() || stock_image::exists(directory);
     ensure!(
@@ -35,14 +37,26 @@ pub async fn prepare(runsc: &Runsc, request: &Request) -> Result<(String, Flags)
             .error(format!("{} already holds a snapshot; choose another directory or remove it", directory.display()))
     );
     let state = state_after_restore(runsc, &request.id).await?;
-    let mut flags = request.flags.clone();
+    check_status(&state)?;
+    let (journal, mut flags) = (Journal::lock(runsc, &state)?, request.flags.clone());
+    recovery::recover_interrupted(runsc, &journal).await?;
+    Bundle::release_dead_buffers(runsc, &state).await;
     if request.kind == Kind::Sandbox {
         let spec = Spec::of_running(&state.bundle);
         let bundle = Bundle::of(&state)?;
+        suspend::refuse_stock_save(&runsc.context, state.pid)?;
+        if let Some(bundle) = &bundle {
+            suspend::settled_record(bundle, &state.id)?;
+            ensure!(
+                !bundle.exchange().holds_buffers() && !bundle.exchange().has_pieces_away(),
+                "the GPU memory of {:?} is still with an earlier checkpoint; resume the container first",
+                state.id
+            );
+        }
         flags = with_cuda_tool(runsc, &state, &spec, bundle.as_ref(), &flags)?;
         bundle
             .iter()
             .try_for_each(|bundle| bundle.set_sequential(flags.is_set(CUDA_FLAGS[1]) || spec.toggles_in_turn()))?;
     }
-    Ok((state.id, flags.with("image-path", directory).with("leave-running", leave_running.to_string())))
+    Ok((state.id, flags.with("image-path", directory).with("leave-running", leave_running.to_string()), journal))
 }

@@ -32,13 +32,19 @@ pub fn export(loader: &Loader, target: &Path) -> Result<Vec<PathBuf>> {
         .with_context(|| format!("cannot write to {shown}; choose another directory"))?;
     let is_taken = stock_image::exists(&target)
         || [MANIFEST_FILE, gofer_options::FILE_NAME].iter().any(|name| directory.has(name));
+    let lock = directory.try_lock();
     ensure!(
-        directory.try_lock() && !is_taken,
+        !matches!(lock, Ok(false)) && !is_taken,
         "{shown} is in use for another image; choose another directory or remove it"
     );
 
     let mut names: Vec<&str> =
         facts.kind.files().iter().copied().filter(|name| snapshot.streams().contains_key(*name)).collect();
+    // Without the lock, a draft may be that of an export which is under way.
+    ensure!(
+        lock.is_ok() || directory.names()?.is_empty(),
+        "{shown} cannot be locked, and is not empty; choose an empty directory"
+    );
     let is_unfinished = |name: &&str| directory.has(&format!("{name}.draft"));
     let mut in_the_way = names.iter().chain(&[PROGRAMS, EXCHANGE, ADDITIONS]).filter(|name| directory.has(name));
     if let Some(name) = in_the_way.next().filter(|_| !names.iter().any(is_unfinished)) {

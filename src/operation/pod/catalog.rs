@@ -10,8 +10,11 @@ use anyhow::{Context as _, Result, ensure};
 
 use super::annotations::is_plain_name;
 use crate::context::Context;
-use crate::remote::{self, Access, Address, Folder, parse_size};
+use crate::operation::listing::{self, Listing};
+use crate::operation::remover::Remover;
+use crate::remote::{self, Access, Address, Folder, Which, parse_size};
 use crate::store::{MANIFEST_FILE, Snapshot};
+use crate::sys::locks;
 use crate::sys::paths::is_url;
 
 const DEFAULT_QUOTA: u64 = 200_000_000_000;
@@ -20,6 +23,10 @@ const DEFAULT_KEEP: Duration = Duration::from_secs(30 * 24 * 3600);
 const CLAIM: &str = ".claim";
 /// In a snapshot that is whole and fits, and whose containers a kubelet would not start together.
 const STALL_MARK: &str = "stalls";
+/// In a bucket, where a manifest's time cannot be changed and no reader can be seen.
+const USE_MARK: &str = "used";
+/// How often that is renewed. A snapshot counts as in use for twice as long.
+const USE_STEP: Duration = Duration::from_secs(600);
 /// The cause may have been a passing one.
 const MARK_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
@@ -36,8 +43,10 @@ pub struct Entry {
     pub path: PathBuf,
     pub stalls: bool,
     bytes: u64,
-    /// When it was written. In a directory, when it was last used.
+    /// When it was written or last used.
     time: SystemTime,
+    /// The age of its mark of use.
+    unused_for: Option<Duration>,
 }
 
 /// The right to write one snapshot.
@@ -115,19 +124,29 @@ impl Catalog {
 
     /// The whole ones that pods have made under a name, or with an empty one, all. The newest come first.
     pub fn entries(&self, name: &str) -> Result<Vec<Entry>> {
-        let mut found = BTreeMap::<PathBuf, (u64, Option<SystemTime>, bool)>::new();
+        let mut found = BTreeMap::<PathBuf, (u64, Option<SystemTime>, bool, Option<SystemTime>)>::new();
         for (file, len, time) in self.files(name.as_ref())? {
             let is_ours = |path: &&Path| {
                 path.iter().count() == 2 && path.file_name().is_some_and(|key| is_key(&key.to_string_lossy()))
             };
             let Some(path) = file.parent().filter(is_ours) else { continue };
-            let (bytes, published, stalls) = found.entry(path.into()).or_default();
+            let (bytes, published, stalls, used) = found.entry(path.into()).or_default();
+            *used = used.or(file.ends_with(USE_MARK).then_some(time));
             *stalls |= file.ends_with(STALL_MARK) && !time.elapsed().is_ok_and(|age| age > MARK_LIFETIME);
             (*bytes, *published) = (*bytes + len, published.or(file.ends_with(MANIFEST_FILE).then_some(time)));
         }
         let mut entries: Vec<_> = found
             .into_iter()
-            .filter_map(|(path, (bytes, time, stalls))| Some(Entry { path, stalls, bytes, time: time? }))
+            .filter_map(|(path, (bytes, published, stalls, used))| {
+                let unused_for = used.map(|time| time.elapsed().unwrap_or_default());
+                Some(Entry {
+                    path,
+                    stalls,
+                    bytes,
+                    time: published?.max(used.unwrap_or(SystemTime::UNIX_EPOCH)),
+                    unused_for,
+                })
+            })
             .collect();
         entries.sort_by_key(|entry| std::cmp::Reverse(entry.time));
         Ok(entries)
@@ -146,7 +165,9 @@ impl Catalog {
         };
         let lock =
             create().with_context(|| format!("cannot write {}; check the setting pod_snapshots", path.display()))?;
-        Ok(lock.try_lock().is_ok().then(|| Claim { catalog: self, name, _lock: Some(lock) }))
+        let is_ours = locks::try_lock_whole(&lock)
+            .with_context(|| format!("cannot lock {}; check the setting pod_snapshots", path.display()))?;
+        Ok(is_ours.then(|| Claim { catalog: self, name, _lock: Some(lock) }))
     }
 
     pub fn mark_as_stalling(&self, path: &Path) -> Result<()> {
@@ -157,29 +178,53 @@ impl Catalog {
         }
     }
 
-    pub fn remove(&self, path: &Path) -> Result<()> {
-        match &self.bucket {
-            Some(bucket) => bucket.remove(path, MANIFEST_FILE),
-            None => {
-                // First, so that what is left after a failure is no snapshot.
-                fs::remove_file(self.location.join(path).join(MANIFEST_FILE))?;
-                Ok(fs::remove_dir_all(self.location.join(path))?)
-            }
+    /// Before a restore from a bucket. Nodes that may only read there do without.
+    pub fn mark_as_used(&self, entry: &Entry) {
+        if let Some(bucket) = self.bucket.as_ref().filter(|_| entry.unused_for.is_none_or(|time| time > USE_STEP)) {
+            let _ = bucket.touch(&entry.path.join(USE_MARK).to_string_lossy());
         }
     }
 
-    /// Keeps the newest that fit into the quota, and none that is too old.
-    pub fn trim(&self) -> Result<()> {
-        let mut total = 0;
-        for entry in self.entries("")? {
-            if total + entry.bytes <= self.quota && !entry.time.elapsed().is_ok_and(|age| age > self.keep) {
-                total += entry.bytes;
-            } else {
-                tracing::info!("removing {}, which is too old or beyond the quota", entry.path.display());
-                self.remove(&entry.path)?;
+    /// False if it is in use.
+    pub fn remove(&self, path: &Path, which: Which) -> Result<bool> {
+        let mut remover = Remover::new(&self.context, &self.location)?;
+        let is_gone = self.remove_with(&mut remover, path, which)?;
+        remover.finish().map(|_| is_gone)
+    }
+
+    fn remove_with(&self, remover: &mut Remover, path: &Path, which: Which) -> Result<bool> {
+        if !remover.remove(&self.location_of(path), which)? {
+            return Ok(false);
+        }
+        for mark in [STALL_MARK, USE_MARK].map(|mark| path.join(mark)) {
+            match &self.bucket {
+                Some(bucket) => bucket.release(&mark.to_string_lossy())?,
+                None => drop((fs::remove_file(self.location_of(mark)), fs::remove_dir(self.location_of(path)))),
             }
         }
-        Ok(())
+        Ok(true)
+    }
+
+    /// Keeps the newest that fit into the quota, none that is too old, and all that are in use. `new` is the one that
+    /// has just been written.
+    pub fn trim(&self, new: &Path) -> Result<()> {
+        let Listing { snapshots, remains, .. } = listing::list(&self.context, &self.location)?;
+        let (mut remover, mut entries) = (Remover::new(&self.context, &self.location)?, self.entries("")?);
+        entries.sort_by_key(|entry| entry.path != new);
+        let mut total = 0;
+        for Entry { path, bytes, time, unused_for, .. } in entries {
+            // Without the packs of an earlier snapshot there, which are on their way out.
+            let listed = snapshots.iter().find(|listed| listed.snapshot.ends_with(&path));
+            let bytes = listed.map_or(bytes, |listed| listed.stored_bytes);
+            let is_due = total + bytes > self.quota || time.elapsed().is_ok_and(|age| age > self.keep);
+            let is_idle = unused_for.is_none_or(|time| time > 2 * USE_STEP);
+            if is_due && is_idle && self.remove_with(&mut remover, &path, Which::Any)? {
+                tracing::info!("removed {}, which is too old or beyond the quota", path.display());
+            } else {
+                total += bytes;
+            }
+        }
+        remains.iter().try_for_each(|path| remover.remove_remains(path)).and_then(|()| remover.finish().map(drop))
     }
 }
 

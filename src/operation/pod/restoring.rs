@@ -44,11 +44,14 @@ pub fn choose(runsc: &Runsc, pod: &Pod, name: &str, first: &Member) -> Result<Op
     // Each try costs the pod a start.
     let mut untried = fitting
         .filter(|entry| !entry.stalls)
-        .map(|entry| catalog.location_of(entry.path))
+        .map(|entry| (catalog.location_of(&entry.path), entry))
         .take(2)
-        .filter(|location| !setbacks.snapshots.contains_key(location));
-    Ok(untried.find_map(|location| match shape_of(&catalog, &location, pod) {
-        Ok(shape) => Some((location, shape)),
+        .filter(|(location, _)| !setbacks.snapshots.contains_key(location));
+    Ok(untried.find_map(|(location, entry)| match shape_of(&catalog, &location, pod) {
+        Ok(shape) => {
+            catalog.mark_as_used(&entry);
+            Some((location, shape))
+        }
         Err(error) => {
             pod.note_setback(|setbacks| drop(setbacks.snapshots.insert(location, format!("{error:#}")))).ok().and(None)
         }

@@ -15,10 +15,10 @@ use super::record::{Pod, Setbacks};
 use super::restoring::STALL;
 use super::saving::{check_for_snapshot, container_to_save};
 use crate::disk::Restrictions;
-use crate::error::Fallback;
+use crate::error::{Damage, Fallback};
 use crate::operation::checkpoint::{self, Request};
 use crate::operation::helper;
-use crate::remote::{self, Access, Address};
+use crate::remote::{self, Access, Address, Which};
 use crate::runsc::Runsc;
 use crate::runsc::flags::Flags;
 use crate::runsc::record::Record;
@@ -120,13 +120,15 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
     if let Some(entry) = find()? {
         let setbacks = Setbacks::read(&pod.log_directory);
         let has_failed = setbacks.snapshots.contains_key(&location);
-        if !has_failed || is_whole(&catalog, &location) {
+        if !has_failed || !is_damaged(&catalog, &location).context("the snapshot exists, and could not be checked")? {
             let stalls = has_failed && setbacks.has_stalled && had_its_images(&runsc, pod);
             stalls.then(|| catalog.mark_as_stalling(&path)).transpose()?;
             ensure!(!stalls && !entry.stalls, "{STALL}; do without that, or without the annotation");
             return Ok("the snapshot exists");
         }
-        catalog.remove(&path)?;
+        if !catalog.remove(&path, Which::Damaged)? {
+            return Ok("another pod is taking the snapshot");
+        }
     }
     let memory = crate::gofer::memory::Memory::open(sentry_pid).and_then(|memory| memory.committed_bytes().ok());
     let too_large = "the pod is larger than its namespace's quota; raise the setting pod_quota";
@@ -139,7 +141,9 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
         let snapshot = scratch.path().join("snapshot");
         save(&runsc, id, &snapshot)?;
         // What a pod has left that died in the middle of its upload.
-        catalog.remove(&path)?;
+        if !catalog.remove(&path, Which::Unfinished)? {
+            return Ok("another pod has taken the snapshot");
+        }
         remote::push(
             &Snapshot::open(context, &snapshot)?,
             Address::require(&location)?,
@@ -150,7 +154,7 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
     } else {
         save(&runsc, id, &location)?;
     }
-    catalog.trim()?;
+    catalog.trim(&path)?;
     find()?.map(|_| "the snapshot was taken").context(too_large)
 }
 
@@ -163,12 +167,16 @@ fn had_its_images(runsc: &Runsc, pod: &Pod) -> bool {
     })
 }
 
-fn is_whole(catalog: &Catalog, location: &Path) -> bool {
+/// Any other failure says nothing of the snapshot, from which the whole fleet may be starting.
+fn is_damaged(catalog: &Catalog, location: &Path) -> Result<bool> {
     let verify = |snapshot: Snapshot| {
         let restrictions = Restrictions::from_settings(&snapshot.context)?;
         store::verify(&Loader::start(snapshot.into(), restrictions)?)
     };
-    catalog.open_snapshot(location).and_then(verify).is_ok_and(|damage| damage.is_empty())
+    match catalog.open_snapshot(location).and_then(verify) {
+        Err(error) if error.is::<Damage>() => Ok(true),
+        findings => Ok(!findings?.is_empty()),
+    }
 }
 
 fn save(runsc: &Runsc, id: String, directory: &Path) -> Result<()> {

@@ -11,6 +11,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 
 use super::checkpoint::hook;
 use super::journal::{Entry, Journal, PendingUndo};
+use super::rollback;
 use crate::context::Context;
 use crate::context::watchdog::Wait;
 use crate::error::WorkloadStuck;
@@ -75,6 +76,9 @@ pub async fn take_over(runsc: &Runsc, journal: &Journal, Entry { container, time
 
 /// Finishes what an earlier runsnap left in this journal. Says whether it resumed the container.
 pub async fn recover_interrupted(runsc: &Runsc, journal: &Journal) -> Result<bool> {
+    rollback::aside::recover(runsc, journal)
+        .await
+        .map_err(|error| WorkloadStuck(format!("cannot finish a rollback that was killed: {error:#}")))?;
     let Some(entry) = journal.entry().filter(|_| journal.pending_undo() != PendingUndo::BrokenHook) else {
         return Ok(false);
     };
@@ -87,11 +91,18 @@ pub async fn recover_interrupted(runsc: &Runsc, journal: &Journal) -> Result<boo
     outcome.map_err(|error| WorkloadStuck(format!("{error:#}")).into())
 }
 
-/// The same for sandboxes that have ended since.
+/// The same for sandboxes that have ended since, and for rollbacks.
 pub async fn sweep(runsc: &Runsc) {
     for journal in Journal::orphans(runsc) {
-        let _ = recover_interrupted(runsc, &journal).await;
+        if let Err(error) = recover_interrupted(runsc, &journal).await {
+            tracing::warn!("{error:#}");
+        }
     }
+}
+
+/// For `delete`, which needs the container to do nothing more.
+pub fn before_delete(context: &Context, journal: &Journal) {
+    journal.entry().into_iter().for_each(|entry| remove_data(context, entry));
 }
 
 /// For `resume`. Says whether that has been done here.
@@ -99,7 +110,16 @@ pub async fn before_resume(runsc: &Runsc, id: &str) -> Result<bool> {
     if !Journal::any_exists(runsc) {
         return Ok(false);
     }
+    let was_set_aside = Journal::has_set_aside(runsc, id);
     sweep(runsc).await;
+    if was_set_aside {
+        let stuck =
+            format!("a rollback of {id:?} is under way, or cannot be finished; wait for it, or see runsnap's log");
+        ensure!(!Journal::has_set_aside(runsc, id), crate::error::ErrorKind::Busy.error(stuck));
+        if runsc.state(id).await?.status != Status::Paused {
+            return Ok(true);
+        }
+    }
     let Ok(state @ State { pid: 1.., .. }) = runsc.state(id).await else { return Ok(false) };
     let (mut journal, mut has_waited) = (Journal::lock(runsc, &state), false);
     // It may be paused by its user, and then a checkpoint leaves it so.

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::{Request, RestoreReport};
-use crate::error::Fallback;
-use crate::runsc::{Runsc, error_log};
+use crate::error::{ErrorKind, Fallback};
+use crate::runsc::record::Record;
+use crate::runsc::{Runsc, Status, error_log};
 use crate::sys::leftovers::Scratch;
 
 pub async fn run_with_complaint(
@@ -29,6 +30,23 @@ pub async fn run_with_complaint(
 pub async fn run_or_explain(runsc: &Runsc, request: &Request) -> Result<RestoreReport> {
     let report = run_with_complaint(runsc, request, &Fallback::log).await?;
     report.failure().map_or(Ok(report), Err)
+}
+
+/// For an id that is free. Afterwards its container runs with all its memory, or there is none.
+pub async fn run_to_the_end(runsc: &Runsc, request: &Request) -> Result<RestoreReport> {
+    let (id, mut outcome) = (&request.id, run_or_explain(runsc, request).await);
+    if outcome.is_ok() && !runsc.state(id).await.is_ok_and(|state| state.status == Status::Running) {
+        outcome = Err(anyhow::anyhow!(
+            "{id:?} has ended as soon as it was restored; if it reads its input, give --pass-streams"
+        ));
+    }
+    // Unless somebody else has taken the id meanwhile.
+    if outcome.as_ref().is_err_and(|error| ErrorKind::of(error) != ErrorKind::Exists)
+        && Record::exact(runsc, id).is_some()
+    {
+        let _ = runsc.delete(id).await;
+    }
+    outcome
 }
 
 impl RestoreReport {

@@ -35,8 +35,9 @@ use crate::runsc::{Runsc, State, Status, gofer_options, stock_image};
 use crate::store::MANIFEST_FILE;
 pub use checks::check_fit;
 use checks::{Checked, check_and_add};
+pub use compatibility::gpu_buffer_bytes;
 use connections::Plan;
-pub use explained::{run_or_explain, run_with_complaint};
+pub use explained::{run_or_explain, run_to_the_end, run_with_complaint};
 pub use gofers::{Gofers, hear_reports};
 use server::LoadRequest;
 
@@ -55,10 +56,10 @@ pub struct Request {
 }
 
 impl Request {
-    /// For a new container, from a directory.
-    pub fn detached(id: String, directory: PathBuf, bundle: &std::path::Path, wait: bool, streams: Streams) -> Self {
+    /// For a new container, from a directory, and to its last page.
+    pub fn detached(id: String, directory: PathBuf, bundle: &std::path::Path, streams: Streams) -> Self {
         let flags = Flags::default().with("bundle", bundle).with("detach", "true");
-        Self { id, directory, cache: None, wait, flags, streams }
+        Self { id, directory, cache: None, wait: true, flags, streams }
     }
 }
 

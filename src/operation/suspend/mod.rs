@@ -4,13 +4,15 @@ mod listing;
 mod resuming;
 mod suspending;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
+use crate::context::Context;
 use crate::error::Fallback;
 use crate::gpu::bundle::Bundle;
 use crate::gpu::record;
 use crate::gpu::suspension::{Record, Stage};
+use crate::sys::process::start_time;
 pub use listing::{Holdings, list};
 pub use resuming::{resume, resume_if_due};
 pub use suspending::{Request, suspend};
@@ -41,4 +43,18 @@ pub fn settled_record(bundle: &Bundle, id: &str) -> Result<Option<Record>> {
         "the GPU of {id:?} is still being restored; try again when it is back"
     );
     Ok(record)
+}
+
+/// For a save that runsc does alone, and that would therefore lack what the host keeps of the GPU's state.
+pub fn refuse_stock_save(context: &Context, sandbox_pid: i32) -> Result<()> {
+    let is_its = |record: &Record| record.sandbox_pid == sandbox_pid && record.sandbox_start == start_time(sandbox_pid);
+    let Some(Record { container, .. }) =
+        Bundle::all(context).filter_map(|bundle| bundle.suspension().record()).find(is_its)
+    else {
+        return Ok(());
+    };
+    bail!(
+        "the GPU of {container:?} is suspended, and this save would lack its state; run `runsnap resume` first, or take \
+         a snapshot with `runsnap checkpoint` and no flag that gives a stock image"
+    )
 }

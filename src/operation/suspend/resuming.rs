@@ -28,6 +28,7 @@ use crate::runsc::messages::OldHooks;
 use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, State, Status};
 use crate::store::Snapshot;
+use crate::sys::locks;
 
 const POLL: Duration = Duration::from_millis(10);
 
@@ -226,7 +227,12 @@ impl Resumption<'_> {
         let directory = self.runsc.context.settings().state_directory()?.join("gpus");
         DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
         let files = gpus.iter().map(|gpu| File::create(directory.join(gpu))).collect::<Result<Vec<_>, _>>()?;
-        Ok(files.iter().all(|file| file.try_lock().is_ok()).then_some(files))
+        for file in &files {
+            if !locks::try_lock_whole(file).with_context(|| format!("cannot use {}", directory.display()))? {
+                return Ok(None);
+            }
+        }
+        Ok(Some(files))
     }
 }
 

@@ -20,7 +20,7 @@ use crate::operation::journal::Journal;
 use crate::operation::recovery::{self, RESUME_TIMEOUT};
 use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, State, Status};
-use crate::store::{Compression, Options, Writer};
+use crate::store::{Compression, Options, ParentCheck, Writer};
 use crate::sys::process::start_time;
 
 pub struct Request {
@@ -83,8 +83,9 @@ impl Attempt<'_> {
         let (suspension, is_in_memory) = (bundle.suspension(), request.storage.is_none());
         let (copy, last_copy) = suspension.prepare_copy(request.storage.as_deref())?;
         let compression = if is_in_memory { Compression::None } else { Compression::or_setting(context, None)? };
-        // The last resume has read all of that copy. One that does not open any more only costs time.
-        let options = |parent| Options::on_this_host(context, compression, parent, false);
+        let check = if is_in_memory { ParentCheck::Touched } else { ParentCheck::Whole };
+        // A last copy that does not open any more only costs time.
+        let options = |parent| Options::on_this_host(context, compression, parent, check);
         let writer =
             Arc::new(Writer::create(context, &copy, options(last_copy.as_deref()).or_else(|_| options(None))?)?);
         writer.stop_yielding();

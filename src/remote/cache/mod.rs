@@ -106,11 +106,12 @@ impl Cache {
 
     /// What another process is downloading is waited for, and not downloaded again.
     pub fn read(&self, parts: &mut [Part], afresh: bool, download: impl Fn(&mut [Part]) -> Result<()>) -> Result<()> {
-        let (free, busy): (Vec<_>, Vec<_>) =
-            parts.iter_mut().partition(|part| locks::try_lock(self.file(part), &range_of(part)));
+        // Without locks a part may be downloaded twice, and whatever is read here is verified.
+        let may_fill = |part: &Part| locks::try_lock(self.file(part), &range_of(part)).unwrap_or(true);
+        let (free, busy): (Vec<_>, Vec<_>) = parts.iter_mut().partition(|part| may_fill(part));
         self.fill(free, afresh, &download)?;
         busy.into_iter().try_for_each(|part| {
-            eventually(|| locks::try_lock(self.file(part), &range_of(part)));
+            eventually(|| may_fill(part));
             self.fill(vec![part], afresh, &download)
         })
     }

@@ -51,6 +51,8 @@ pub struct Ancestry {
     pub root_id: Option<String>,
     /// The most hard links that one of its packs had when it was written. Fewer show that snapshots have been removed.
     pub most_links: u64,
+    /// How many of its first chunks its children have yet to read back, before they begin again at the last.
+    pub unscrubbed_chunks: u64,
 }
 
 /// What the snapshot took from its parent. It is only ever shown.

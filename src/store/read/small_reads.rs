@@ -65,6 +65,23 @@ impl Snapshot {
         Ok(self.read(name, position..position + bytes.len() as u64)?.as_slice().read_exact(bytes)?)
     }
 
+    /// Checks chunks that lie side by side in one pack, with one read.
+    pub(in crate::store) fn check_run(&self, run: &[Chunk], buffer: &mut [u8]) -> Result<()> {
+        let Some(first) = run.first() else { return Ok(()) };
+        let (path, mut spans) = (self.pack_path(first.pack), &mut buffer[..run.iter().map(Chunk::size).sum()]);
+        if let Some(file) = self.pack_files().get(first.pack as usize) {
+            let _wait = Wait::for_storage(&self.context, &path);
+            let unreadable = |error| Damage::new(&path, first.offset.into(), format!("it cannot be read: {error}"));
+            file.read_exact_at(spans, first.offset.into()).map_err(unreadable)?;
+        } else {
+            self.read_spans(run.iter(), spans, true)?;
+        }
+        for chunk in run {
+            chunk.open(spans.split_off_mut(..chunk.size()).unwrap_or_default(), &path, Check::Quick, |_| ())?;
+        }
+        Ok(())
+    }
+
     fn read_spans<'a>(
         &self,
         chunks: impl Iterator<Item = &'a Chunk>,

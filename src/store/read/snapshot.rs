@@ -1,6 +1,6 @@
 //! Opening a published snapshot, which is untrusted input.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read};
 use std::ops::Range;
@@ -18,7 +18,7 @@ use crate::context::watchdog::Wait;
 use crate::error::{Damage, ErrorKind, Incompatible};
 use crate::store::Hold;
 use crate::store::format::block::{BLOCK, HASH_OF_ZEROS, Hash};
-use crate::store::format::index::{self, Index, Pack};
+use crate::store::format::index::{self, Index, Pack, PackName};
 use crate::store::format::manifest::{self, Manifest, SHARED_PACKS, Sizes};
 use crate::store::format::stream::{Content, Extent, Stream};
 use crate::sys::paths::absolute_text_path;
@@ -71,7 +71,9 @@ impl Snapshot {
         anyhow::ensure!(!manifest.shared_packs, Incompatible(partial));
         let index_path = path.join(index::FILE_NAME);
         let (index_file, len) = open_regular(context, &index_path)?;
-        let index = manifest.read_index(Watched(context, &index_file), len, &index_path)?;
+        let mut watched = Watched { context, file: &index_file, failure: None };
+        let index = manifest.read_index(&mut watched, len, &index_path);
+        let index = watched.failure.map_or_else(|| Ok(index?), |error| Err(unreadable(&index_path, error)))?;
         let pack_files = index.packs.iter().map(|pack| open_pack(context, &path, pack)).collect::<Result<_>>()?;
         Ok(Self {
             path,
@@ -107,6 +109,18 @@ impl Snapshot {
     /// For whoever closes it, and has another process open it again.
     pub fn hold(&self) -> Option<Hold> {
         if let PackLocation::Directory { hold, .. } = &self.location { Some(hold.clone()) } else { None }
+    }
+
+    /// The packs that something has written to since they were published. A bucket does not tell.
+    pub(in crate::store) fn touched_packs(&self) -> io::Result<HashSet<PackName>> {
+        let (mut touched, _wait) = (HashSet::new(), Wait::for_storage(&self.context, &self.path));
+        if let PackLocation::Directory { index_file, pack_files, .. } = &self.location {
+            let published = index_file.metadata()?.modified()?;
+            for (pack, file) in self.index.packs.iter().zip(pack_files) {
+                touched.extend((file.metadata()?.modified()? > published).then_some(pack.name));
+            }
+        }
+        Ok(touched)
     }
 
     /// Empty if it is remote.
@@ -186,11 +200,17 @@ impl Snapshot {
 }
 
 /// Each read counts as progress, since an index may be large.
-struct Watched<'a>(&'a Context, &'a File);
+struct Watched<'a> {
+    context: &'a Context,
+    file: &'a File,
+    /// Storage that fails for a moment must not pass for damage.
+    failure: Option<io::Error>,
+}
 
 impl Read for Watched<'_> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.1.read(bytes).inspect(|_| self.0.note_progress())
+        self.context.note_progress();
+        self.file.read(bytes).map_err(|error| self.failure.insert(error).kind().into())
     }
 }
 

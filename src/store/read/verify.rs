@@ -9,6 +9,7 @@ use super::job::Priority;
 use super::loader::Loader;
 use crate::error::Damage;
 use crate::store::format::chunk::Check;
+use crate::store::format::index::{Index, Pack};
 use crate::store::format::stream::{ChunkId, Content, Extent, Stream};
 use crate::store::sink::Sink;
 
@@ -56,24 +57,44 @@ pub fn check_streams(loader: &Loader) -> Result<()> {
     streams.try_for_each(|(_, stream)| loader.load_and_wait(stream, 0..stream.len(), Nowhere(Check::Quick)))
 }
 
-/// The numbers of the packs with any damage.
-pub fn damaged_packs(loader: &Loader) -> Result<Vec<u32>> {
-    let chunks = &loader.snapshot().index.chunks;
+/// The numbers of those among the wanted packs that have any damage, each with a place of it. One that its disk
+/// cannot give counts too.
+pub fn damaged_packs(loader: &Loader, is_wanted: impl Fn(&Pack) -> bool) -> Result<Vec<(u32, Damage)>> {
+    let snapshot = loader.snapshot();
+    let Index { packs, chunks, .. } = &snapshot.index;
     let start_of = |pack: usize| chunks.partition_point(|chunk| (chunk.pack as usize) < pack);
-    let mut packs = (0..loader.snapshot().pack_count()).map(|pack| start_of(pack)..start_of(pack + 1)).peekable();
-    let mut damaged = Vec::new();
-    while packs.peek().is_some() {
-        damaged.extend(find_damage(loader, packs.by_ref())?.into_iter().map(|(ids, _)| chunks[ids.start].pack));
+    let wanted = (0..packs.len()).filter(|pack| is_wanted(&packs[*pack]));
+    let (mut groups, mut damaged) = (wanted.map(|pack| start_of(pack)..start_of(pack + 1)).peekable(), Vec::new());
+    while groups.peek().is_some() {
+        for (ids, error) in find_failures(loader, groups.by_ref(), Check::Quick)? {
+            snapshot.context.check()?;
+            let pack = chunks[ids.start].pack;
+            let damage = error.downcast::<Damage>().or_else(|error| match snapshot.is_remote() {
+                true => Err(error),
+                false => Ok(Damage::new(&snapshot.pack_path(pack), 0, format!("{error:#}"))),
+            });
+            damaged.push((pack, damage?));
+        }
     }
     Ok(damaged)
 }
 
-fn find_damage(loader: &Loader, mut groups: impl Iterator<Item = Range<usize>>) -> Result<Vec<(Range<usize>, Damage)>> {
+fn find_damage(loader: &Loader, groups: impl Iterator<Item = Range<usize>>) -> Result<Vec<(Range<usize>, Damage)>> {
+    find_failures(loader, groups, Check::Full)?.into_iter().map(|(ids, error)| Ok((ids, error.downcast()?))).collect()
+}
+
+/// It ends early after a failure that is no damage.
+fn find_failures(
+    loader: &Loader,
+    mut groups: impl Iterator<Item = Range<usize>>,
+    check: Check,
+) -> Result<Vec<(Range<usize>, anyhow::Error)>> {
     let (sender, outcomes) = unbounded();
     let (mut findings, mut in_flight) = (Vec::new(), 0);
     loop {
         while in_flight < WINDOW
             && findings.len() < MAX_FINDINGS
+            && findings.iter().all(|(_, error): &(_, anyhow::Error)| error.is::<Damage>())
             && let Some(ids) = groups.next()
         {
             let mut stream = Stream::default();
@@ -82,7 +103,7 @@ fn find_damage(loader: &Loader, mut groups: impl Iterator<Item = Range<usize>>) 
                 stream.push(Extent { content: Content::Slice { chunk: id as ChunkId, offset: 0 }, len });
             }
             let sender = sender.clone();
-            loader.load(&stream, 0..stream.len(), Priority::Background, Nowhere(Check::Full), move |outcome| {
+            loader.load(&stream, 0..stream.len(), Priority::Background, Nowhere(check), move |outcome| {
                 drop(sender.send((ids, outcome)))
             });
             in_flight += 1;
@@ -93,7 +114,7 @@ fn find_damage(loader: &Loader, mut groups: impl Iterator<Item = Range<usize>>) 
         }
         in_flight -= 1;
         if let (ids, Err(error)) = outcomes.recv()? {
-            findings.push((ids, error.downcast::<Damage>()?));
+            findings.push((ids, error));
         }
     }
 }

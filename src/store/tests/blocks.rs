@@ -41,8 +41,12 @@ fn a_child_reads_only_the_blocks_that_are_new() {
     let ([parent, child], mut bytes) = ([scratch(), scratch()], [noise(1, 19 * BLOCK), vec![0; BLOCK]].concat());
     assert_eq!(write_blocks(parent.path(), Options::default(), &bytes), 19);
     [0, 7 * BLOCK, 9 * BLOCK - 1].into_iter().for_each(|at| bytes[at] ^= 1);
-    let parent =
-        Parent::new(Snapshot::open(&Context::default(), parent.path()).unwrap(), false, Default::default()).unwrap();
+    let parent = Parent::new(
+        Snapshot::open(&Context::default(), parent.path()).unwrap(),
+        ParentCheck::Rolling,
+        Default::default(),
+    )
+    .unwrap();
     assert_eq!(write_blocks(child.path(), Options { parent: Some(parent), ..Options::default() }, &bytes), 3);
     assert!(read(child.path(), "blocks").unwrap() == bytes);
 }

@@ -4,9 +4,10 @@ use crate::store::format::stream::Content;
 use crate::sys::MIB;
 
 pub fn child_of(parent: &Path, verify: bool) -> Options {
+    let check = if verify { ParentCheck::Whole } else { ParentCheck::Rolling };
     Options {
         parent: Some(
-            Parent::new(Snapshot::open(&Context::default(), parent).unwrap(), verify, Default::default()).unwrap(),
+            Parent::new(Snapshot::open(&Context::default(), parent).unwrap(), check, Default::default()).unwrap(),
         ),
         ..Options::default()
     }
@@ -79,7 +80,7 @@ fn damage_in_a_parent_is_repaired_when_read_and_never_copied() {
     let index = Snapshot::open(&Context::default(), parent.path()).unwrap().index;
     let Content::Slice { chunk, .. } = index.streams["a"].extents().next().unwrap().content else { panic!("zeros") };
     let first = index.chunks[chunk as usize];
-    flip(&parent.path().join(index.packs[first.pack as usize].name.file_name()), u64::from(first.offset) + 100, 0);
+    rot(&parent.path().join(index.packs[first.pack as usize].name.file_name()), u64::from(first.offset) + 100);
 
     let repaired = scratch();
     let sizes = write(repaired.path(), child_of(parent.path(), true), &[("a", &memory)]).unwrap().sizes;
@@ -89,7 +90,27 @@ fn damage_in_a_parent_is_repaired_when_read_and_never_copied() {
     );
 
     let error = write(scratch().path(), child_of(parent.path(), false), &[("a", &memory[..MIB])]).unwrap_err();
-    assert!(error.is::<Damage>() && error.to_string().contains("--verify-parent"), "{error:#}");
+    assert!(error.is::<Damage>(), "{error:#}");
+}
+
+#[test]
+fn a_chain_meets_damage_anywhere_within_one_lap() {
+    let memory = noise(1, 24 * MIB);
+    for place in [0, 50, 99] {
+        let mut parent = scratch();
+        write(parent.path(), Options::default(), &[("a", &memory)]).unwrap();
+        let index = Snapshot::open(&Context::default(), parent.path()).unwrap().index;
+        let chunk = index.chunks[index.chunks.len() * place / 100];
+        rot(&parent.path().join(index.packs[chunk.pack as usize].name.file_name()), chunk.offset.into());
+        let step = |_| {
+            let child = scratch();
+            let outcome = write(child.path(), child_of(parent.path(), false), &[("a", &memory)]);
+            outcome.map(|_| parent = child).err()
+        };
+        // Each step reads at least 2 MiB, or the rest of a pack.
+        let error = (0..12 + index.packs.len()).find_map(step).expect("no step has met the damage");
+        assert!(error.is::<Damage>(), "{error:#}");
+    }
 }
 
 #[test]

@@ -99,3 +99,10 @@ pub fn flip(path: &Path, offset: u64, bit: u8) {
     file.read_exact_at(&mut byte, offset).unwrap();
     file.write_all_at(&[byte[0] ^ 1 << bit], offset).unwrap();
 }
+
+/// As a disk does it, which leaves the file's time alone.
+pub fn rot(path: &Path, offset: u64) {
+    let time = path.metadata().unwrap().modified().unwrap();
+    flip(path, offset, 0);
+    File::open(path).unwrap().set_modified(time).unwrap();
+}

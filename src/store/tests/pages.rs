@@ -93,9 +93,9 @@ fn damaged_tags_are_refused_and_verify_parent_does_without_them() {
     let (parent, child, memory) = (scratch(), scratch(), noise(1, 2 * MIB));
     write_memory(parent.path(), Options::default(), &[], &[&memory]).unwrap();
     let pack = index_of(parent.path()).packs.pop().unwrap();
-    flip(&parent.path().join(pack.name.file_name()), pack.len - 1, 0);
+    rot(&parent.path().join(pack.name.file_name()), pack.len - 1);
     let error = write_memory(child.path(), child_of(parent.path(), false), &[], &[&memory]).unwrap_err();
-    assert!(error.is::<Damage>() && error.to_string().contains("--verify-parent"), "{error:#}");
+    assert!(error.is::<Damage>(), "{error:#}");
     let (_, expected) = write_memory(child.path(), child_of(parent.path(), true), &[], &[&memory]).unwrap();
     assert!(
         read(child.path(), "memory").unwrap() == expected && verify(&loader(child.path()).unwrap()).unwrap().is_empty()

@@ -88,8 +88,10 @@ fn a_power_cut_leaves_no_snapshot_or_a_whole_one_and_spares_the_parent() {
         write(&parent, Options::default(), &[("pages", &old)]).unwrap();
         let new = [&old[..7 * MIB / 2], &noise(2, 4 * MIB)].concat();
         let mut history = record(&child, || {
-            let parent =
-                Some(Parent::new(Snapshot::open(&Context::default(), &parent).unwrap(), false, restrictions).unwrap());
+            let parent = Some(
+                Parent::new(Snapshot::open(&Context::default(), &parent).unwrap(), ParentCheck::Rolling, restrictions)
+                    .unwrap(),
+            );
             let writer =
                 Writer::create(&Context::default(), &child, Options { restrictions, parent, ..Options::default() })
                     .unwrap();

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::packs::Packs;
 use super::scan::BUFFER;
@@ -14,7 +14,7 @@ use crate::store::format::chunk::Chunk;
 use crate::store::format::stream::{Content, Extent, Stream};
 
 /// Above the numbers of a pass's workers, which may run at the same time.
-const FIRST_LANE: usize = 64;
+pub(super) const FIRST_LANE: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct StoredBlock(Content);
@@ -49,13 +49,18 @@ impl Writer {
             }
         }
         drop(packs);
-        for numbers in new.chunks(BUFFER / BLOCK) {
+        for (batch, numbers) in new.chunks(BUFFER / BLOCK).enumerate() {
             let (mut buffer, mut end) = (meter.time(Counter::WaitingMicroseconds, || pool.take()), 0);
             let ids = meter.time(Counter::WorkingMicroseconds, || {
                 for run in numbers.chunk_by(|a, b| a + 1 == *b) {
                     read((run[0] * BLOCK) as u64, &mut buffer[end..][..run.len() * BLOCK])?;
                     end += run.len() * BLOCK;
                 }
+                // One block of each call, in case whatever hashes them has gone wrong since it was tested.
+                ensure!(
+                    batch > 0 || blake3::hash(&buffer[..BLOCK]) == hashes[numbers[0]],
+                    "the GPU has given a wrong hash for its memory; check the card, or checkpoint with --gpu-buffer=sandbox"
+                );
                 let named = numbers.iter().map(|number| Chunk::named(hashes[*number], BLOCK as u32));
                 let mut chunks: Vec<_> = named.zip((0..).step_by(BLOCK)).collect();
                 self.compressor.compress(&self.output, &mut buffer, &mut chunks);

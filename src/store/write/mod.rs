@@ -15,6 +15,7 @@ pub mod parent;
 pub mod pending_writes;
 pub mod publish;
 pub mod scan;
+pub mod scrub;
 pub mod staging;
 pub mod tags_stream;
 pub mod throttle;

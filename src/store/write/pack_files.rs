@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use anyhow::{Context as _, Result};
 use parking_lot::Mutex;
 
+use super::blocks::FIRST_LANE;
 use super::packs::NewPack;
 use super::pending_writes::PendingWrites;
 use super::staging::Staging;
@@ -57,7 +58,8 @@ impl PackFiles {
         match (self.engine.is_inline(), self.engine.is_ordered()) {
             (true, _) => worker,
             (_, true) => self.batches.fetch_add(1, SeqCst) % ORDERED_LANES,
-            _ => 0,
+            // Blocks seldom change, so a child can keep their packs whole.
+            _ => usize::from(worker >= FIRST_LANE),
         }
     }
 

@@ -8,22 +8,35 @@ use anyhow::{Context as _, Result};
 use super::known_pages::KnownPages;
 use super::pack_files::PackFiles;
 use super::pack_writer::{PackWriter, Storage};
+use super::scrub::Scrub;
 use super::tags_stream;
 use crate::disk::Restrictions;
 use crate::error::{Damage, Fallback};
 use crate::store::format::chunk::Chunk;
 use crate::store::format::index::Pack;
-use crate::store::format::manifest::Ancestry;
+use crate::store::format::manifest::{Ancestry, RawFacts};
 use crate::store::read::loader::Loader;
 use crate::store::read::snapshot::{PackLocation, Snapshot};
 use crate::store::read::verify;
 
-pub(super) const UNUSABLE_PARENT: &str = "cannot take over the parent's data; try again with --verify-parent";
+pub(super) const UNUSABLE_PARENT: &str = "cannot take over the parent's data";
+
+/// How much of a parent is read. What is found damaged beforehand is written afresh.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ParentCheck {
+    /// All of it, first. For a child that may become the only copy of its data.
+    Whole,
+    /// The packs that something has written to. For a parent in memory, which is as sound as the workload's own.
+    Touched,
+    /// Those, and a share of the others beside the child's writing. Damage there fails the child.
+    Rolling,
+}
 
 pub struct Parent {
     snapshot: Arc<Snapshot>,
-    /// The packs that failed, if they have been read.
-    damaged: Option<Vec<u32>>,
+    check: ParentCheck,
+    /// The packs that have been read, and have failed.
+    damaged: Vec<(u32, Damage)>,
 }
 
 /// What a child has of its parent.
@@ -34,28 +47,45 @@ pub(super) struct Inheritance {
     pub known_pages: Option<KnownPages>,
     /// Whether snapshots that shared the parent's packs have gone since it was written.
     pub follows_removal: bool,
-    /// Why an intact pack is not linked.
-    pub unlinked: Option<Fallback>,
+    pub scrub: Option<Scrub>,
+    pub fallbacks: Vec<Fallback>,
 }
 
 impl Parent {
     pub const UNUSABLE: &str = "cannot use the parent";
 
-    pub fn new(snapshot: Snapshot, verify: bool, restrictions: Restrictions) -> Result<Self> {
-        let snapshot = Arc::new(snapshot);
-        let damaged =
-            verify.then(|| verify::damaged_packs(&Loader::start(snapshot.clone(), restrictions)?)).transpose()?;
-        Ok(Self { snapshot, damaged })
+    pub fn new(snapshot: Snapshot, check: ParentCheck, restrictions: Restrictions) -> Result<Self> {
+        let (touched, snapshot, is_whole) =
+            (snapshot.touched_packs()?, Arc::new(snapshot), check == ParentCheck::Whole);
+        let mut damaged = Vec::new();
+        if is_whole || !touched.is_empty() {
+            let _span = snapshot.context.timeline_span("parent", "read back");
+            let loader = Loader::start(snapshot.clone(), restrictions)?;
+            damaged = verify::damaged_packs(&loader, |pack| is_whole || touched.contains(&pack.name))?;
+        }
+        Ok(Self { snapshot, check, damaged })
     }
 
     pub(in crate::store) fn is_verified(&self) -> bool {
-        self.damaged.is_some()
+        self.check == ParentCheck::Whole
+    }
+
+    pub(super) fn facts(&self) -> RawFacts {
+        self.snapshot.manifest.facts.clone()
+    }
+
+    fn warning_of_damage(&self) -> Option<Fallback> {
+        let (_, Damage { file, offset, .. }) = self.damaged.first()?;
+        let cause =
+            format!("the parent's {} is damaged at offset {offset}, so its data was written afresh", file.display());
+        let remedy = "check the storage, and `runsnap verify` the earlier snapshots, which may share that file";
+        Some(Fallback::new("parent_damaged", cause, remedy).warning())
     }
 
     pub(super) fn pass_on(&self, output: &PackWriter) -> Result<Inheritance> {
         // First, while the packs are read through the page cache, where the next child will find most of the tags.
         let mut known_pages = match tags_stream::read(&self.snapshot) {
-            Err(error) if error.is::<Damage>() && self.is_verified() => None,
+            Err(error) if error.is::<Damage>() && (self.is_verified() || !self.damaged.is_empty()) => None,
             read => read.context(UNUSABLE_PARENT)?,
         };
         let (manifest, files) = (&self.snapshot.manifest, self.snapshot.pack_files());
@@ -77,17 +107,20 @@ impl Parent {
         }
         let (parent_id, root_id) = (Some(manifest.id()), Some(manifest.root_id()));
         let most_links = if unlinked.is_some() { 0 } else { links + 1 };
-        let ancestry = Ancestry { id: None, parent_id, root_id, most_links };
+        let ancestry = Ancestry { id: None, parent_id, root_id, most_links, unscrubbed_chunks: 0 };
         // Where packs are copied, every unused byte takes room of its own.
         let is_copied = matches!(&output.storage, Storage::Remote(uploads) if !uploads.target.shares_packs());
         let follows_removal = is_copied || links < manifest.ancestry.most_links;
-        Ok(Inheritance { ancestry, known_pages, follows_removal, unlinked })
+        let is_scrubbed = self.check == ParentCheck::Rolling && self.damaged.is_empty();
+        let scrub = is_scrubbed.then(|| Scrub::start(self.snapshot.clone())).transpose()?;
+        let fallbacks = unlinked.into_iter().chain(self.warning_of_damage()).collect();
+        Ok(Inheritance { ancestry, known_pages, follows_removal, scrub, fallbacks })
     }
 
     fn intact_packs(&self) -> impl Iterator<Item = (Pack, &[Chunk])> {
         let index = &self.snapshot.index;
         let all = index.packs.iter().copied().zip(index.chunks.chunk_by(|a, b| a.pack == b.pack));
-        all.filter(|(_, chunks)| !self.damaged.as_ref().is_some_and(|damaged| damaged.contains(&chunks[0].pack)))
+        all.filter(|(_, chunks)| self.damaged.iter().all(|(pack, _)| *pack != chunks[0].pack))
     }
 
     /// Links the packs now, so that the parent may be deleted during the checkpoint. The chunks of

@@ -1,6 +1,7 @@
 //! The end of a writer: a snapshot, or nothing.
 
 use std::collections::HashMap;
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
@@ -9,6 +10,7 @@ use super::pack_writer::Storage;
 use super::packs::{Placed, Sealed};
 use super::parent::UNUSABLE_PARENT;
 use super::scan::BUFFER;
+use super::scrub::Scrub;
 use super::writer::Writer;
 use crate::disk::{self, Buffer, Direction, IoMethod, Transfer};
 use crate::store::Part;
@@ -96,7 +98,8 @@ impl Writer {
             self.add_tags(known, name, &origins)?;
         }
         let mut streams = std::mem::take(&mut *self.streams.lock());
-        let worth_moving = self.output.packs.lock().worth_moving(&mut streams, self.follows_removal);
+        let is_strict = self.keeps_no_wiped_pages.load(SeqCst);
+        let worth_moving = self.output.packs.lock().worth_moving(&mut streams, self.follows_removal, is_strict);
         let moved = self.move_chunks(&worth_moving).context(UNUSABLE_PARENT)?;
         for id in streams.values_mut().flat_map(Stream::chunks_mut) {
             *id = moved.get(id).copied().unwrap_or(*id);
@@ -109,6 +112,8 @@ impl Writer {
         let (mark, packs) = (*self.mark.lock(), std::mem::take(&mut *self.output.packs.lock()));
         let Sealed { index, shared_bytes, inherited_bytes, early_bytes } =
             packs.seal(self.output.files().map(|files| &files.staging), streams, mark.chunks)?;
+        let unread = self.scrub.lock().take().map(Scrub::finish).transpose().context(UNUSABLE_PARENT)?;
+        let unscrubbed_chunks = unread.map_or(0, |unread| unread.chunks_in(&index));
         let lineage = Lineage {
             shared_bytes,
             unread_bytes: if self.parent_verified == Some(true) { 0 } else { inherited_bytes },
@@ -116,7 +121,7 @@ impl Writer {
         let encoded = index.encode();
         let id = format!("{:016x}", u64::from_ne_bytes(crate::sys::files::random()?));
         let root_id = self.ancestry.root_id.clone().or(Some(id.clone()));
-        let ancestry = Ancestry { id: Some(id.clone()), root_id, ..self.ancestry.clone() };
+        let ancestry = Ancestry { id: Some(id.clone()), root_id, unscrubbed_chunks, ..self.ancestry.clone() };
         let shared_packs = remote.is_some_and(|uploads| uploads.target.shares_packs());
         let manifest = Manifest { ancestry, shared_packs, ..Manifest::new(&encoded, lineage, facts) }.encode()?;
         check_readable(&manifest, &encoded)?;

@@ -20,7 +20,8 @@ use crate::store::removal::REMOVED_MANIFEST;
 use crate::sys::files::is_served;
 use crate::sys::paths::absolute_text_path;
 
-const DRAFT_MANIFEST: &str = "manifest.json.draft";
+/// It is there from the claim of a directory until its snapshot is published.
+pub const DRAFT_MANIFEST: &str = "manifest.json.draft";
 
 pub struct Staging {
     pub directory: Directory,
@@ -37,6 +38,10 @@ pub fn remove_unfinished(context: &Context, path: &Path) {
     if path.is_dir() {
         drop(Staging::claim(context, path));
     }
+}
+
+fn is_unpublished_file(name: &str) -> bool {
+    PackName::is_file_name(name) || [DRAFT_MANIFEST, REMOVED_MANIFEST].contains(&name)
 }
 
 fn foreign_index(directory: &Path) -> String {
@@ -67,8 +72,9 @@ impl Staging {
         let shown = path.display();
         let unwritable = || format!("cannot write to {shown}; choose a directory that you can write to");
         let directory = Directory::ensure(context, &path).with_context(unwritable)?;
+        let lock = directory.try_lock();
         ensure!(
-            directory.try_lock(),
+            !matches!(lock, Ok(false)),
             ErrorKind::Busy
                 .error(format!("another checkpoint is writing to {shown}; wait for it or choose another directory"))
         );
@@ -78,10 +84,21 @@ impl Staging {
         );
         let owns_index = directory.has(index::FILE_NAME);
         ensure!(!owns_index || is_unfinished_index(&directory), foreign_index(&path));
-        let (disposable, owns_index) = (AtomicBool::new(kept.is_none()), AtomicBool::new(owns_index));
+        let (disposable, owns_index) = (AtomicBool::new(lock.is_ok() && kept.is_none()), AtomicBool::new(owns_index));
         let mut staging = Self { directory, is_append_only: false, disposable, owns_index };
-        staging.remove_unpublished_files(kept).with_context(unwritable)?;
+        match lock {
+            Ok(_) => staging.remove_unpublished_files(kept).with_context(unwritable)?,
+            // Whoever has made those files may be alive. Of two that find none, one gets the draft.
+            Err(error) => ensure!(
+                !staging.directory.names()?.iter().any(|name| is_unpublished_file(name)),
+                ErrorKind::Busy.error(format!(
+                    "{shown} holds part of a snapshot, and {error}; remove that if no checkpoint is writing there, or \
+                     choose another directory"
+                ))
+            ),
+        }
         let probe = staging.directory.create(DRAFT_MANIFEST).with_context(unwritable)?;
+        *staging.disposable.get_mut() = kept.is_none();
         staging.is_append_only = is_served(&probe) && probe.set_len(1).is_err();
         Ok(staging)
     }
@@ -151,11 +168,7 @@ impl Staging {
     /// Removes what an unfinished checkpoint wrote, and nothing else.
     fn remove_unpublished_files(&self, kept: Option<&HashSet<String>>) -> io::Result<()> {
         let owns_index = self.owns_index.swap(false, SeqCst);
-        let ours = |name: &&String| {
-            PackName::is_file_name(name)
-                || [DRAFT_MANIFEST, REMOVED_MANIFEST].contains(&name.as_str())
-                || (owns_index && *name == index::FILE_NAME)
-        };
+        let ours = |name: &&String| is_unpublished_file(name) || (owns_index && *name == index::FILE_NAME);
         self.directory
             .names()?
             .iter()

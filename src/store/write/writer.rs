@@ -15,15 +15,16 @@ use super::known_pages::KnownPages;
 use super::layout::Layout;
 use super::pack_writer::{PackWriter, Storage};
 use super::packs::Packs;
-use super::parent::{Inheritance, Parent};
+use super::parent::{Inheritance, Parent, ParentCheck};
 use super::scan::Scanner;
+use super::scrub::Scrub;
 use crate::context::Context;
 use crate::disk::{Buffer, Directory, Restrictions};
 use crate::error::Fallback;
 use crate::host::{Lease, Role};
 use crate::store::format::chunk::Chunk;
 use crate::store::format::index::is_stream_name;
-use crate::store::format::manifest::Ancestry;
+use crate::store::format::manifest::{Ancestry, RawFacts};
 use crate::store::format::page_tags::Origin;
 use crate::store::format::stream::{ChunkId, Stream};
 use crate::store::{RemoteTarget, Snapshot, Source};
@@ -45,20 +46,20 @@ impl Options {
         context: &Context,
         compression: Compression,
         parent: Option<&Path>,
-        verify_parent: bool,
+        check: ParentCheck,
     ) -> Result<Self> {
         let parent = parent.map(|path| Snapshot::open(context, path)).transpose().context(Parent::UNUSABLE)?;
-        Self::with_open_parent(context, compression, parent, verify_parent)
+        Self::with_open_parent(context, compression, parent, check)
     }
 
     pub fn with_open_parent(
         context: &Context,
         compression: Compression,
         parent: Option<Snapshot>,
-        verify_parent: bool,
+        check: ParentCheck,
     ) -> Result<Self> {
         let restrictions = Restrictions::from_settings(context)?;
-        let parent = parent.map(|snapshot| Parent::new(snapshot, verify_parent, restrictions));
+        let parent = parent.map(|snapshot| Parent::new(snapshot, check, restrictions));
         let parent = parent.transpose().context(Parent::UNUSABLE)?;
         Ok(Self {
             restrictions,
@@ -74,13 +75,15 @@ impl Options {
 pub struct Writer {
     pub(super) scanner: Scanner,
     pub(super) known_pages: OnceLock<KnownPages>,
-    forgets_passes: AtomicBool,
+    pub(super) keeps_no_wiped_pages: AtomicBool,
     pub(super) compressor: Compressor,
     pub(super) output: PackWriter,
     pub(super) streams: Mutex<BTreeMap<String, Stream>>,
     /// Whether there is a parent, and it was read.
     pub(super) parent_verified: Option<bool>,
-    unlinked_parent: Option<Fallback>,
+    parent_facts: Option<RawFacts>,
+    parent_fallbacks: Vec<Fallback>,
+    pub(super) scrub: Mutex<Option<Scrub>>,
     pub(super) mark: Mutex<Mark>,
     pub(super) ancestry: Ancestry,
     pub(super) follows_removal: bool,
@@ -116,17 +119,19 @@ impl Writer {
         output: PackWriter,
         Options { compression, parent, memory_limit, lease, .. }: Options,
     ) -> Result<Self> {
-        let Inheritance { ancestry, known_pages, follows_removal, unlinked } =
+        let Inheritance { ancestry, known_pages, follows_removal, scrub, fallbacks } =
             parent.as_ref().map(|parent| parent.pass_on(&output)).transpose()?.unwrap_or_default();
         Ok(Self {
             scanner: Scanner::new(&output.context, Self::threads(), memory_limit, lease)?,
             known_pages: known_pages.map(OnceLock::from).unwrap_or_default(),
-            forgets_passes: AtomicBool::new(false),
+            keeps_no_wiped_pages: AtomicBool::new(false),
             compressor: Compressor::new(compression),
             output,
             streams: Mutex::default(),
             parent_verified: parent.as_ref().map(Parent::is_verified),
-            unlinked_parent: unlinked,
+            parent_facts: parent.as_ref().map(Parent::facts),
+            parent_fallbacks: fallbacks,
+            scrub: scrub.into(),
             mark: Mutex::default(),
             ancestry,
             follows_removal,
@@ -160,6 +165,10 @@ impl Writer {
         self.parent_verified.is_some()
     }
 
+    pub fn parent_facts(&self) -> Option<&RawFacts> {
+        self.parent_facts.as_ref()
+    }
+
     /// Makes every later step fail with this reason, unless there is an earlier one.
     pub fn fail(&self, reason: &anyhow::Error) {
         self.output.pending_writes.fail(reason);
@@ -171,7 +180,7 @@ impl Writer {
 
     pub fn fallbacks(&self) -> Vec<Fallback> {
         let engine = self.output.files().map(|files| [files.engine.missing_uring(), files.engine.missing_direct_io()]);
-        engine.into_iter().flatten().chain([self.unlinked_parent.clone()]).flatten().collect()
+        engine.into_iter().flatten().flatten().chain(self.parent_fallbacks.clone()).collect()
     }
 
     pub fn written_bytes(&self) -> u64 {
@@ -237,10 +246,11 @@ impl Writer {
         Ok(())
     }
 
-    /// For a save hook, which may be there to wipe secrets. A chunk of an earlier pass then stays only if all of it is
-    /// still in memory, and not for the sake of some of its pages.
+    /// For a save hook, which may be there to wipe secrets. A chunk of the parent or of an earlier pass then stays
+    /// only if all of it is still in memory, and an inherited pack only if all of its chunks stay.
     pub fn keep_no_wiped_pages(&self) {
-        self.forgets_passes.store(true, SeqCst);
+        self.keeps_no_wiped_pages.store(true, SeqCst);
+        self.known_pages.get().inspect(|known| known.state.write().layouts.clear());
     }
 
     /// Whether any pages are known by their tags.
@@ -258,7 +268,7 @@ impl Writer {
     ) -> Result<Layout> {
         let (store, known) =
             (|buffer, spans: &[Range<usize>], worker| self.store(buffer, spans, worker), self.known_pages.get());
-        let is_remembered = !self.forgets_passes.load(SeqCst);
+        let is_remembered = !self.keeps_no_wiped_pages.load(SeqCst);
         let layout = self.scanner.scan(store, known, source, ranges, threads, stop)?;
         known.filter(|_| is_remembered).inspect(|known| known.state.write().layouts.push(layout.clone()));
         Ok(layout)

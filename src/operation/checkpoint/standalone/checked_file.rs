@@ -67,7 +67,7 @@ impl ImageFile for CheckedFile {
             runsc_version: header.as_ref().and_then(|header| header.get("runsc_version")).unwrap_or_default().into(),
             container_id: self.progress.sandbox.get().and_then(|pid| container_id(*pid)).unwrap_or_default(),
             unconfirmed: true,
-            ..Facts::of_this_run()
+            ..Facts::for_writer(writer)
         };
         writer.publish(facts.for_store()?).map(drop)
     }

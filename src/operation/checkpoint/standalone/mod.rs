@@ -14,6 +14,7 @@ use anyhow::{Context as _, Result};
 use crossbeam_channel::bounded;
 use parking_lot::Mutex;
 
+use super::HOOK_FLAGS;
 use super::preflight::check_space;
 use crate::context::Context;
 use crate::disk::Direction;
@@ -23,8 +24,10 @@ use crate::gofer::save::{Save, SaveObserver};
 use crate::gofer::{self, Image, ImageFile, Kind, PAGES_METADATA_FILE, precopy};
 use crate::host::own_headroom;
 use crate::log::alarm::Alarm;
+use crate::operation::suspend;
+use crate::runsc::flags::Flags;
 use crate::runsc::gofer_options::Preparation;
-use crate::store::{Compression, Options, Writer};
+use crate::store::{Compression, Options, ParentCheck, Writer};
 use crate::sys::confine::{Needs, confine};
 use checked_file::CheckedFile;
 use progress::Progress;
@@ -37,14 +40,22 @@ pub fn run(
     preparation: Preparation,
     alarm: Arc<Alarm>,
 ) -> Result<()> {
-    let progress = Arc::new(Progress::start()?);
+    let (progress, may_have_hook) = (Arc::new(Progress::start()?), kind == Kind::Sandbox && may_have_hook());
     for gap in confine(&Needs { directories: vec![directory.clone()], ..Needs::default() }) {
         alarm.note(&format!("warning: {gap}"));
     }
     let (socket, subject) = (socket.try_clone()?, directory.display().to_string());
     let (context, save) = (context.clone(), Mutex::default());
-    let image =
-        Standalone { context: context.clone(), kind, directory, preparation, alarm: alarm.clone(), save, progress };
+    let image = Standalone {
+        context: context.clone(),
+        kind,
+        directory,
+        preparation,
+        may_have_hook,
+        alarm: alarm.clone(),
+        save,
+        progress,
+    };
     let outcome = context.run("save", subject, move |_| {
         gofer::serve(&socket, &image);
         image.progress.paused()?;
@@ -59,11 +70,20 @@ pub fn run(
     Ok(())
 }
 
+/// Only the `runsc checkpoint` that has started us can rule one out.
+fn may_have_hook() -> bool {
+    match Flags::of_process(nix::unistd::getppid().as_raw()) {
+        Some((_, verb, words)) if verb == "checkpoint" => Flags::parse_verb(&words, |_| false).0.has(HOOK_FLAGS[0]),
+        _ => true,
+    }
+}
+
 struct Standalone {
     context: Context,
     kind: Kind,
     directory: PathBuf,
     preparation: Preparation,
+    may_have_hook: bool,
     alarm: Arc<Alarm>,
     /// Made at the first Open: an annotation starts a gofer that may never be used.
     save: Mutex<Option<Save>>,
@@ -79,14 +99,16 @@ impl Standalone {
                 &context,
                 Compression::or_setting(&context, compression)?,
                 parent.as_deref(),
-                false,
+                // The container may end with this save.
+                ParentCheck::Whole,
             )?;
             // We are in the sandbox's cgroup, and the sentry needs room as well.
             options.memory_limit = own_headroom().map(|room| room / 2);
             Writer::create(&context, &directory, options)
         })??;
-        // We cannot see whether there is a hook.
-        writer.keep_no_wiped_pages();
+        if self.may_have_hook {
+            writer.keep_no_wiped_pages();
+        }
         // Our confinement names the directory as it was, and a failure later on would cost the workload.
         let reached = writer.directory().map(|directory| directory.names()).transpose();
         reached.context("the directory has been replaced since the container started; start it again")?;
@@ -96,6 +118,8 @@ impl Standalone {
     /// At the second Open: the first may not tell the pid, and the third must not be refused.
     fn start_precopy(&self, writer: &Arc<Writer>) -> Result<()> {
         let Some(&pid) = self.progress.sandbox.get() else { return Ok(()) };
+        let context = self.context.clone();
+        self.progress.with_rights(move || suspend::refuse_stock_save(&context, pid))??;
         let Some(memory) = self.progress.with_rights(move || Memory::open(pid))? else { return Ok(()) };
         check_space(writer, &memory)?;
         if writer.may_write_early() {

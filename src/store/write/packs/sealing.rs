@@ -43,13 +43,20 @@ impl Packs {
         ids.into_iter().map(|id| self.chunks[id].size() as u64).sum()
     }
 
-    /// The inherited chunks that should be written anew.
-    pub fn worth_moving(&self, streams: &mut BTreeMap<String, Stream>, follows_removal: bool) -> Vec<ChunkId> {
+    /// The inherited chunks that should be written anew. With `is_strict`, no unused one is to stay.
+    pub fn worth_moving(
+        &self,
+        streams: &mut BTreeMap<String, Stream>,
+        follows_removal: bool,
+        is_strict: bool,
+    ) -> Vec<ChunkId> {
         let used = self.used_by(streams);
         let usage =
             |pack: usize| Usage { pack, len: self.packs[pack].len, used: self.size_of(used[pack].iter().copied()) };
-        let inherited = (0..self.packs.len()).filter(|&pack| self.packs[pack].inherited.is_some()).map(usage).collect();
-        let rewritten = packs_to_rewrite(inherited, self.size_of(used.iter().flatten().copied()), follows_removal);
+        let inherited = (0..self.packs.len()).filter(|&pack| self.packs[pack].inherited.is_some()).map(usage);
+        let (barred, others): (Vec<_>, _) = inherited.partition(|usage| is_strict && usage.used < usage.len);
+        let mut rewritten = packs_to_rewrite(others, self.size_of(used.iter().flatten().copied()), follows_removal);
+        rewritten.extend(barred.iter().map(|usage| usage.pack));
         rewritten.into_iter().flat_map(|pack| &used[pack]).map(|&id| id as ChunkId).collect()
     }
 

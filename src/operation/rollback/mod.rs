@@ -1,0 +1,155 @@
+//! Taking a container back in time under its own id. Its present state is given up only once the new container is whole.
+//!
+//! Until then the old sandbox waits `aside`. Where the two cannot exist at once, its state is `saved` instead.
+
+pub(super) mod aside;
+mod obstacle;
+mod saved;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use serde::Serialize;
+
+use super::journal::Journal;
+use super::restore::RestoreReport;
+use super::{fork, recovery, restore};
+use crate::disk::Restrictions;
+use crate::error::{ErrorKind, Fallback, WorkloadStuck};
+use crate::gpu::bundle::user_bundle_of;
+use crate::runsc::control::Control;
+use crate::runsc::interfaces::Interfaces;
+use crate::runsc::record::Record;
+use crate::runsc::spec::Spec;
+use crate::runsc::wrapper::Streams;
+use crate::runsc::{Runsc, State, Status, network};
+use crate::store::{self, Loader, Snapshot};
+use crate::sys::paths::is_url;
+
+const AS_IT_WAS: &str = "the rollback has failed, and the container goes on as it was";
+
+pub struct Request {
+    pub id: String,
+    pub directory: PathBuf,
+    pub bundle: Option<PathBuf>,
+    pub streams: Streams,
+}
+
+/// What a rollback has done. It serializes to the report of `runsnap rollback --json`.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct RollbackReport {
+    /// The snapshot's directory.
+    pub snapshot: PathBuf,
+    /// The container's whole id.
+    pub container: String,
+    /// From the start to the end.
+    pub seconds: f64,
+    /// The part of that in which neither the old container nor the new one ran.
+    pub down_seconds: f64,
+    /// What it had to do without.
+    pub fallbacks: Vec<Fallback>,
+}
+
+pub async fn run(runsc: &Runsc, Request { id, directory, bundle, streams }: Request) -> Result<RollbackReport> {
+    let (began, context) = (Instant::now(), &runsc.context);
+    context.begin_phase("check", 0);
+    ensure!(!is_url(&directory), "a rollback reads its snapshot twice, so it needs a directory; `pull` it first");
+    let snapshot = Arc::new(Snapshot::open(context, &directory)?);
+    recovery::sweep(runsc).await;
+    ensure!(
+        !Journal::has_set_aside(runsc, &id),
+        ErrorKind::Busy.error(format!("a rollback of {id:?} is under way; wait for it to end"))
+    );
+    // Only by its whole id: for a shortened one, runsc could pick another container than was meant.
+    let state = if Record::exact(runsc, &id).is_some() { Some(runsc.state(&id).await?) } else { None };
+    let bundle = match (&state, bundle) {
+        (Some(state), None) => user_bundle_of(state)?,
+        (Some(_), Some(bundle)) => std::path::absolute(bundle)?,
+        // So that a rollback which has failed halfway can be repeated.
+        (None, Some(bundle)) => {
+            fork::require_free(&id, &Record::all_ids(runsc)).and_then(|()| Ok(std::path::absolute(bundle)?))?
+        }
+        (None, None) => bail!(
+            ErrorKind::NotFound
+                .error(format!("there is no container {id:?}; give its whole id, or --bundle if it has been deleted"))
+        ),
+    };
+    state.iter().try_for_each(|state| fork::require_alone(runsc, state, "rolled back"))?;
+    let (exists, mut live) = (state.is_some(), None);
+    if let Some(mut state) = state.filter(|state| matches!(state.status, Status::Running | Status::Paused)) {
+        let journal = Journal::lock(runsc, &state)?;
+        match recovery::recover_interrupted(runsc, &journal).await {
+            Ok(false) => {}
+            // A container that a checkpoint has left stuck may be the very reason for this rollback.
+            _ => state = runsc.state(&id).await?,
+        }
+        live = Some((state, journal)).filter(|(state, _)| state.status != Status::Stopped);
+    }
+    restore::check_fit(runsc, &snapshot, &id, &bundle).await?;
+    let spec = Spec::read(&bundle)?;
+    let interfaces = interfaces_to_put_back(runsc, live.as_ref().map(|(state, _)| state), &spec)?;
+
+    // Through the page cache, where the restore then finds it.
+    context.begin_phase("verify", snapshot.sizes().nonzero_bytes());
+    let restrictions = Restrictions { buffered: true, ..Restrictions::from_settings(context)? };
+    store::check_streams(&Loader::start(snapshot.clone(), restrictions)?)?;
+
+    let mut request = restore::Request::detached(id.clone(), directory, &bundle, streams);
+    // One that will not be kept must not have run, and written to a volume.
+    request.flags = request.flags.with("background", "false");
+    let obstacle = match &live {
+        Some((state, _)) => obstacle::to_both_at_once(runsc, state, &spec, &snapshot).await?,
+        None => None,
+    };
+    let stopped = Instant::now();
+    let restored = match (live, &obstacle) {
+        (Some((state, journal)), None) => aside::replace(runsc, &journal, &state, interfaces, &request).await?,
+        (Some((state, journal)), Some(obstacle)) => {
+            drop(journal);
+            saved::replace(runsc, &state, obstacle, interfaces.as_ref(), &request).await?
+        }
+        (None, _) => replace_ended(runsc, exists, &request, &bundle).await?,
+    };
+    saved::remove(runsc, &id);
+    let [seconds, down_seconds] = [began, stopped].map(|since| since.elapsed().as_secs_f64());
+    let saved_first = obstacle.map(|obstacle| {
+        let cause = format!("the container was saved before it was replaced, because {obstacle}");
+        Fallback::new("saved_first", cause, "delete it first and give --bundle, if its present state is of no value")
+    });
+    let fallbacks = restored.fallbacks.into_iter().chain(saved_first).collect();
+    Ok(RollbackReport { snapshot: restored.snapshot, container: id, seconds, down_seconds, fallbacks })
+}
+
+/// For a container whose workload has ended or never began, so that there is nothing to go back to.
+async fn replace_ended(
+    runsc: &Runsc,
+    exists: bool,
+    request: &restore::Request,
+    bundle: &std::path::Path,
+) -> Result<RestoreReport> {
+    runsc.context.commit()?;
+    let replace = async {
+        if exists {
+            runsc.delete(&request.id).await?;
+        }
+        restore::run_to_the_end(runsc, request).await
+    };
+    replace.await.with_context(|| {
+        let (id, snapshot, bundle) = (&request.id, request.directory.display(), bundle.display());
+        WorkloadStuck(format!(
+            "{id:?} has ended and did not come back, though {snapshot} is whole; mend the cause, and repeat the \
+             rollback with --bundle {bundle}"
+        ))
+    })
+}
+
+/// None unless the restore will join the network namespace that the container has emptied.
+fn interfaces_to_put_back(runsc: &Runsc, live: Option<&State>, spec: &Spec) -> Result<Option<Interfaces>> {
+    let Some((state, namespace)) = live.zip(spec.network_namespace()) else { return Ok(None) };
+    let is_same =
+        network::is_own(runsc, spec) && Spec::of_running(&state.bundle).network_namespace() == Some(namespace);
+    is_same.then(|| Interfaces::of(&Control::connect(runsc, &state.id)?, namespace)).transpose()
+}

@@ -1,0 +1,98 @@
+//! Replacing a container that has to end first. Its state waits in a snapshot until the new one is whole.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::AS_IT_WAS;
+use crate::error::WorkloadStuck;
+use crate::gpu::bundle::user_bundle_of;
+use crate::operation::checkpoint;
+use crate::operation::restore::{self, Request, RestoreReport};
+use crate::runsc::flags::Flags;
+use crate::runsc::interfaces::Interfaces;
+use crate::runsc::job::Job;
+use crate::runsc::record::Record;
+use crate::runsc::spec::Spec;
+use crate::runsc::{Runsc, State, Status};
+
+/// It outlasts a rollback that is killed, until the next one of that container.
+fn place(runsc: &Runsc, id: &str) -> Result<PathBuf> {
+    let root = blake3::hash(std::path::absolute(runsc.root())?.as_os_str().as_encoded_bytes()).to_hex();
+    Ok(runsc.context.settings().state_directory()?.join("rollbacks").join(format!("{id}-{}", &root[..8])))
+}
+
+pub fn remove(runsc: &Runsc, id: &str) {
+    let _ = place(runsc, id).map(std::fs::remove_dir_all);
+}
+
+pub async fn replace(
+    runsc: &Runsc,
+    old: &State,
+    obstacle: &str,
+    interfaces: Option<&Interfaces>,
+    request: &Request,
+) -> Result<RestoreReport> {
+    let (id, place) = (&old.id, place(runsc, &old.id)?);
+    let bundle = save(runsc, old, &place, &request.directory).await.with_context(|| {
+        format!(
+            "the container has to be saved and ended first, because {obstacle}, and that has failed; to give up its \
+             present state anyway, delete it and roll back with --bundle"
+        )
+    })?;
+    let start = async |request: &Request| {
+        if Record::exact(runsc, id).is_some() {
+            runsc.delete(id).await?;
+        }
+        interfaces.map(Interfaces::put_back).transpose()?;
+        restore::run_to_the_end(runsc, request).await
+    };
+    let failure = match start(request).await {
+        Ok(report) => return Ok(report),
+        Err(failure) => failure,
+    };
+    runsc.context.begin_phase("go back", 0);
+    if let Err(second) = start(&Request::detached(id.clone(), place.clone(), &bundle, request.streams.clone())).await {
+        let (place, bundle) = (place.display(), bundle.display());
+        return Err(failure.context(WorkloadStuck(format!(
+            "{id:?} has ended, and its last state did not come back ({second:#}); that is whole in {place}, so mend the \
+             cause, and repeat the rollback to either snapshot with --bundle {bundle}; the rollback had failed"
+        ))));
+    }
+    remove(runsc, id);
+    if old.status == Status::Paused {
+        runsc.call("pause", id).await?;
+    }
+    Err(failure.context(AS_IT_WAS))
+}
+
+/// Returns the bundle that it can come back with.
+async fn save(runsc: &Runsc, old: &State, place: &Path, relative: &Path) -> Result<PathBuf> {
+    let bundle = user_bundle_of(old)?;
+    check_way_back(runsc, old, &bundle)?;
+    remove(runsc, &old.id);
+    let above = place.parent().unwrap_or(place);
+    DirBuilder::new().recursive(true).mode(0o711).create(above)?;
+    let device = |path: &Path| path.metadata().ok().map(|facts| facts.dev());
+    let parent = (device(relative) == device(above)).then(|| relative.into());
+    let request = checkpoint::Request::left_running(&runsc.context, old.id.clone(), place.into())?;
+    runsc.context.commit()?;
+    checkpoint::run(runsc, &checkpoint::Request { leave_running: false, parent, ..request }).await.map(|_| bundle)
+}
+
+/// What would fail the second restore as well as the first.
+fn check_way_back(runsc: &Runsc, old: &State, bundle: &Path) -> Result<()> {
+    let spec = Spec::read(bundle)?;
+    Job::create(runsc, &std::env::temp_dir())?;
+    for source in spec.bound_sources(bundle).chain([spec.root_in(bundle)]) {
+        ensure!(source.exists(), "{} has gone, so it could not be restored; put that back", source.display());
+    }
+    let has_passed_files = Flags::of_process(old.pid).is_some_and(|(.., words)| {
+        words.iter().any(|word| word.to_string_lossy().trim_start_matches('-').starts_with("pass-fd"))
+    });
+    ensure!(!has_passed_files, "it has files from --pass-fd, which no restore can give it again");
+    ensure!(spec.0["process"]["terminal"] != true, "it has a terminal, which a rollback cannot give it again");
+    Ok(())
+}
