@@ -70,7 +70,7 @@ export! {
     "cuLaunchKernel" = work::launch,
     "cuDevicePrimaryCtxRelease_v2" = work::succeed,
     "cuCtxDestroy_v2" = work::succeed,
-    "cuCtxSynchronize" = work::pass_the_lock,
+    "cuCtxSynchronize" = work::synchronize,
     "cuCtxGetLimit" = work::pass_the_lock,
     "cuStreamSynchronize" = work::succeed,
     "cuMemHostRegister_v2" = work::succeed,

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
 use crate::{fault, gate, memory, sharing};
 
@@ -26,6 +27,19 @@ pub extern "C" fn succeed() -> c_int {
 
 pub extern "C" fn pass_the_lock() -> c_int {
     gate::pass(|| 0)
+}
+
+/// With the fault `synchronize`, it is slow, and fails if the driver is locked meanwhile, as in libcuda 595.
+pub extern "C" fn synchronize() -> c_int {
+    let Some(code) = fault("synchronize") else { return pass_the_lock() };
+    let closings = gate::closings();
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    gate::pass(|| if gate::closings() == closings { 0 } else { code })
+}
+
+/// runsnap's first copies are those of its kernel's test.
+fn fault_after_first(call: &str, calls: &AtomicI32) -> Option<c_int> {
+    fault(call).filter(|_| calls.fetch_add(1, SeqCst) > 0)
 }
 
 pub extern "C" fn give_one(answer: &mut c_int) -> c_int {
@@ -119,11 +133,14 @@ fn copy(target: usize, source: usize, len: usize) {
 }
 
 pub extern "C" fn copy_to_gpu(target: usize, source: usize, len: usize) -> c_int {
-    on_gpu(&[(target, len, READ_WRITE)], || copy(target, source, len - usize::from(fault("lose-a-byte").is_some())))
+    static CALLS: AtomicI32 = AtomicI32::new(0);
+    let lost = usize::from(fault_after_first("lose-a-byte", &CALLS).is_some());
+    on_gpu(&[(target, len, READ_WRITE)], || copy(target, source, len - lost))
 }
 
 pub extern "C" fn copy_from_gpu(target: usize, source: usize, len: usize) -> c_int {
-    fault("read").unwrap_or_else(|| on_gpu(&[(source, len, READ)], || copy(target, source, len)))
+    static CALLS: AtomicI32 = AtomicI32::new(0);
+    fault_after_first("read", &CALLS).unwrap_or_else(|| on_gpu(&[(source, len, READ)], || copy(target, source, len)))
 }
 
 pub extern "C" fn copy_on_gpu(target: usize, source: usize, len: usize) -> c_int {
@@ -140,7 +157,7 @@ pub extern "C" fn give_name(name: &mut u64) -> c_int {
     sharing::make(name)
 }
 
-/// Whatever kernel is meant, it hashes blocks.
+/// Whatever kernel is meant, it hashes blocks. The fault `hash` says after how many launches it goes wrong.
 pub extern "C" fn launch(
     _: usize,
     blocks: u32,
@@ -154,10 +171,13 @@ pub extern "C" fn launch(
     arguments: &[&usize; 2],
 ) -> c_int {
     let (blocks, [input, output]) = (blocks as usize, arguments.map(|address| *address));
+    static CALLS: AtomicI32 = AtomicI32::new(0);
+    let skipped = usize::from(fault("hash").is_some_and(|sound| CALLS.fetch_add(1, SeqCst) >= sound));
     on_gpu(&[(input, blocks * BLOCK, READ), (output, blocks * 32, READ_WRITE)], || {
         for block in 0..blocks {
             // SAFETY: the range has been checked.
-            let hash = blake3::hash(unsafe { std::slice::from_raw_parts((input + block * BLOCK) as *const u8, BLOCK) });
+            let bytes = unsafe { std::slice::from_raw_parts((input + block * BLOCK) as *const u8, BLOCK) };
+            let hash = blake3::hash(&bytes[skipped..]);
             copy(output + 32 * block, hash.as_bytes().as_ptr() as usize, 32);
         }
     })

@@ -1,7 +1,7 @@
 //! A snapshot after each step, `fork` and `rollback`.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use nix::sys::signal::Signal;
@@ -12,10 +12,10 @@ use crate::support::*;
 use crate::veth::{ADDRESS, Veth, networked_testbed};
 
 /// Containers that no `Sandbox` stands for.
-struct Copies<'a>(&'a Testbed, Vec<String>);
+pub struct Copies<'a>(&'a Testbed, pub Vec<String>);
 
 impl<'a> Copies<'a> {
-    fn of(testbed: &'a Testbed, original: &Sandbox, count: usize) -> Self {
+    pub fn of(testbed: &'a Testbed, original: &Sandbox, count: usize) -> Self {
         Self(testbed, (0..count).map(|number| format!("copy-{number}-{}", original.id)).collect())
     }
 }
@@ -26,13 +26,13 @@ impl Drop for Copies<'_> {
     }
 }
 
-fn verb(testbed: &Testbed, verb: &str, words: &[&str]) -> Command {
+pub fn verb(testbed: &Testbed, verb: &str, words: &[&str]) -> Command {
     let mut command = testbed.command(Tool::Runsnap, verb);
     command.args(words);
     command
 }
 
-fn rollback(testbed: &Testbed, snapshot: &Path, id: &str) -> Command {
+pub fn rollback(testbed: &Testbed, snapshot: &Path, id: &str) -> Command {
     verb(testbed, "rollback", &["--image-path", snapshot.to_str().unwrap(), id])
 }
 
@@ -44,7 +44,14 @@ pub fn with_pipes(command: &mut Command) -> Conversation {
     conversation
 }
 
-fn running(testbed: &Testbed) -> Vec<String> {
+/// A bundle with a fault that only runsc finds out.
+pub fn with_failing_hook(testbed: &Testbed, flags: &str) -> PathBuf {
+    let mut spec = Spec::workload(flags);
+    spec.0["hooks"] = serde_json::json!({"createRuntime": [{"path": "/bin/false"}]});
+    testbed.bundle(&spec).unwrap()
+}
+
+pub fn running(testbed: &Testbed) -> Vec<String> {
     succeed(testbed.command(Tool::Runsc, "list").arg("--quiet")).unwrap().lines().map(String::from).collect()
 }
 
@@ -163,11 +170,11 @@ fn a_rollback_keeps_its_container_until_the_snapshot_is_whole_and_fits() {
     sandbox.verb(Tool::Runsnap, "pause").unwrap();
     assert_eq!(with_pipes(&mut rollback(&testbed, &good, &sandbox.id)).confirm("check").unwrap(), earlier);
 
-    // What only runsc finds out: a hook of the new container fails. The rollback can then be repeated.
-    let mut spec = Spec::workload("--dense 16");
-    spec.0["hooks"] = serde_json::json!({"createRuntime": [{"path": "/bin/false"}]});
+    // With no workload to go back to, a rollback that fails can be repeated.
+    succeed(&mut verb(&testbed, "kill", &[&sandbox.id, "KILL"])).unwrap();
+    eventually("it stops", || status(&sandbox) == "stopped");
     fails(
-        rollback(&testbed, &good, &sandbox.id).arg("--bundle").arg(testbed.bundle(&spec).unwrap()),
+        rollback(&testbed, &good, &sandbox.id).arg("--bundle").arg(with_failing_hook(&testbed, "--dense 16")),
         122,
         &["repeat the rollback"],
     );

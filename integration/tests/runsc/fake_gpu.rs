@@ -14,6 +14,9 @@ pub const DRIVER_595: &str = "595.45.04";
 pub const TOGGLE: &str =
     "--save-restore-exec-argv=/workload hook --log /log/calls --toggle /dev/.runsnap/cuda-checkpoint-group";
 
+/// As `none`, it lets a process without the library be saved.
+pub const SHARED_MEMORY: &str = "RUNSNAP_SHARED_GPU_MEMORY";
+
 /// For `spec_with_pieces`.
 pub const SHARING: &str = "--shares --child=--fake-gpu,16,--shares";
 

@@ -48,7 +48,7 @@ fn a_slow_gpu_path_is_listed_both_ways_and_warned_of_unless_it_was_chosen() {
     ] {
         let mut testbed = testbed();
         testbed.globals.push(global.into());
-        let mut spec = gpu_spec(&testbed, "", KNOWN_DRIVER).variable(name, value);
+        let mut spec = gpu_spec(&testbed, "", KNOWN_DRIVER).variable(name, value).variable(SHARED_MEMORY, "none");
         spec.0["process"]["args"] =
             serde_json::json!(["/usr/bin/env", "-u", "LD_PRELOAD", "/workload", "--fake-gpu", "16"]);
         for (report, warned) in cycle(&testbed, &mut start_spec(&testbed, &spec).0, &[TOGGLE, flag], |_| ()) {

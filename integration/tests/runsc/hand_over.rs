@@ -69,9 +69,13 @@ fn a_running_workload_is_stored_before_the_pause_and_a_child_stores_what_has_cha
     let ((mut sandbox, _), parent, child) = (start_pieces(&testbed, ""), testbed.path("parent"), testbed.path("child"));
     let report = sandbox.snapshot(&parent, &[TOGGLE, "--leave-running"]).unwrap();
     assert!(number(&report, "precopied_bytes") > 64 * MIB && number(&report, "reused_bytes") > 64 * MIB, "{report}");
+    let flags = [TOGGLE, "--leave-running", &format!("--parent={}", parent.display())];
+    let report = sandbox.snapshot(&testbed.path("same"), &flags).unwrap();
+    assert!(number(&report, "shared_bytes") > 64 * MIB, "{report}");
+    // The fake needs a hook, after which no pack with bytes that have since changed is shared.
     let expected = sandbox.confirm("mutate 10").unwrap();
-    let report = sandbox.snapshot(&child, &[TOGGLE, &format!("--parent={}", parent.display())]).unwrap();
-    assert!((3 * MIB..24 * MIB).contains(&number(&report, "new_bytes")), "{report}");
+    let report = sandbox.snapshot(&child, &flags).unwrap();
+    assert!(number(&report, "reused_bytes") > 64 * MIB, "{report}");
     fs::remove_dir_all(parent).unwrap();
     restored(&testbed, &child, &sandbox.bundle, &expected);
 }
@@ -83,6 +87,7 @@ fn what_cannot_be_handed_over_goes_through_the_driver_and_the_report_says_why() 
     let obstacles = [
         ("FAKE_CUDA_FAULT", "init:100", "CUDA_ERROR_NO_DEVICE"),
         ("FAKE_CUDA_FAULT", "context:46", "cannot open a context"),
+        ("FAKE_CUDA_FAULT", "hash:0", "wrong hashes for a known sample"),
         ("FAKE_CUDA_FREE", "500", "more of free GPU memory"),
     ];
     for (variable, value, words) in obstacles {
@@ -111,6 +116,19 @@ fn the_annotation_turns_it_off_and_gpus_that_are_no_peers_keep_the_drivers_alloc
         restored(&testbed, &testbed.path(name), &sandbox.bundle, &expected);
     }
     did_not_start(testbed.start(Tool::Runsnap, &spec.annotate("dev.runsnap.gpu-hand-over", "no")), "use on or off");
+}
+
+#[test]
+fn the_driver_is_never_locked_around_a_thread_that_synchronizes() {
+    let testbed = fake_host();
+    let spec = spec_with_pieces(&testbed, "--allocations 32 --busy 1").variable("FAKE_CUDA_FAULT", "synchronize:719");
+    let (mut sandbox, expected) = start_spec(&testbed, &spec);
+    for buffer in ["sandbox", "host"] {
+        let flags = [TOGGLE, "--leave-running", &format!("--gpu-buffer={buffer}")];
+        sandbox.snapshot(&testbed.path(buffer), &flags).unwrap();
+        assert_eq!(sandbox.confirm("check").unwrap(), expected);
+        restored(&testbed, &testbed.path(buffer), &sandbox.bundle, &expected);
+    }
 }
 
 #[test]
@@ -162,6 +180,8 @@ fn a_full_disk_a_failed_copy_and_a_failed_driver_give_the_pieces_back() {
     assert_eq!(sandbox.confirm("check").unwrap(), expected);
     let mut checkpoint = sandbox.checkpoint_command(Tool::Runsnap, &testbed.path("snapshot"), &[TOGGLE]);
     fails(checkpoint.env("FAKE_CUDA_FAULT", "read:719"), 128, &["cannot read GPU memory"]);
+    assert_eq!(sandbox.confirm("check").unwrap(), expected);
+    fails(checkpoint.env("FAKE_CUDA_FAULT", "hash:1"), 128, &["has given a wrong hash"]);
     assert_eq!(sandbox.confirm("check").unwrap(), expected);
 
     let spec = spec_with_pieces(&testbed, "--allocations 32").variable("FAKE_CUDA_FAULT", "checkpoint:2");

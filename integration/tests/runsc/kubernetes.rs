@@ -2,9 +2,10 @@
 //!
 //! A container writes its pod's name when it starts, so a restored pod is known by having another's.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use runsnap_integration::{Cluster, S3};
+use runsnap_integration::{Cluster, Fault, Link, Proxy, S3};
 use serde_json::{Value, json};
 
 use crate::support::fails;
@@ -240,24 +241,34 @@ fn a_hook_or_a_startup_probe_that_stalls_a_restore_costs_one_replica_a_second_st
 fn a_bucket_holds_the_snapshots_that_applications_ask_for_within_the_quota() {
     let site = Site::new();
     let s3 = site.0.in_network(S3::start).unwrap();
-    let (key, secret, port) = (S3::KEY, S3::SECRET, s3.port);
+    let proxy = site.0.in_network(|| Ok(Proxy::start(s3.port, Link::default())?)).unwrap();
+    let (key, secret, port) = (S3::KEY, S3::SECRET, proxy.port);
     site.run(&format!(
         r#"printf '%s\n' AWS_ACCESS_KEY_ID={key} AWS_SECRET_ACCESS_KEY={secret} AWS_ENDPOINT_URL=http://127.0.0.1:{port} >/etc/containerd/environment
-        printf '%s\n' 'pod_snapshots = "s3://bucket/pods"' 'pod_quota = "1GB,default=100MB"' >>/etc/runsnap/config.toml
+        printf '%s\n' 'pod_snapshots = "s3://bucket/pods"' 'pod_quota = "1GB,default=100MB"' 'prune_grace = "0s"' >>/etc/runsnap/config.toml
         systemctl restart containerd"#
     ));
     let spec = server(&format!("head -c 60000000 /dev/urandom >/dev/shm/fill; touch /dev/shm/runsnap-warm; {SERVE}"));
-    for name in ["old", "new"] {
+    for name in ["old", "used", "new"] {
         let annotations = json!({"dev.runsnap.snapshot": name});
         site.start(name, annotations.clone(), &spec);
         assert_eq!(site.outcome(name), "the snapshot was taken");
-        assert_eq!(site.start(&format!("{name}-copy"), annotations, &spec), name);
+        assert!(name == "old" || site.start(&format!("{name}-copy"), annotations, &spec) == name);
     }
+    // A snapshot that cannot be read just now is not damaged.
+    let refuse = |line: &str| (line.starts_with("GET") && line.contains("/index.bin")).then_some(Fault::Status(403));
+    proxy.set(Link { fault: Some(Box::new(refuse)), ..Link::default() });
+    assert_eq!(site.start("refused", json!({"dev.runsnap.snapshot": "new"}), &spec), "refused");
+    assert!(site.outcome("refused").contains("could not be checked"), "{}", site.outcome("refused"));
+    proxy.set(Link::default());
+    assert_eq!(site.start("served", json!({"dev.runsnap.snapshot": "new"}), &spec), "new");
+
     let list = || runsnap_integration::succeed(s3.rclone().args(["lsf", "-R", "--files-only", "s3:bucket/pods"]));
     let objects = site.0.in_network(list).unwrap();
-    assert!(objects.lines().all(|object| object.starts_with("default/new/")), "{objects}");
+    let kept: BTreeSet<_> = objects.lines().filter_map(|object| object.split('/').nth(1)).collect();
+    assert_eq!(Vec::from_iter(kept), ["new", "used"], "{objects}");
     assert_ne!(site.run("find /var/lib/runsnap/cache -type f"), "");
-    drop(s3);
+    drop((proxy, s3));
     assert_eq!(site.start("offline", json!({"dev.runsnap.snapshot": "new"}), &spec), "offline");
 }
 

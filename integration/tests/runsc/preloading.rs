@@ -99,10 +99,16 @@ fn a_worker_with_its_own_preload_and_one_from_exec_take_the_fast_path() {
 }
 
 #[test]
-fn a_container_can_do_without_the_library() {
+fn a_container_can_do_without_the_library_only_if_it_says_that_it_shares_nothing() {
     let testbed = testbed();
     let spec = gpu_spec(&testbed, "--fake-gpu 16", KNOWN_DRIVER).variable("RUNSNAP_PRELOAD", "off");
-    let ((sandbox, expected), snapshot) = (start_spec(&testbed, &spec), testbed.path("snapshot"));
+    let ((mut sandbox, expected), snapshot) = (start_spec(&testbed, &spec), testbed.path("snapshot"));
+    let message = fails(&mut sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &[TOGGLE]), 128, &[]);
+    let said = message + &lines(&testbed.path("log/calls")).concat();
+    assert!(said.contains("RUNSNAP_SHARED_GPU_MEMORY=none") && driver_calls(&testbed).is_empty(), "{said}");
+    assert_eq!(sandbox.confirm("check").unwrap(), expected);
+
+    let (sandbox, expected) = start_spec(&testbed, &spec.variable(SHARED_MEMORY, "none"));
     assert_eq!(own_fallbacks(&sandbox.snapshot(&snapshot, &[TOGGLE]).unwrap()), ["library_not_loaded"]);
     restored(&testbed, &snapshot, &sandbox.bundle, &expected);
 }

@@ -101,8 +101,24 @@ fn operations_at_once_add_up_in_a_file_that_prometheus_accepts() {
     let parse = "import sys, prometheus_client.parser as p; print(*(f.type for f in p.text_string_to_metric_families(open(sys.argv[1]).read())))";
     let types = succeed(Command::new("/usr/bin/python3").args(["-c", parse]).arg(&file)).unwrap();
     assert_eq!(types.trim(), "counter histogram histogram counter counter counter");
+}
 
-    fs::write(&file, "not ours\n").unwrap();
-    testbed.report("verify", &snapshot).unwrap();
-    assert_eq!(lines(&file), ["not ours"]);
+#[test]
+fn metrics_never_take_the_place_of_something_else() {
+    let (testbed, run) =
+        (testbed(), |script: &str, at| succeed(Command::new("sh").args(["-c", script]).current_dir(at)));
+    let (place, snapshot) = (testbed.path("metrics"), testbed.path("snapshot"));
+    start(&testbed, "").snapshot(&snapshot, &[]).unwrap();
+    fs::create_dir(&place).unwrap();
+    let make = r"mknod null c 1 3; mkfifo fifo; ln -s real link; ln -s circle circle; echo mine >text; echo '# mine' >notes
+        printf 'caf\351 1\n' >latin; echo mine >real.draft";
+    let describe = "stat -c '%n %F %i %s' null fifo link circle text notes latin real.draft";
+    let before = run(make, &place).and_then(|_| run(describe, &place)).unwrap();
+    for name in ["null", "fifo", "link", "circle", "text", "notes", "latin"] {
+        let mut verify = testbed.command(Tool::Runsnap, "verify");
+        let mut verify = verify.arg(&snapshot).env("RUNSNAP_METRICS_FILE", place.join(name)).spawn().unwrap();
+        assert_eq!(exit_code(&mut verify), Some(0), "{name}");
+    }
+    assert_eq!(run(describe, &place).unwrap(), before);
+    assert!(lines(&place.join("real")).iter().any(|line| line.contains(r#"operation="verify",outcome="ok"} 1"#)));
 }

@@ -57,15 +57,16 @@ fn snapshots_are_listed_as_a_tree_and_pruned_by_each_rule() {
     assert_eq!(drawn, ["0", "· 1", "├ 2", "│ · 3", "└ 4", "other/5"], "{text}");
 
     for (flags, due) in [
-        ("--keep-last 2", "0123"),
+        ("--keep-last 2", "012"),
         ("--keep-last 2 --per-container", "012"),
-        ("--keep-last=1 --keep-label milestone", "0134"),
+        ("--keep-last 2 --per-container=false", "0123"),
+        ("--keep-last=1 --keep-label milestone", "013"),
         ("--keep-last 1 --label step", "0123"),
         ("--label step=3", "3"),
         ("--older-than 1h", ""),
-        ("--older-than 1ms --keep-last 4", "01"),
+        ("--older-than 1ms --keep-last 4", "0"),
         ("--max-size 1TB", ""),
-        ("--max-size 0", "01234"),
+        ("--max-size 0", "0123"),
     ] {
         assert_eq!(names(&prune(&testbed, &root, &format!("{flags} --dry-run"))["removed"]), due, "{flags}");
     }
@@ -105,6 +106,69 @@ fn prune_removes_nothing_that_is_not_a_snapshot_and_finishes_a_killed_removal() 
     );
     assert!(spared.iter().all(|path| path.exists()) && !root.join("3").exists());
     assert_eq!(files_in(&root.join("0")).len(), 1);
+}
+
+/// Snapshots 0 to 3 of one container, each the child of the one before, or each by itself.
+fn row(testbed: &Testbed, name: &str, is_chain: bool) -> PathBuf {
+    let (root, mut sandbox) = (testbed.path(name), start(testbed, "--dense 8"));
+    for number in 0..4 {
+        match is_chain && number > 0 {
+            true => drop(step(&mut sandbox, &root, number)),
+            false => drop(sandbox.snapshot(&root.join(number.to_string()), &["--leave-running"]).unwrap()),
+        }
+    }
+    root
+}
+
+#[test]
+fn a_clock_that_was_set_back_does_not_change_which_is_the_newest() {
+    let testbed = testbed();
+    for root in [row(&testbed, "chain", true), row(&testbed, "apart", false)] {
+        for name in ["2", "3"] {
+            edit_manifest(&root.join(name), |manifest| {
+                let facts = &mut manifest["facts"];
+                facts["created_ms"] = (number(facts, "created_ms") - 60_000).into();
+                // As if the host had been restarted, which leaves only the ancestry.
+                root.ends_with("chain").then(|| facts.as_object_mut().unwrap().remove("uptime"));
+            });
+        }
+        assert_eq!(names(&prune(&testbed, &root, "--keep-last 1")["removed"]), "012");
+    }
+}
+
+#[test]
+fn a_snapshot_that_is_not_whole_does_not_stand_in_for_one_that_is() {
+    let testbed = testbed();
+    let root = row(&testbed, "steps", false);
+    let [(lost, _), (rotten, len)] = ["3", "2"].map(|name| largest_pack(&root.join(name)));
+    fs::remove_file(lost).unwrap();
+    rot(&rotten, len / 2);
+    for rule in ["--max-size 0 --dry-run", "--keep-last 1"] {
+        let report = prune(&testbed, &root, rule);
+        assert_eq!((&*names(&report["removed"]), report["problems"].as_array().unwrap().len()), ("0", 2), "{report}");
+    }
+    testbed.report("verify", &root.join("1")).unwrap();
+}
+
+#[test]
+fn where_locks_fail_nothing_is_removed_on_the_strength_of_one() {
+    let testbed = testbed();
+    let (root, mut command) = (row(&testbed, "steps", true), testbed.command(Tool::Runsnap, "prune"));
+    refuse_calls(command.arg("--keep-last=1").arg(&root), &[nix::libc::SYS_flock], None, nix::libc::ENOLCK);
+    fails(&mut command, 128, &["lock"]);
+    assert_eq!(testbed.report("snapshots", &root).unwrap()["snapshots"].as_array().unwrap().len(), 4);
+}
+
+#[test]
+fn prune_removes_what_a_checkpoint_has_left_that_died_long_ago() {
+    let testbed = testbed();
+    let root = row(&testbed, "steps", false);
+    for name in ["0", "1"] {
+        fs::rename(root.join(name).join("manifest.json"), root.join(name).join("manifest.json.draft")).unwrap();
+    }
+    succeed(std::process::Command::new("touch").args(["-d", "2 days ago"]).args(files_in(&root.join("0")))).unwrap();
+    prune(&testbed, &root, "--keep-last 2");
+    assert_eq!(files_in(&root), ["1", "2", "3"].map(|name| root.join(name)));
 }
 
 fn step(sandbox: &mut Sandbox, root: &Path, number: usize) -> String {

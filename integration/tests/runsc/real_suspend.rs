@@ -19,7 +19,11 @@ pub fn survives_suspends(spec: &Spec) {
         let mut exec =
             command(&testbed, "exec", &sandbox, &["--user=0:0", "--cap=CAP_SYS_PTRACE", "--cap=CAP_DAC_OVERRIDE"]);
         let open = succeed(exec.args(["/bin/sh", "-c", "readlink /proc/[0-9]*/fd/*; true"])).unwrap();
-        assert!(open.contains("host:") && !open.contains("/dev/nvidia"), "{open}");
+        // The library holds that one, so that runsc asks the drop-in before a save.
+        assert!(open.contains("host:") && !open.replace("/dev/nvidiactl", "").contains("/dev/nvidia"), "{open}");
+        let flag_of_runsc = "--cuda-checkpoint-path=/dev/.runsnap/cuda-checkpoint";
+        fails(&mut sandbox.checkpoint_command(Tool::Runsc, &testbed.path("stock"), &[flag_of_runsc]), 128, &[]);
+        let _ = std::fs::remove_dir_all(testbed.path("stock"));
         sandbox.tell("check").unwrap();
         if flag.contains("image-path") {
             sandbox.snapshot(&snapshot, &["--leave-running"]).unwrap();

@@ -88,6 +88,13 @@ pub fn flip_bit(path: &Path, offset: u64) {
     file.write_all_at(&[byte[0] ^ 4], offset).unwrap();
 }
 
+/// As a disk does it, which leaves the file's time alone.
+pub fn rot(path: &Path, offset: u64) {
+    let time = path.metadata().unwrap().modified().unwrap();
+    flip_bit(path, offset);
+    fs::File::open(path).unwrap().set_modified(time).unwrap();
+}
+
 /// Mounts a file system inside the testbed, which unmounts it.
 pub fn mount(testbed: &Testbed, kind: &str, options: &str) -> PathBuf {
     let point = testbed.path(kind);

@@ -169,6 +169,31 @@ fn a_resume_without_room_never_calls_the_driver_and_can_wait_or_be_repeated() {
 }
 
 #[test]
+fn no_save_that_would_lack_the_gpus_state_ends_a_suspended_container() {
+    let testbed = fake_host();
+    let (mut sandbox, expected) = start_pieces(&testbed, "--allocations 32");
+    succeed(&mut command(&testbed, "suspend", &sandbox, &[])).unwrap();
+    let mut stock = sandbox.checkpoint_command(Tool::Runsnap, &testbed.path("a"), &["--compression=flate-best-speed"]);
+    fails(&mut stock, 128, &["is suspended", "runsnap resume"]);
+    succeed(&mut command(&testbed, "resume", &sandbox, &[])).unwrap();
+    assert_eq!(sandbox.confirm("check").unwrap(), expected);
+}
+
+#[test]
+fn a_suspend_to_storage_does_not_rely_on_a_damaged_copy() {
+    let testbed = fake_host();
+    let (mut sandbox, expected) = start_pieces(&testbed, "--allocations 64");
+    for round in 0..2 {
+        let report = json(&mut command(&testbed, "suspend", &sandbox, &[&on_storage(&testbed), "--keep-gpu-buffer"]));
+        assert_eq!(fallbacks(&report).contains(&"parent_damaged"), round == 1, "{report}");
+        succeed(&mut command(&testbed, "resume", &sandbox, &[])).unwrap();
+        assert_eq!(sandbox.confirm("check").unwrap(), expected);
+        let found = succeed(Command::new("find").arg(testbed.path("storage")).args(["-name", "*.pack"])).unwrap();
+        found.lines().for_each(|pack| rot(pack.as_ref(), fs::metadata(pack).unwrap().len() / 2));
+    }
+}
+
+#[test]
 fn a_resume_that_fails_halfway_can_be_repeated() {
     let testbed = fake_host();
     let (mut sandbox, expected) = start_pieces(&testbed, &format!("--allocations 32 {SHARING}"));

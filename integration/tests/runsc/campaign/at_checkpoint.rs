@@ -262,3 +262,18 @@ pub fn signal_amid_traffic(trial: &mut Trial) -> &'static str {
     let _ = fs::remove_dir_all(&snapshot);
     if is_whole { "whole snapshot" } else { "still running" }
 }
+
+/// The container ends with the child.
+pub fn damaged_parent(trial: &mut Trial) -> &'static str {
+    let [parent, child] = ["parent", "child"].map(|name| trial.testbed.path(name));
+    let with = |trial: &Trial, snapshot, flag| {
+        trial.subject.sandbox.snapshot(snapshot, &[&trial.subject.flags[..], &[flag]].concat()).unwrap()
+    };
+    with(trial, &parent, "--leave-running");
+    trial.harm(&parent, false);
+    let flag = format!("--parent={}", parent.display());
+    assert!(fallbacks(&with(trial, &child, &flag)).contains(&"parent_damaged"));
+    trial.continue_from(&child, true);
+    [parent, child].iter().for_each(|snapshot| std::fs::remove_dir_all(snapshot).unwrap());
+    "written afresh"
+}

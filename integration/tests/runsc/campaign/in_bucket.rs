@@ -53,6 +53,19 @@ pub fn signal_to_checkpoint(trial: &mut Trial) -> &'static str {
     judge(trial, code, &complaint)
 }
 
+/// Just before the index or the manifest is written.
+pub fn removed_object(trial: &mut Trial) -> &'static str {
+    let (last, mut remove) = (trial.dice.choice(["/index.bin", "/manifest.json"]).unwrap(), trial.s3.rclone());
+    remove.args(["delete", "--include=*.pack", &format!("s3:{PREFIX}")]);
+    let choose = move |line: &str| {
+        (line.starts_with("PUT") && line.contains(last)).then(|| succeed(&mut remove).unwrap());
+        None
+    };
+    trial.proxy.set(Link { fault: Some(Box::new(choose)), ..Link::default() });
+    let complaint = fails(&mut checkpoint(trial, "last"), 128, &["was removed or changed"]);
+    judge(trial, Some(128), &complaint)
+}
+
 /// The prune is after the parent.
 pub fn pruned_meanwhile(trial: &mut Trial) -> &'static str {
     succeed(checkpoint(trial, "first").arg("--label=old=yes")).unwrap();

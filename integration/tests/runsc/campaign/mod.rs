@@ -50,6 +50,7 @@ const FAULTS: &[(&str, On, Fault)] = &[
     ("SIGKILL, then resume", Any, at_checkpoint::sigkill_and_resume),
     ("SIGKILL, then checkpoint", Any, at_checkpoint::sigkill_and_checkpoint),
     ("signal as the files open", Any, at_checkpoint::signal_while_opening),
+    ("damaged parent", Any, at_checkpoint::damaged_parent),
     ("file cut", Any, at_restore::cut),
     ("file emptied", Any, at_restore::emptied),
     ("bit flipped", Any, at_restore::flipped),
@@ -70,9 +71,12 @@ const FAULTS: &[(&str, On, Fault)] = &[
     ("killed call of a pod's restore", Lone, of_pods::killed_call),
     ("signal to a fork", Lone, of_agents::signal_to_fork),
     ("signal to a rollback", Lone, of_agents::signal_to_rollback),
+    ("rollback that cannot start", Any, of_agents::failing_rollback),
+    ("prune with a damaged newest", Lone, of_agents::damaged_survivor),
     ("signal to a prune", Lone, of_agents::signal_to_prune),
     ("bucket that stops answering", Any, in_bucket::failing_server),
     ("signal during an upload", Any, in_bucket::signal_to_checkpoint),
+    ("object removed during an upload", Any, in_bucket::removed_object),
     ("bucket pruned meanwhile", Lone, in_bucket::pruned_meanwhile),
 ];
 
@@ -139,6 +143,15 @@ impl Trial<'_, '_> {
         // With nothing to recover, this is runsc's complaint that the container is not paused.
         let outcome = succeed(self.testbed.command(Tool::Runsnap, "resume").arg(id));
         assert!(outcome.as_ref().err().is_none_or(|error| error.to_string().contains("cannot resume")), "{outcome:?}");
+    }
+
+    /// Lets a bit of one of its packs rot, or removes that.
+    fn harm(&mut self, snapshot: &Path, may_remove: bool) {
+        let pack = self.dice.choice(packs(snapshot)).unwrap();
+        match may_remove && self.dice.bool() {
+            true => std::fs::remove_file(pack).unwrap(),
+            false => rot(&pack, self.dice.u64(..pack.metadata().unwrap().len())),
+        }
     }
 
     /// Goes on from a snapshot, which proves it whole.

@@ -1,12 +1,12 @@
-//! A fork never harms its original, a rollback can be repeated, and a prune leaves only whole snapshots.
+//! A fork never harms its original, a rollback leaves a container that runs, and a prune leaves only whole snapshots.
 
 use std::fs;
 use std::process::Stdio;
 
-use runsnap_integration::{Tool, files_in, succeed};
+use runsnap_integration::{Spec, Tool, files_in, succeed};
 
-use super::Trial;
-use crate::agents::with_pipes;
+use super::{Subject, Trial};
+use crate::agents::{rollback, with_pipes};
 use crate::support::*;
 
 /// runsc finishes what it has begun, after runsnap has died.
@@ -30,20 +30,50 @@ pub fn signal_to_fork(trial: &mut Trial) -> &'static str {
 }
 
 pub fn signal_to_rollback(trial: &mut Trial) -> &'static str {
-    let rollback = |trial: &Trial| {
-        let (mut command, subject) = (trial.testbed.command(Tool::Runsnap, "rollback"), &trial.subject);
-        command.arg("--image-path").arg(&subject.reference).arg("--bundle").arg(&subject.sandbox.bundle);
-        command.arg(&subject.sandbox.id);
+    let rollback = |Trial { testbed, subject, .. }: &Trial| {
+        let mut command = rollback(testbed, &subject.reference, &subject.sandbox.id);
+        command.arg("--bundle").arg(&subject.sandbox.bundle);
         command
     };
     let pid = trial.subject.sandbox.state().unwrap()["pid"].clone();
     let (code, _) = trial.interrupt(&mut rollback(trial), 2.5);
     await_runsc(trial);
-    let is_untouched = trial.subject.sandbox.state().is_ok_and(|state| state["pid"] == pid);
+    trial.resume(&trial.subject.sandbox.id);
+    assert_eq!(status(&trial.subject.sandbox), "running");
+    let is_untouched = trial.subject.sandbox.state().unwrap()["pid"] == pid;
     assert!(code.is_none_or(|code| is_untouched == (code == 128)), "{code:?}");
     assert!(!is_untouched || trial.subject.sandbox.confirm("check").unwrap() == trial.subject.expected);
     *trial.subject.sandbox = with_pipes(&mut rollback(trial));
-    if is_untouched { "untouched" } else { "repeated" }
+    if is_untouched { "untouched" } else { "replaced" }
+}
+
+pub fn failing_rollback(trial: &mut Trial) -> &'static str {
+    let Subject { sandbox, reference, .. } = &trial.subject;
+    let mut command = rollback(trial.testbed, reference, &sandbox.id);
+    let outcome = if trial.dice.bool() {
+        command.env("TMPDIR", "/missing");
+        "no scratch directory"
+    } else {
+        let mut spec = Spec(serde_json::from_slice(&fs::read(sandbox.bundle.join("config.json")).unwrap()).unwrap());
+        spec.0["hooks"] = serde_json::json!({"createRuntime": [{"path": "/bin/false"}]});
+        command.arg("--bundle").arg(trial.testbed.bundle(&spec).unwrap());
+        "failing hook"
+    };
+    fails(&mut command, 128, &["goes on as it was"]);
+    outcome
+}
+
+pub fn damaged_survivor(trial: &mut Trial) -> &'static str {
+    let line = trial.testbed.path("line");
+    for name in ["0", "1", "2"] {
+        trial.subject.sandbox.snapshot(&line.join(name), &["--leave-running"]).unwrap();
+    }
+    trial.harm(&line.join("2"), true);
+    succeed(trial.testbed.command(Tool::Runsnap, "prune").arg("--keep-last=1").arg(&line)).unwrap();
+    assert_eq!(files_in(&line), [line.join("1"), line.join("2")]);
+    trial.continue_from(&line.join("1"), false);
+    fs::remove_dir_all(line).unwrap();
+    "whole one kept"
 }
 
 /// While the oldest snapshot is being restored, and the newest is a checkpoint's parent.

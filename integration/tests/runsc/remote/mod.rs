@@ -1,6 +1,7 @@
 //! Object storage, against a real S3 server behind a link of our own.
 
 mod fuse;
+mod losses;
 mod restoring;
 mod settings;
 mod shared_packs;
@@ -58,6 +59,34 @@ impl Cloud {
 
     fn checkpoint(&self, sandbox: &Sandbox, name: &str, flags: &[&str]) -> Command {
         sandbox.checkpoint_command(Tool::Runsnap, self.url(name).as_ref(), flags)
+    }
+
+    /// A checkpoint into `line`, with shared packs.
+    fn step(&self, sandbox: &Sandbox, name: &str, parent: Option<&str>) -> Command {
+        let mut command = self.checkpoint(sandbox, &format!("line/{name}"), &["--leave-running", "--shared-packs"]);
+        command.args(parent.map(|parent| format!("--parent={}", self.url(&format!("line/{parent}")))));
+        command
+    }
+
+    /// It frees the room at once.
+    fn prune(&self, rule: &str) -> Command {
+        let mut command = self.testbed.command(Tool::Runsnap, "prune");
+        command.args([rule, &self.url("")]).env("RUNSNAP_PRUNE_GRACE", "0s");
+        command
+    }
+
+    fn listing(&self) -> serde_json::Value {
+        self.testbed.report("snapshots", self.url("").as_ref()).unwrap()
+    }
+
+    /// The path of the largest pack under a name, from there.
+    fn largest_pack(&self, name: &str) -> String {
+        self.objects(name).into_iter().filter(|(name, _)| name.ends_with(".pack")).max_by_key(|pack| pack.1).unwrap().0
+    }
+
+    /// Behind runsnap's back.
+    fn delete(&self, name: &str) {
+        succeed(self.s3.rclone().arg("deletefile").arg(format!("s3:{}", self.key(name)))).unwrap();
     }
 
     /// The sizes of the objects under a name, by their paths from there.

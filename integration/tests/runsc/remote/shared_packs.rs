@@ -3,27 +3,7 @@
 use std::fs;
 use std::process::Stdio;
 
-use serde_json::Value;
-
 use super::*;
-
-impl Cloud {
-    fn step(&self, sandbox: &Sandbox, name: &str, parent: Option<&str>) -> Command {
-        let mut command = self.checkpoint(sandbox, &format!("line/{name}"), &["--leave-running", "--shared-packs"]);
-        command.args(parent.map(|parent| format!("--parent={}", self.url(&format!("line/{parent}")))));
-        command
-    }
-
-    fn prune(&self, rule: &str) -> Command {
-        let mut command = self.testbed.command(Tool::Runsnap, "prune");
-        command.args([rule, &self.url("")]);
-        command
-    }
-
-    fn listing(&self) -> Value {
-        self.testbed.report("snapshots", self.url("").as_ref()).unwrap()
-    }
-}
 
 #[test]
 fn a_child_takes_only_what_is_new_and_a_prune_frees_what_nobody_uses() {
@@ -86,7 +66,7 @@ fn push_and_pull_cross_between_the_two_layouts() {
     succeed(cloud.s3.rclone().arg("copy").arg(format!("s3:{}", cloud.key("other/b"))).arg(&partial)).unwrap();
     fails(testbed.command(Tool::Runsnap, "verify").arg(&partial), 121, &["runsnap pull"]);
     let pack = cloud.objects("other/.packs").pop_first().unwrap().0;
-    succeed(cloud.s3.rclone().arg("deletefile").arg(format!("s3:{}/{pack}", cloud.key("other/.packs")))).unwrap();
+    cloud.delete(&format!("other/.packs/{pack}"));
     fails(
         testbed.command(Tool::Runsnap, "inspect").arg(cloud.url("other/b")),
         120,
@@ -115,9 +95,9 @@ fn the_next_prune_finishes_one_that_was_killed_and_none_guesses_at_a_damaged_ind
     let cloud = Cloud::new();
     let (testbed, sandbox) = (&cloud.testbed, start(&cloud.testbed, "--dense 8"));
     ["1", "2", "3"].iter().for_each(|name| drop(succeed(&mut cloud.step(&sandbox, name, None)).unwrap()));
-    let await_listing = cloud.spoil_matching("GET", "line%2F1%2F", Fault::Silence);
+    let await_notice = cloud.spoil_matching("PUT", ".retired", Fault::Silence);
     let mut prune = cloud.prune("--keep-last=2").stdout(Stdio::null()).spawn().unwrap();
-    await_listing();
+    await_notice();
     prune.kill().and_then(|()| prune.wait()).unwrap();
     cloud.proxy.set(Link::default());
     assert!(cloud.objects("line/.packs").contains_key("lock") && cloud.listing()["snapshots"][2].is_null());
@@ -129,5 +109,8 @@ fn the_next_prune_finishes_one_that_was_killed_and_none_guesses_at_a_damaged_ind
     fs::write(&index, "RSNPINDX cut short").unwrap();
     cloud.overwrite("line/3", &index);
     fails(&mut cloud.prune("--keep-last=0"), 120, &["no shared pack", "line/3/index.bin"]);
-    assert_eq!(cloud.objects("line/.packs"), packs);
+    assert_eq!(
+        BTreeMap::from_iter(cloud.objects("line/.packs").into_iter().filter(|one| one.0.ends_with(".pack"))),
+        packs
+    );
 }

@@ -26,7 +26,7 @@ fn a_checkpoint_streams_through_faults_and_its_child_sends_only_what_is_new() {
     let report = json(&mut cloud.checkpoint(&sandbox, "child", &["--parent", &cloud.url("parent"), "--verify-parent"]));
     assert!(cloud.proxy.uploaded() < 8 * MIB && report["status"] == "stopped", "{report}");
     restored(testbed, cloud.url("parent").as_ref(), &sandbox.bundle, &first);
-    let pruned = json(testbed.command(Tool::Runsnap, "prune").args(["--keep-last=1", &cloud.url("")]));
+    let pruned = json(&mut cloud.prune("--keep-last=1"));
     assert_eq!((&pruned["removed"][0], cloud.bytes("parent")), (&cloud.url("parent").into(), 0));
     succeed(&mut cloud.pull("child", &testbed.path("copy"))).unwrap();
     restored(testbed, &testbed.path("copy"), &sandbox.bundle, &second);

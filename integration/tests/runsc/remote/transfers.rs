@@ -34,8 +34,10 @@ fn a_snapshot_travels_whole_and_its_child_moves_only_what_is_new() {
     cloud.proxy.set(Link::default());
     succeed(&mut cloud.push(&child, "line/child")).unwrap();
     succeed(cloud.push(&child, "apart/child").args(["--parent", &cloud.url("line/parent")])).unwrap();
+    assert!(cloud.proxy.uploaded() / 2 < bytes_in(&child) / 20);
+    cloud.proxy.set(Link::default());
     assert!(number(&json(&mut cloud.pull("apart/child", &there.join("child"))), "reused_bytes") > 180 * MIB);
-    assert!(cloud.proxy.uploaded() / 2 < bytes_in(&child) / 20 && cloud.proxy.downloaded() < bytes_in(&child) / 20);
+    assert!(cloud.proxy.downloaded() < bytes_in(&child) / 20);
     assert!(same_files(&child, &there.join("child")));
 
     succeed(cloud.s3.rclone().arg("purge").arg(format!("s3:{}", cloud.key("line/parent")))).unwrap();
