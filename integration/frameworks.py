@@ -5,6 +5,7 @@ and the result's hash if every bit is as it was the first time, and otherwise wi
 """
 
 import hashlib
+import itertools
 import os
 import pickle
 import sys
@@ -78,11 +79,14 @@ def late() -> Computation:
     process = torch.multiprocessing.get_context("spawn").Process(target=start_during_checkpoint, daemon=True)
     process.start()
     network, batch = build_network()
+    calls = itertools.count()
 
     def compute() -> bytes:
         assert process.is_alive()
         result = bytes_of(network(batch))
-        torch.cuda._sleep(10_000_000_000)
+        # Only in the check before the checkpoint. A restored process is not preempted, so there it can fault the GPU.
+        if next(calls) == 1:
+            torch.cuda._sleep(10_000_000_000)
         return result
 
     return compute

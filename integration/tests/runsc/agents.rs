@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use nix::sys::signal::Signal;
 use runsnap_integration::{Conversation, Sandbox, Spec, Testbed, Tool, files_in, succeed};
 
-use crate::fake_gpu::{TOGGLE, spec_with_pieces, start_spec, with_fake_on_host};
+use crate::fake_gpu::{NVML, TOGGLE, spec_with_pieces, start_spec, with_fake_on_host};
 use crate::support::*;
 use crate::veth::{ADDRESS, Veth, networked_testbed};
 
@@ -208,26 +208,42 @@ fn on_a_network_a_rollback_keeps_the_address_and_routes_and_a_fork_needs_its_own
     assert!(other.connect().unwrap().is_intact() && veth.connect().unwrap().is_intact());
 }
 
+/// A rollback that fails, and one that succeeds.
+fn gpu_memory_is_rolled_back(testbed: &Testbed, spec: &Spec, flags: &[&str]) {
+    let ((mut sandbox, earlier), snapshot) = (start_spec(testbed, spec), testbed.path("snapshot"));
+    sandbox.snapshot(&snapshot, &[flags, &["--leave-running"]].concat()).unwrap();
+    let (later, mut unfit) = (sandbox.confirm("mutate 10").unwrap(), spec.clone());
+    unfit.0["linux"]["seccomp"] = serde_json::json!({"defaultAction": "SCMP_ACT_ALLOW"});
+    let mut failing = rollback(testbed, &snapshot, &sandbox.id);
+    fails(failing.arg("--bundle").arg(testbed.bundle(&unfit).unwrap()), 128, &["goes on as it was"]);
+    assert!(later != earlier && sandbox.confirm("check").unwrap() == later);
+    assert_eq!(with_pipes(&mut rollback(testbed, &snapshot, &sandbox.id)).confirm("check").unwrap(), earlier);
+}
+
 #[test]
 fn a_container_with_a_gpu_is_rolled_back() {
     let testbed = with_fake_on_host(testbed());
-    let (mut sandbox, earlier) = start_spec(&testbed, &spec_with_pieces(&testbed, "--allocations 32"));
-    let snapshot = testbed.path("snapshot");
-    sandbox.snapshot(&snapshot, &[TOGGLE, "--leave-running"]).unwrap();
-    assert_ne!(sandbox.confirm("mutate 10").unwrap(), earlier);
-    assert_eq!(with_pipes(&mut rollback(&testbed, &snapshot, &sandbox.id)).confirm("check").unwrap(), earlier);
+    gpu_memory_is_rolled_back(&testbed, &spec_with_pieces(&testbed, "--allocations 32"), &[TOGGLE]);
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn real_gpu_memory_is_forked_and_rolled_back() {
-    let testbed = testbed();
-    let (mut sandbox, earlier) = start_spec(&testbed, &Spec::workload("--dense 64 --allocations 600").with_gpu());
-    let (snapshot, copies) = (testbed.path("snapshot"), Copies::of(&testbed, &sandbox, 1));
+    let (testbed, spec) = (testbed(), Spec::workload("--dense 64 --allocations 600").with_gpu());
+    gpu_memory_is_rolled_back(&testbed, &spec, &[]);
+    let ((mut sandbox, earlier), snapshot) = (start_spec(&testbed, &spec), testbed.path("second"));
     sandbox.snapshot(&snapshot, &["--leave-running"]).unwrap();
-    let later = sandbox.confirm("mutate 10").unwrap();
+    let (later, copies) = (sandbox.confirm("mutate 10").unwrap(), Copies::of(&testbed, &sandbox, 1));
     assert_eq!(with_pipes(&mut verb(&testbed, "fork", &[&sandbox.id, &copies.1[0]])).confirm("check").unwrap(), later);
-    assert_eq!(with_pipes(&mut rollback(&testbed, &snapshot, &sandbox.id)).confirm("check").unwrap(), earlier);
+
+    // NVML is made to say that the card has no room for both.
+    compile(&testbed, "libnvidia-ml.so.1", NVML, &["-shared", "-fPIC"]);
+    fs::write(testbed.path("free"), "3500").unwrap();
+    let libraries = format!("{}:{}", testbed.path("").display(), std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
+    let (mut command, report) = (rollback(&testbed, &snapshot, &sandbox.id), testbed.path("report"));
+    command.env("LD_LIBRARY_PATH", libraries).env("FAKE_NVML_FREE", testbed.path("free")).arg("--report").arg(&report);
+    assert_eq!(with_pipes(&mut command).confirm("check").unwrap(), earlier);
+    assert!(lines(&report).concat().contains("the GPU has no room for both"), "{:?}", lines(&report));
 }
 
 #[test]

@@ -7,7 +7,7 @@
 use runsnap_integration::{Conversation, Spec, Testbed, Tool, succeed};
 use serde_json::json;
 
-use crate::fake_gpu::{DRIVER_595, NVML, buffer_bytes, places, start_spec};
+use crate::fake_gpu::{DRIVER_595, NVML, SHARED_MEMORY, buffer_bytes, places, start_spec};
 use crate::support::*;
 
 /// The script is kept in `scratch`.
@@ -211,6 +211,35 @@ fn a_cuda_process_from_exec_is_gone_in_the_clone_and_so_is_its_buffer() {
     let mut clone = restored(&testbed, &snapshot, &sandbox.bundle, &expected);
     eventually("both buffers are freed", || buffer_bytes(&clone) == 0);
     assert_eq!(clone.confirm("check").unwrap(), expected);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn threads_that_synchronize_outlast_the_drivers_own_path() {
+    let spec = gpu_spec("--allocations 16 --busy 6").annotate("dev.runsnap.gpu-hand-over", "off");
+    on_each_libcuda(spec, |spec| {
+        let testbed = testbed();
+        let ((mut sandbox, expected), snapshot) = (start_spec(&testbed, &spec), testbed.path("snapshot"));
+        for _ in 0..8 {
+            let _ = std::fs::remove_dir_all(&snapshot);
+            let answer = sandbox.snapshot(&snapshot, &["--leave-running"]).and_then(|_| sandbox.confirm("check"));
+            assert_eq!(answer.unwrap_or_else(|error| panic!("{error}: {}", sandbox.errors())), expected);
+        }
+        restored(&testbed, &snapshot, &sandbox.bundle, &expected);
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_process_without_the_library_is_refused_unless_it_shares_nothing() {
+    let (testbed, spec) = (testbed(), gpu_spec("--gpu 64").variable("RUNSNAP_PRELOAD", "off"));
+    let ((mut sandbox, expected), snapshot) = (start_spec(&testbed, &spec), testbed.path("snapshot"));
+    let mut checkpoint = sandbox.checkpoint_command(Tool::Runsnap, &snapshot, &[]);
+    fails(&mut checkpoint, 128, &["has not loaded runsnap's library", SHARED_MEMORY]);
+    assert_eq!(sandbox.confirm("check").unwrap(), expected);
+    let (sandbox, expected) = start_spec(&testbed, &spec.variable(SHARED_MEMORY, "none"));
+    assert_eq!(own_fallbacks(&sandbox.snapshot(&snapshot, &[]).unwrap()), ["library_not_loaded"]);
+    restored(&testbed, &snapshot, &sandbox.bundle, &expected);
 }
 
 /// An open device is enough for runsc to run its own CUDA phase, here on the fake.
