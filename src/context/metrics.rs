@@ -118,7 +118,8 @@ fn follow_links(path: &Path) -> Result<PathBuf> {
 }
 
 fn is_ours(line: &str) -> bool {
-    line.is_empty() || ["runsnap_", "# HELP runsnap_", "# TYPE runsnap_"].iter().any(|start| line.starts_with(start))
+    let rest = ["# HELP ", "# TYPE "].iter().find_map(|start| line.strip_prefix(start)).unwrap_or(line);
+    line.is_empty() || FAMILIES.iter().any(|[name, ..]| rest.starts_with(name))
 }
 
 /// Under a lock on its directory, and in one step, so that a collector never reads half of it.

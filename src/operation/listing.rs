@@ -32,6 +32,9 @@ pub struct Listing {
     /// The places with what a killed process has left.
     #[serde(skip)]
     pub(crate) remains: Vec<PathBuf>,
+    /// The snapshots whose removal was broken off, and may yet take effect.
+    #[serde(skip)]
+    pub(crate) marked: Vec<PathBuf>,
 }
 
 /// One snapshot of a [`Listing`].
@@ -94,13 +97,14 @@ fn list_bucket(context: &Context, address: Address) -> Result<Listing> {
         *users.entry(key.clone()).or_default() += 1;
     }
     for found in snapshots {
-        let added = found.and_then(|Found { url, manifest, objects, has_unlisted_relatives }| {
+        let added = found.and_then(|Found { url, manifest, objects, has_unlisted_relatives, is_marked }| {
             let file = |(key, bytes): &(String, u64)| SharedFile {
                 name: key.rsplit('/').next().unwrap_or(key).into(),
                 identity: twox_hash::XxHash3_128::oneshot(key.as_bytes()),
                 bytes: *bytes,
                 links: users[key] + u64::from(has_unlisted_relatives && key.ends_with(".pack")),
             };
+            listing.marked.extend(is_marked.then(|| url.clone()));
             listing.add(url, manifest, objects.iter().map(file).collect())
         });
         listing.problems.extend(added.err().map(|error| format!("{error:#}")));

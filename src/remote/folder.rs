@@ -12,6 +12,7 @@ use crate::context::Context;
 
 /// After this, its holder is taken for dead.
 const CLAIM_LIFETIME: Duration = Duration::from_secs(3600);
+const TOUCH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Folder(Bucket);
 
@@ -44,8 +45,8 @@ impl Folder {
         self.0.wait(self.0.remove([name]))
     }
 
-    /// Writes a small object, whose time is all that counts.
+    /// Writes a small object, whose time is all that counts. It gives up soon, since a pod is waiting to start.
     pub fn touch(&self, name: &str) -> Result<()> {
-        self.0.wait(self.0.put(name, "\n".into()))
+        self.0.wait(async { tokio::time::timeout(TOUCH_TIMEOUT, self.0.put(name, "\n".into())).await? })
     }
 }

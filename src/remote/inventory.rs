@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use futures_util::StreamExt;
@@ -12,7 +12,7 @@ use object_store::path::Path as Key;
 use super::bucket::{Bucket, Use};
 use super::claim::{self, Token};
 use super::notice::Notice;
-use super::{Access, Address, STREAMS};
+use super::{Access, Address, STREAMS, removal};
 use crate::context::Context;
 use crate::error::Damage;
 use crate::store::format::index::{Index, MAGIC};
@@ -22,7 +22,7 @@ use crate::store::{INDEX_FILE, MANIFEST_FILE, Manifest, PackName, SHARED_PACKS};
 
 pub struct Inventory {
     pub snapshots: Vec<Result<Found>>,
-    /// The URLs where a removal or a checkpoint has died, and those that hold shared or retired packs.
+    /// The URLs where a removal, a push or a checkpoint has died, and those that hold shared or retired packs.
     pub remains: Vec<PathBuf>,
 }
 
@@ -33,6 +33,8 @@ pub struct Found {
     pub objects: Vec<(String, u64)>,
     /// Whether those with which it shares packs lie outside of what was listed.
     pub has_unlisted_relatives: bool,
+    /// Whether a request to delete its manifest may be on its way.
+    pub is_marked: bool,
 }
 
 /// The objects directly under each prefix, by name.
@@ -47,9 +49,19 @@ pub(super) async fn folders(bucket: &Bucket) -> Result<Folders> {
     Ok(folders)
 }
 
+pub(super) fn age(object: &ObjectMeta, now: SystemTime) -> Duration {
+    now.duration_since(object.last_modified.into()).unwrap_or_default()
+}
+
+/// Whether a push may have been given up there.
+pub(super) fn is_abandoned(objects: &HashMap<String, ObjectMeta>, now: SystemTime) -> bool {
+    objects.contains_key(INDEX_FILE)
+        && !objects.contains_key(MANIFEST_FILE)
+        && objects.values().all(|object| age(object, now) > claim::LIFETIME)
+}
+
 pub(super) fn dead_claims(objects: &HashMap<String, ObjectMeta>) -> impl Iterator<Item = Token> {
-    let is_dead =
-        |object: &ObjectMeta| SystemTime::from(object.last_modified).elapsed().is_ok_and(|age| age > claim::LIFETIME);
+    let is_dead = |object: &ObjectMeta| age(object, SystemTime::now()) > claim::LIFETIME;
     objects.iter().filter(move |(_, object)| is_dead(object)).filter_map(|(name, _)| Token::of_claim(name))
 }
 
@@ -76,6 +88,7 @@ pub fn list(context: &Context, address: Address, access: &Access) -> Result<Inve
         let bucket = root.at(prefix.clone());
         // It may have been removed meanwhile.
         let Some(manifest) = manifest(&bucket).await? else { return Ok(None) };
+        let is_marked = own.contains_key(REMOVED_MANIFEST);
         // The packs of an earlier snapshot at that URL may still be there.
         let needs_index = manifest.shared_packs || own.keys().any(|name| Notice::of(name).is_some());
         let own =
@@ -86,18 +99,40 @@ pub fn list(context: &Context, address: Address, access: &Access) -> Result<Inve
             objects.extend(named.map(|(name, len)| (place.key(&name).to_string(), len)));
         }
         let has_unlisted_relatives = manifest.shared_packs && *prefix == root.address.prefix;
-        Ok(Some(Found { url: bucket.url(), manifest, objects, has_unlisted_relatives }))
+        Ok(Some(Found { url: bucket.url(), manifest, objects, has_unlisted_relatives, is_marked }))
     };
     // Other programs have a manifest.json too.
     let whole = folders.iter().filter(|(_, own)| own.contains_key(MANIFEST_FILE) && own.contains_key(INDEX_FILE));
     let found: Vec<_> = root.wait(futures_util::stream::iter(whole).map(describe).buffered(STREAMS).collect());
     context.check()?;
+    // Our clock only says where to look. The server's decides.
+    let grace = removal::grace(context)?;
     let has_remains = |(prefix, own): &(&Key, &HashMap<String, _>)| {
         prefix.filename() == Some(SHARED_PACKS)
             || own.contains_key(REMOVED_MANIFEST)
-            || own.keys().any(|name| Notice::of(name).is_some())
+            || own.iter().any(|(name, object)| Notice::of(name).is_some() && age(object, SystemTime::now()) >= grace)
+            || is_abandoned(own, SystemTime::now())
             || dead_claims(own).next().is_some()
     };
     let remains = folders.iter().filter(has_remains).map(|(prefix, _)| root.at(prefix.clone()).url()).collect();
     Ok(Inventory { snapshots: found.into_iter().filter_map(Result::transpose).collect(), remains })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_push_is_abandoned_a_day_after_its_last_object_unless_it_has_finished() {
+        let now = SystemTime::now();
+        let judge = |ages: &[(&str, u64)]| {
+            let object = |&(name, hours): &(&str, u64)| {
+                let last_modified = (now - Duration::from_secs(3600 * hours)).into();
+                (name.into(), ObjectMeta { location: name.into(), last_modified, size: 1, e_tag: None, version: None })
+            };
+            is_abandoned(&ages.iter().map(object).collect(), now)
+        };
+        assert!(judge(&[(INDEX_FILE, 30), ("a.pack", 25)]) && !judge(&[(INDEX_FILE, 30), ("a.pack", 23)]));
+        assert!(!judge(&[(INDEX_FILE, 30), (MANIFEST_FILE, 30)]) && !judge(&[("a.pack", 30)]));
+    }
 }

@@ -48,6 +48,11 @@ pub struct Removal {
 
 type Objects = HashMap<String, ObjectMeta>;
 
+pub(super) fn grace(context: &Context) -> Result<Duration> {
+    let parse = |text: &str| humantime::parse_duration(text).map_err(|_| "give a time such as 0s, 30m or 2h");
+    Ok(context.settings().value("prune_grace", parse)?.unwrap_or(DEFAULT_GRACE))
+}
+
 fn objects_in(place: &Bucket) -> Result<Objects> {
     Ok(place.wait(inventory::folders(place))?.remove(&place.address.prefix).unwrap_or_default())
 }
@@ -59,11 +64,9 @@ fn holds_shared_packs(place: &Bucket) -> bool {
 impl Removal {
     /// For a bucket that has just been listed.
     pub fn connect(context: &Context, address: Address, access: &Access) -> Result<Self> {
-        let parse = |text: &str| humantime::parse_duration(text).map_err(|_| "give a time such as 0s, 30m or 2h");
-        let grace = context.settings().value("prune_grace", parse)?.unwrap_or(DEFAULT_GRACE);
         let root = Bucket::connect(context, address, access, Use::Removal)?;
         root.note_answer();
-        Ok(Self { root, grace, lock: None, to_sweep: BTreeSet::new() })
+        Ok(Self { root, grace: grace(context)?, lock: None, to_sweep: BTreeSet::new() })
     }
 
     /// The lock for a place, which is also that for those beside it.
@@ -80,19 +83,15 @@ impl Removal {
         self.hold(&bucket).map(drop).map(|()| bucket)
     }
 
-    /// Tells whether an object of that place is older than the grace.
-    fn ripeness(&mut self, place: &Bucket) -> Result<impl Fn(&ObjectMeta) -> bool + use<>> {
-        let (now, grace) = (place.wait(self.hold(place)?.server_time())?, self.grace);
-        Ok(move |object: &ObjectMeta| {
-            now.duration_since(SystemTime::from(object.last_modified)).unwrap_or_default() >= grace
-        })
+    fn server_time(&mut self, place: &Bucket) -> Result<SystemTime> {
+        place.wait(self.hold(place)?.server_time())
     }
 
     /// False if another snapshot has taken its place.
     pub fn remove(&mut self, url: &Path, which: Which) -> Result<bool> {
         let bucket = self.locked(url)?;
         let objects = objects_in(&bucket)?;
-        if objects.contains_key(REMOVED_MANIFEST) {
+        if objects.contains_key(REMOVED_MANIFEST) && !objects.contains_key(MANIFEST_FILE) {
             return self.remove_remains(url).map(|()| true);
         }
         match (which, objects.contains_key(MANIFEST_FILE)) {
@@ -107,7 +106,7 @@ impl Removal {
             (Which::Any | Which::Damaged, true) => {}
         }
         self.mark(&bucket)?;
-        self.retire(&bucket, &objects, true).map(|()| true)
+        self.retire(&bucket, &objects, self.grace.is_zero() || !objects.contains_key(REMOVED_MANIFEST)).map(|()| true)
     }
 
     /// It keeps writers away from that URL.
@@ -172,9 +171,17 @@ impl Removal {
         if objects.keys().any(|name| Notice::of(name).is_some()) {
             self.to_sweep.insert(bucket.address.prefix.clone());
         }
-        let Some(mark) = objects.get(REMOVED_MANIFEST) else { return Ok(()) };
-        let may_unmark = self.ripeness(&bucket)?(mark);
-        self.retire(&bucket, &objects, may_unmark)
+        let (now, has_manifest) = (self.server_time(&bucket)?, objects.contains_key(MANIFEST_FILE));
+        match objects.get(REMOVED_MANIFEST).map(|mark| inventory::age(mark, now) >= self.grace) {
+            // The mark may have come late, and be meant for an earlier snapshot. So only the rules remove this one.
+            Some(true) if has_manifest => self.delete(&bucket, &[REMOVED_MANIFEST.into()]).map(drop),
+            Some(may_unmark) if !has_manifest => self.retire(&bucket, &objects, may_unmark),
+            // Other programs have an index.bin too.
+            None if inventory::is_abandoned(&objects, now) && bucket.wait(inventory::packs(&bucket))?.is_some() => {
+                self.remove(url, Which::Unfinished).map(drop)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Deletes the packs that nothing has used for the grace, and returns their bytes.
@@ -191,17 +198,17 @@ impl Removal {
 
     fn sweep_place(&mut self, place: &Bucket) -> Result<u64> {
         // First, so that whoever has written one of these has a claim or an index in the later listings.
-        let (is_ripe, objects) = (self.ripeness(place)?, objects_in(place)?);
+        let (now, objects) = (self.server_time(place)?, objects_in(place)?);
         let packs = objects.iter().filter(|(name, _)| PackName::is_file_name(name));
         let mut unused: HashMap<_, _> = packs.map(|(name, object)| (name.clone(), object.size)).collect();
-        let mut spent = Vec::new();
-        for (name, object) in objects.iter().filter(|(name, _)| Notice::of(name).is_some()) {
-            if is_ripe(object) {
-                spent.push(name.clone());
-            } else {
-                // Those of an earlier attempt to delete wait too, so that such notices do not pile up.
-                place.wait(Notice::read(place, name))?.iter().for_each(|pack| _ = unused.remove(pack));
-            }
+        let notices = objects.keys().filter(|name| Notice::of(name).is_some()).cloned();
+        let (mut spent, young): (Vec<_>, Vec<_>) =
+            notices.partition(|name| inventory::age(&objects[name], now) >= self.grace);
+        // Those of an earlier attempt to delete wait too, so that such notices do not pile up.
+        for names in young.chunks(STREAMS) {
+            self.hold(place)?;
+            let listed = place.wait(try_join_all(names.iter().map(|name| Notice::read(place, name))))?;
+            listed.iter().flatten().for_each(|pack| _ = unused.remove(pack));
         }
         self.spare_used(place, &mut unused)?;
         if !unused.is_empty() {

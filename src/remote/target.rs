@@ -109,14 +109,13 @@ impl Target {
 
     async fn check_presence(&self, packs: &[Pack]) -> Result<()> {
         let place = &self.packs;
-        // A listing only saves requests. It may be refused, or end before our packs among the shared ones.
-        let (listed, index) = join(
-            place.search(&place.address.prefix, LEAST_LISTED.max(4 * packs.len())),
-            self.bucket.describe(INDEX_FILE),
-        )
-        .await;
+        // The listing of packs only saves requests. It may be refused, or end before ours among the shared ones.
+        let (listed, own) =
+            join(place.search(&place.address.prefix, LEAST_LISTED.max(4 * packs.len())), self.bucket.names()).await;
         let missing = |url: PathBuf| Damage::new(&url, 0, "it is missing");
-        index?.ok_or_else(|| missing(self.bucket.url().join(INDEX_FILE)))?;
+        // Under a mark, a prune may take the index at any time.
+        let has_index = own.map(|own| own.contains_key(INDEX_FILE) && !own.contains_key(REMOVED_MANIFEST))?;
+        ensure!(has_index, missing(self.bucket.url().join(INDEX_FILE)));
         let listed: HashSet<_> = listed.into_iter().flatten().map(|object| (object.location, object.size)).collect();
         let unseen = packs.iter().filter(|pack| !listed.contains(&(place.key(&pack.name.file_name()), pack.len)));
         let look = async |&Pack { name, len }: &Pack| {

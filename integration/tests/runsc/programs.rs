@@ -110,7 +110,7 @@ fn metrics_never_take_the_place_of_something_else() {
     let (place, snapshot) = (testbed.path("metrics"), testbed.path("snapshot"));
     start(&testbed, "").snapshot(&snapshot, &[]).unwrap();
     fs::create_dir(&place).unwrap();
-    let make = r"mknod null c 1 3; mkfifo fifo; ln -s real link; ln -s circle circle; echo mine >text; echo '# mine' >notes
+    let make = r"mknod null c 1 3; mkfifo fifo; ln -s real link; ln -s circle circle; echo runsnap_backup 1 >text; echo '# mine' >notes
         printf 'caf\351 1\n' >latin; echo mine >real.draft";
     let describe = "stat -c '%n %F %i %s' null fifo link circle text notes latin real.draft";
     let before = run(make, &place).and_then(|_| run(describe, &place)).unwrap();

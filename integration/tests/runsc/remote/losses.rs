@@ -90,6 +90,19 @@ fn a_prune_that_comes_back_after_its_lock_has_run_out_deletes_nothing_that_a_pus
 }
 
 #[test]
+fn a_snapshot_under_a_removals_mark_neither_counts_nor_goes_for_that() {
+    let cloud = Cloud::new();
+    let (sandbox, mark) = (start(&cloud.testbed, ""), cloud.testbed.path("manifest.json.removed"));
+    ["1", "2", "3"].iter().for_each(|name| drop(succeed(&mut cloud.step(&sandbox, name, None)).unwrap()));
+    fs::write(&mark, "\n").unwrap();
+    cloud.overwrite("line/3", &mark);
+    for removed in ["line/1", "line/2"] {
+        assert_eq!(json(&mut cloud.prune("--keep-last=1"))["removed"], serde_json::json!([cloud.url(removed)]));
+    }
+    cloud.testbed.report("verify", cloud.url("line/3").as_ref()).unwrap();
+}
+
+#[test]
 fn a_restore_that_is_under_way_outlasts_the_prune_of_its_snapshot() {
     let cloud = Cloud::new();
     let (testbed, mut sandbox) = (&cloud.testbed, start(&cloud.testbed, "--dense 32"));
