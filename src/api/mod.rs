@@ -20,7 +20,7 @@ use crate::sys::leftovers::Scratch;
 pub fn sweep(context: &Context) {
     let places = [std::env::temp_dir(), crate::operation::fork::IN_MEMORY.into()];
     places.into_iter().chain(context.settings().state_directory()).for_each(|place| Scratch::sweep(&place));
-    crate::gpu::sweep_bundles(context);
+    crate::gpu::sweep_bundles(context, crate::operation::journal::Journal::has_set_aside);
 }
 
 fn parse_flags(words: &[OsString]) -> Result<Flags> {

@@ -93,6 +93,7 @@ pub fn restore(context: &Context, options: RestoreOptions) -> Result<RestoreRepo
             fallback.log();
             as_command.inspect(|on_fallback| on_fallback(fallback));
         };
+        block_on(crate::operation::recovery::await_rollback(&runsc, &request.id))?;
         let report = match as_command {
             None => block_on(restore::run_or_explain(&runsc, &request)),
             Some(_) if is_detached && request.wait => block_on(restore::run_with_complaint(&runsc, &request, &tell)),

@@ -21,6 +21,7 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
     let (source, wants_json) = (bundle::user_bundle(&flags)?, flags.value("json").is_some() || flags.is_set("json"));
     // What is wrong with the arguments or the spec is for runsc to say.
     let ([id], spec) = (arguments.as_slice(), Spec::read(&source).ok()) else { return invocation.pass_on() };
+    super::gated::await_rollback(invocation, &id.to_string_lossy())?;
     let gpu_hooks = spec.as_ref().map_or(Ok(false), |spec| spec.wants_additions(invocation.globals))?;
     let runsc = invocation.runsc()?;
     let keeps = |spec: &Spec| verb == "run" && spec.may_get_interfaces() && wants_keep_flag(&runsc, spec);

@@ -32,8 +32,17 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
     invocation.pass_on()
 }
 
+pub fn await_rollback(invocation: &Invocation, id: &str) -> Result<()> {
+    let runsc = invocation.runsc()?;
+    if !Journal::has_set_aside(&runsc, id) {
+        return Ok(());
+    }
+    invocation.run_on_container("recovery", id, async move |id| recovery::await_rollback(&runsc, id).await)
+}
+
 /// Gives back a container that a killed checkpoint or rollback has left paused.
 pub fn finish_killed_operations(invocation: &Invocation, id: &str) -> Result<()> {
+    await_rollback(invocation, id)?;
     let runsc = invocation.runsc()?;
     let (has_orphans, journal) = (Journal::orphans(&runsc).next().is_some(), Journal::left_behind(&runsc, id));
     if !has_orphans && journal.is_none() {

@@ -54,9 +54,7 @@ impl Directory {
     /// The bytes that we can still write there, if the file system says.
     pub fn free_bytes(&self) -> Option<u64> {
         let _wait = self.wait();
-        let stats = nix::sys::statvfs::fstatvfs(&self.handle).ok().filter(|stats| stats.blocks() > 0)?;
-        let blocks = if nix::unistd::geteuid().is_root() { stats.blocks_free() } else { stats.blocks_available() };
-        blocks.checked_mul(stats.fragment_size())
+        crate::sys::files::free_bytes(&self.handle)
     }
 
     /// A new file that only we can read.

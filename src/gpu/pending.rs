@@ -41,14 +41,16 @@ impl Pending {
     }
 }
 
-pub fn sweep_bundles(context: &Context) {
+/// `is_hidden` knows of containers whose record is not in its place.
+pub fn sweep_bundles(context: &Context, is_hidden: fn(&Runsc, &str) -> bool) {
     let Ok(state) = context.settings().state_directory() else { return };
     for (note, lock) in abandoned(&state.join("pending"), "") {
         let path = state.join("bundles").join(note.file_name().unwrap_or_default());
         let is_used = serde_json::from_reader(io::BufReader::new(&lock)).is_ok_and(|Purpose { root, id }| {
             let runsc = Runsc::at(context, PathBuf::new(), Flags::default().with("root", root));
-            Record::exact(&runsc, &id)
-                .is_some_and(|record| record.read().is_none_or(|contents| contents.bundle_dir == path))
+            is_hidden(&runsc, &id)
+                || Record::exact(&runsc, &id)
+                    .is_some_and(|record| record.read().is_none_or(|contents| contents.bundle_dir == path))
         });
         // The note of a used one stays, since runsc may have been killed too early to run our hook at `delete`.
         if !is_used && (!path.exists() || Bundle::at(path).remove().is_ok()) {

@@ -56,6 +56,9 @@ pub struct ForkReport {
 }
 
 pub async fn run(runsc: &Runsc, request: &Request) -> Result<ForkReport> {
+    for id in request.copies.iter().map(|copy| &copy.id).chain([&request.id]) {
+        super::recovery::await_rollback(runsc, id).await?;
+    }
     let (began, context, state) = (Instant::now(), &runsc.context, runsc.state(&request.id).await?);
     let bundles = check(runsc, request, &state)?;
     let has_gpu = Bundle::of(&state)?.is_some();

@@ -45,6 +45,13 @@ pub fn used_bytes(path: &Path) -> io::Result<u64> {
     Ok((facts.blocks() - facts.blocks_free()) * facts.fragment_size())
 }
 
+/// The bytes that we can still write on its file system, if that says.
+pub fn free_bytes(file: &File) -> Option<u64> {
+    let stats = nix::sys::statvfs::fstatvfs(file).ok().filter(|stats| stats.blocks() > 0)?;
+    let blocks = if nix::unistd::geteuid().is_root() { stats.blocks_free() } else { stats.blocks_available() };
+    blocks.checked_mul(stats.fragment_size())
+}
+
 /// The parts of a file that are not holes, in ascending order.
 pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
     let mut ranges = Vec::new();

@@ -1,10 +1,10 @@
 //! A rollback that fails gives its container back, and one that succeeds leaves a container that runs.
 
 use std::fs;
-use std::path::PathBuf;
-use std::process::Command;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
 
-use runsnap_integration::{Sandbox, Spec, Testbed, Tool, files_in, succeed};
+use runsnap_integration::{Conversation, Sandbox, Spec, Testbed, Tool, files_in, succeed};
 use serde_json::json;
 
 use crate::agents::{Copies, rollback, running, verb, with_failing_hook, with_pipes};
@@ -62,23 +62,27 @@ fn a_container_with_a_passed_file_is_not_lost() {
 }
 
 #[test]
-fn with_no_room_under_the_overlay_a_rollback_and_a_fork_fail_and_leave_only_the_original() {
+fn with_little_room_under_the_overlay_only_what_fits_is_reported_as_running() {
     let mut testbed = testbed();
     let disk = crate::loop_disk::LoopDisk::new(&testbed, 96);
     testbed.globals.push(format!("--overlay2=root:dir={}", disk.path.display()));
     let (sandbox, snapshot) = (start(&testbed, ""), testbed.path("snapshot"));
     let run = |script: &str| succeed(&mut verb(&testbed, "exec", &[&sandbox.id, "sh", "-c", script])).unwrap();
-    let copies = Copies::of(&testbed, &sandbox, 1);
-    run("head -c 56M /dev/urandom >/file");
-    sandbox.snapshot(&snapshot, &["--leave-running"]).unwrap();
-    let sum = run("echo later >>/file; cksum /file");
-    for mut command in
-        [verb(&testbed, "fork", &[&sandbox.id, &copies.1[0]]), rollback(&testbed, &snapshot, &sandbox.id)]
-    {
-        let output = command.arg("--json").output().unwrap();
+    let (copies, sum) = (Copies::of(&testbed, &sandbox, 1), run("head -c 56M /dev/urandom >/file; cksum /file"));
+    let is_refused = |command: &mut Command| {
+        let (before, output) = (run("cksum /file"), command.arg("--json").output().unwrap());
         assert!(!output.status.success() && output.stdout.starts_with(b"{\"error\""), "{output:?}");
-        assert_eq!((running(&testbed), run("cksum /file")), (vec![sandbox.id.clone()], sum.clone()));
-    }
+        assert_eq!((running(&testbed), run("cksum /file")), (vec![sandbox.id.clone()], before));
+    };
+    sandbox.snapshot(&snapshot, &["--leave-running"]).unwrap();
+    run("echo later >>/file");
+    is_refused(&mut verb(&testbed, "fork", &[&sandbox.id, &copies.1[0]]));
+    assert_eq!(own_fallbacks(&json(&mut rollback(&testbed, &snapshot, &sandbox.id))), ["saved_first"]);
+    assert_eq!(run("cksum /file"), sum);
+
+    run("echo small >/file");
+    eventually("the room is given back", || fs::write(disk.path.join("ballast"), vec![1; 56 << 20]).is_ok());
+    is_refused(&mut rollback(&testbed, &snapshot, &sandbox.id));
 }
 
 #[test]
@@ -146,20 +150,58 @@ fn the_end_of_an_attached_run_takes_neither_the_new_container_nor_its_cgroup() {
 }
 
 #[test]
-fn a_rollback_that_is_killed_while_both_exist_is_ended_by_the_next_command() {
+fn a_state_that_a_failed_rollback_has_saved_can_be_the_target_of_the_next() {
     let testbed = testbed();
-    let mut sandbox = start(&testbed, "--dense 8");
-    let (snapshot, _, later) = with_history(&testbed, &mut sandbox);
+    let (mut spec, broken) = (Spec::workload("--dense 8"), testbed.path("broken"));
+    spec.0["hooks"] = json!({"createRuntime": [{"path": "/usr/bin/test", "args": ["test", "!", "-e", broken]}]});
+    let mut sandbox = testbed.start(Tool::Runsnap, &spec).unwrap();
+    let (snapshot, earlier, later) = with_history(&testbed, &mut sandbox);
+    fs::write(&broken, "").unwrap();
+    let message = fails(&mut rollback(&testbed, &snapshot, &sandbox.id), 122, &["its last state is whole"]);
+    let saved = files_in(&files_in(&testbed.path("state/rollbacks"))[0]).remove(0);
+    assert!(message.contains(saved.to_str().unwrap()), "{message}");
+    fails(&mut rollback(&testbed, &snapshot, &sandbox.id), 128, &["an earlier rollback has saved it"]);
+
+    fs::remove_file(broken).unwrap();
+    let mut restore = verb(&testbed, "restore", &["--detach", &format!("--image-path={}", snapshot.display())]);
+    restore.arg("--bundle").arg(&sandbox.bundle).arg(&sandbox.id).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut restore = restore.spawn().unwrap();
+    let mut meanwhile = Conversation::with(&mut restore).unwrap();
+    assert_eq!((exit_code(&mut restore), meanwhile.confirm("check").unwrap()), (Some(0), earlier));
+    assert_eq!(with_pipes(&mut rollback(&testbed, &saved, &sandbox.id)).confirm("check").unwrap(), later);
+}
+
+/// Returns once the old container is set aside. The new one fails when the file `go` appears.
+fn hold_rollback(testbed: &Testbed, snapshot: &Path, id: &str) -> Child {
     let (mut spec, [began, go]) = (Spec::workload("--dense 8"), ["began", "go"].map(|name| testbed.path(name)));
     let script = format!("touch {}; until [ -e {} ]; do sleep 0.01; done; exit 1", began.display(), go.display());
-    spec.0["hooks"] = json!({"createRuntime": [{"path": "/bin/sh", "args": ["sh", "-c", script]}]});
-    let mut command = rollback(&testbed, &snapshot, &sandbox.id);
-    let mut victim = command.arg("--bundle").arg(testbed.bundle(&spec).unwrap()).spawn().unwrap();
-    eventually("the new one is being made", || began.exists());
-    fails(&mut rollback(&testbed, &snapshot, &sandbox.id), 128, &["under way"]);
-    victim.kill().and_then(|()| victim.wait()).and_then(|_| fs::write(go, "")).unwrap();
-    sandbox.verb(Tool::Runsnap, "resume").unwrap();
-    assert_eq!((sandbox.confirm("check").unwrap(), sandboxes(&testbed)), (later, 1));
+    spec.0["hooks"] = json!({"createRuntime": [{"path": "/bin/sh", "args": ["sh", "-c", script], "timeout": 30}]});
+    let child = rollback(testbed, snapshot, id).arg("--bundle").arg(testbed.bundle(&spec).unwrap()).spawn().unwrap();
+    eventually("the new one is being made", || fs::remove_file(&began).is_ok());
+    child
+}
+
+#[test]
+fn other_commands_wait_for_a_rollback_and_end_one_that_was_killed() {
+    let testbed = testbed();
+    let mut sandbox = start(&testbed, "--dense 8");
+    let ((snapshot, _, later), id) = (with_history(&testbed, &mut sandbox), sandbox.id.clone());
+    let run = verb(&testbed, "run", &["--detach", "--bundle", sandbox.bundle.to_str().unwrap(), &id]);
+    for (mut next, status, words) in [(verb(&testbed, "resume", &[&id]), 0, ""), (run, 128, "already exists")] {
+        let mut victim = hold_rollback(&testbed, &snapshot, &id);
+        fails(&mut rollback(&testbed, &snapshot, &id), 128, &["under way"]);
+        victim.kill().and_then(|()| victim.wait()).and_then(|_| fs::write(testbed.path("go"), "")).unwrap();
+        fails(&mut next, status, &[words]);
+        assert_eq!(sandbox.confirm("check").unwrap(), later);
+        eventually("only it is left", || sandboxes(&testbed) == 1);
+        fs::remove_file(testbed.path("go")).unwrap();
+    }
+    let mut failing = hold_rollback(&testbed, &snapshot, &id);
+    let mut delete = verb(&testbed, "delete", &["--force", &id]).spawn().unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(200));
+    fs::write(testbed.path("go"), "").unwrap();
+    assert_eq!((exit_code(&mut delete), exit_code(&mut failing) != Some(0)), (Some(0), true));
+    assert_eq!(running(&testbed), [] as [String; 0]);
 }
 
 #[test]

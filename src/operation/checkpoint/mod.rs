@@ -188,6 +188,7 @@ impl<'a> Checkpoint<'a> {
         context.begin_phase("prepare", 0);
         let destination = Destination::of(context, request)?;
         let runsc = &runsc.hiding(destination.secret_names());
+        recovery::await_rollback(runsc, &request.id).await?;
         recovery::sweep(runsc).await;
         let (runsc_version, state) = tokio::join!(runsc.version(), settle::state_after_restore(runsc, &request.id));
         let (runsc_version, mut state) = (runsc_version?, state?);

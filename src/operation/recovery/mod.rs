@@ -100,6 +100,19 @@ pub async fn sweep(runsc: &Runsc) {
     }
 }
 
+/// While a rollback has the container out of runsc's sight, a command would miss it, or take its id.
+pub async fn await_rollback(runsc: &Runsc, id: &str) -> Result<()> {
+    let _wait = Wait::for_command(&runsc.context, "the container's rollback", RESUME_TIMEOUT);
+    while Journal::has_set_aside(runsc, id) {
+        match Journal::orphans(runsc).find(|journal| journal.entry().is_some_and(|entry| entry.container == id)) {
+            Some(journal) => drop(recover_interrupted(runsc, &journal).await?),
+            None => tokio::time::sleep(POLL).await,
+        }
+        runsc.context.check()?;
+    }
+    Ok(())
+}
+
 /// For `delete`, which needs the container to do nothing more.
 pub fn before_delete(context: &Context, journal: &Journal) {
     journal.entry().into_iter().for_each(|entry| remove_data(context, entry));
@@ -111,14 +124,10 @@ pub async fn before_resume(runsc: &Runsc, id: &str) -> Result<bool> {
         return Ok(false);
     }
     let was_set_aside = Journal::has_set_aside(runsc, id);
+    await_rollback(runsc, id).await?;
     sweep(runsc).await;
-    if was_set_aside {
-        let stuck =
-            format!("a rollback of {id:?} is under way, or cannot be finished; wait for it, or see runsnap's log");
-        ensure!(!Journal::has_set_aside(runsc, id), crate::error::ErrorKind::Busy.error(stuck));
-        if runsc.state(id).await?.status != Status::Paused {
-            return Ok(true);
-        }
+    if was_set_aside && runsc.state(id).await?.status != Status::Paused {
+        return Ok(true);
     }
     let Ok(state @ State { pid: 1.., .. }) = runsc.state(id).await else { return Ok(false) };
     let (mut journal, mut has_waited) = (Journal::lock(runsc, &state), false);

@@ -35,7 +35,9 @@ pub async fn run_or_explain(runsc: &Runsc, request: &Request) -> Result<RestoreR
 /// For an id that is free. Afterwards its container runs with all its memory, or there is none.
 pub async fn run_to_the_end(runsc: &Runsc, request: &Request) -> Result<RestoreReport> {
     let (id, mut outcome) = (&request.id, run_or_explain(runsc, request).await);
-    if outcome.is_ok() && !runsc.state(id).await.is_ok_and(|state| state.status == Status::Running) {
+    if outcome.is_ok()
+        && !runsc.state(id).await.is_ok_and(|state| matches!(state.status, Status::Running | Status::Paused))
+    {
         outcome = Err(anyhow::anyhow!(
             "{id:?} has ended as soon as it was restored; if it reads its input, give --pass-streams"
         ));

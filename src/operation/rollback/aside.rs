@@ -84,7 +84,8 @@ pub async fn replace(
         recovery::recover(held, journal, id).await
     };
     Err(match go_back.await {
-        Ok(_) => failure.context(AS_IT_WAS),
+        Ok(_) if journal.sandbox_lives() => failure.context(AS_IT_WAS),
+        Ok(_) => failure.context(WorkloadStuck(format!("{id:?} has ended during the rollback, which had failed"))),
         Err(stuck) => {
             failure.context(WorkloadStuck(format!("{stuck:#}; run `runsnap resume {id}`; the rollback had failed")))
         }

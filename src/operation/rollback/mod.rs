@@ -72,10 +72,12 @@ pub async fn run(runsc: &Runsc, Request { id, directory, bundle, streams }: Requ
         (None, Some(bundle)) => {
             fork::require_free(&id, &Record::all_ids(runsc)).and_then(|()| Ok(std::path::absolute(bundle)?))?
         }
-        (None, None) => bail!(
-            ErrorKind::NotFound
-                .error(format!("there is no container {id:?}; give its whole id, or --bundle if it has been deleted"))
-        ),
+        (None, None) => {
+            let saved = saved::place(runsc, &id).ok().filter(|place| place.exists());
+            let hint = saved.map(|place| format!("; an earlier rollback has saved it under {}", place.display()));
+            let remedy = format!("give its whole id, or --bundle if it has been deleted{}", hint.unwrap_or_default());
+            bail!(ErrorKind::NotFound.error(format!("there is no container {id:?}; {remedy}")))
+        }
     };
     state.iter().try_for_each(|state| fork::require_alone(runsc, state, "rolled back"))?;
     let (exists, mut live) = (state.is_some(), None);
@@ -130,20 +132,22 @@ async fn replace_ended(
     request: &restore::Request,
     bundle: &std::path::Path,
 ) -> Result<RestoreReport> {
+    let (id, snapshot) = (&request.id, request.directory.display());
+    let advice = format!(
+        "{id:?} has ended and did not come back, though {snapshot} is whole; mend the cause, and repeat the rollback \
+         with --bundle {}",
+        bundle.display()
+    );
+    let after_stall = advice.clone();
     runsc.context.commit()?;
+    runsc.context.set_stall_handler(move |cause| cause.context(WorkloadStuck(after_stall.clone())));
     let replace = async {
         if exists {
             runsc.delete(&request.id).await?;
         }
         restore::run_to_the_end(runsc, request).await
     };
-    replace.await.with_context(|| {
-        let (id, snapshot, bundle) = (&request.id, request.directory.display(), bundle.display());
-        WorkloadStuck(format!(
-            "{id:?} has ended and did not come back, though {snapshot} is whole; mend the cause, and repeat the \
-             rollback with --bundle {bundle}"
-        ))
-    })
+    replace.await.context(WorkloadStuck(advice))
 }
 
 /// None unless the restore will join the network namespace that the container has emptied.

@@ -3,6 +3,8 @@
 use anyhow::{Context, Result};
 use serde_json::Value;
 
+use crate::gofer::PAGES_FILE;
+use crate::gofer::memory::Memory;
 use crate::gpu::bundle::CLEANUP_NAME;
 use crate::gpu::{driver, hand_over, topology};
 use crate::host::headroom_of;
@@ -13,6 +15,7 @@ use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, State};
 use crate::store::Snapshot;
 use crate::sys::MIB;
+use crate::sys::files::free_bytes;
 
 /// For the sentry, and for the buffers that load it.
 const SPARE_MEMORY: u64 = 256 * MIB as u64;
@@ -29,8 +32,13 @@ pub async fn to_both_at_once(
     let record = Record::exact(runsc, &old.id).context("the container has been deleted")?.read_whole()?;
     let (facts, resources) = (Facts::of(snapshot)?, &spec.0["linux"]["resources"]);
     let buffer_bytes = gpu_buffer_bytes(snapshot, &facts);
-    let memory_bytes = facts.memory_bytes.saturating_add(buffer_bytes).saturating_add(SPARE_MEMORY);
     let gpu_bytes = buffer_bytes.saturating_add(hand_over::sizes(snapshot).0);
+    // Only `runsnap checkpoint` notes how much of the pages is memory. The rest is the files of overlays.
+    let page_bytes = snapshot.streams().get(PAGES_FILE).map_or(0, |pages| pages.len() - pages.zero_bytes());
+    let memory_bytes = if facts.memory_bytes > 0 { facts.memory_bytes } else { page_bytes };
+    let memory_bytes = memory_bytes.saturating_add(buffer_bytes).saturating_add(SPARE_MEMORY);
+    let file_bytes = page_bytes.saturating_sub(facts.memory_bytes);
+    let lacks_disk = |memory: Memory| memory.overlays().iter().filter_map(free_bytes).any(|room| room < file_bytes);
     // runsc leaves the limits of a cgroup that exists as they are.
     let needs_new_cgroup =
         record["spec"]["linux"]["resources"] != *resources || resources["pids"]["limit"].as_i64() > Some(0);
@@ -39,6 +47,7 @@ pub async fn to_both_at_once(
         (spec.flag("network", &runsc.globals) == Some("host"), "it holds its ports on the host"),
         (has_cgroup(&record) && needs_new_cgroup, "the new container needs a cgroup with limits of its own"),
         (headroom_of(old.pid).is_some_and(|room| room < memory_bytes), "memory has no room for both"),
+        (Memory::open(old.pid).is_some_and(lacks_disk), "the overlay's disk has no room for both"),
         (gpu_bytes > 0 && lacks_gpu_memory(spec, gpu_bytes).await, "the GPU has no room for both"),
     ];
     Ok(obstacles.into_iter().find_map(|(applies, words)| applies.then_some(words)))

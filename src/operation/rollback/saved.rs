@@ -1,6 +1,6 @@
 //! Replacing a container that has to end first. Its state waits in a snapshot until the new one is whole.
 
-use std::fs::DirBuilder;
+use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -17,15 +17,17 @@ use crate::runsc::job::Job;
 use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, State, Status};
+use crate::store::MANIFEST_FILE;
+use crate::sys::files::random;
 
-/// It outlasts a rollback that is killed, until the next one of that container.
-fn place(runsc: &Runsc, id: &str) -> Result<PathBuf> {
+/// Each save has a directory of its own here, since an earlier one may be the only copy, and the rollback's target.
+pub fn place(runsc: &Runsc, id: &str) -> Result<PathBuf> {
     let root = blake3::hash(std::path::absolute(runsc.root())?.as_os_str().as_encoded_bytes()).to_hex();
     Ok(runsc.context.settings().state_directory()?.join("rollbacks").join(format!("{id}-{}", &root[..8])))
 }
 
 pub fn remove(runsc: &Runsc, id: &str) {
-    let _ = place(runsc, id).map(std::fs::remove_dir_all);
+    let _ = place(runsc, id).map(fs::remove_dir_all);
 }
 
 pub async fn replace(
@@ -35,13 +37,23 @@ pub async fn replace(
     interfaces: Option<&Interfaces>,
     request: &Request,
 ) -> Result<RestoreReport> {
-    let (id, place) = (&old.id, place(runsc, &old.id)?);
-    let bundle = save(runsc, old, &place, &request.directory).await.with_context(|| {
+    let (id, place) = (&old.id, place(runsc, &old.id)?.join(format!("{:08x}", u32::from_ne_bytes(random()?))));
+    let tidy = || drop((fs::remove_dir_all(&place), place.parent().map(fs::remove_dir)));
+    let saved = save(runsc, old, &place, &request.directory).await;
+    let bundle = saved.inspect_err(|_| _ = (!place.join(MANIFEST_FILE).exists()).then(tidy)).with_context(|| {
         format!(
             "the container has to be saved and ended first, because {obstacle}, and that has failed; to give up its \
              present state anyway, delete it and roll back with --bundle"
         )
     })?;
+    let advice = format!(
+        "{id:?} has ended, and its last state is whole in {}; mend the cause, and repeat the rollback to either snapshot \
+         with --bundle {}",
+        place.display(),
+        bundle.display()
+    );
+    let after_stall = advice.clone();
+    runsc.context.set_stall_handler(move |cause| cause.context(WorkloadStuck(after_stall.clone())));
     let start = async |request: &Request| {
         if Record::exact(runsc, id).is_some() {
             runsc.delete(id).await?;
@@ -55,13 +67,10 @@ pub async fn replace(
     };
     runsc.context.begin_phase("go back", 0);
     if let Err(second) = start(&Request::detached(id.clone(), place.clone(), &bundle, request.streams.clone())).await {
-        let (place, bundle) = (place.display(), bundle.display());
-        return Err(failure.context(WorkloadStuck(format!(
-            "{id:?} has ended, and its last state did not come back ({second:#}); that is whole in {place}, so mend the \
-             cause, and repeat the rollback to either snapshot with --bundle {bundle}; the rollback had failed"
-        ))));
+        let stuck = format!("{advice}; that state did not come back ({second:#}), and the rollback had failed");
+        return Err(failure.context(WorkloadStuck(stuck)));
     }
-    remove(runsc, id);
+    tidy();
     if old.status == Status::Paused {
         runsc.call("pause", id).await?;
     }
@@ -72,7 +81,6 @@ pub async fn replace(
 async fn save(runsc: &Runsc, old: &State, place: &Path, relative: &Path) -> Result<PathBuf> {
     let bundle = user_bundle_of(old)?;
     check_way_back(runsc, old, &bundle)?;
-    remove(runsc, &old.id);
     let above = place.parent().unwrap_or(place);
     DirBuilder::new().recursive(true).mode(0o711).create(above)?;
     let device = |path: &Path| path.metadata().ok().map(|facts| facts.dev());
