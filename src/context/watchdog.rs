@@ -88,6 +88,11 @@ impl Context {
         *self.0.watchdog.stall_handler.lock() = Some(Box::new(handler));
     }
 
+    /// From now on a stall leaves the workload stuck, and this says what to do then.
+    pub(crate) fn set_stall_advice(&self, advice: String) {
+        self.set_stall_handler(|cause| cause.context(crate::error::WorkloadStuck(advice)));
+    }
+
     pub(super) fn supervise<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,

@@ -9,7 +9,9 @@ use crate::sys::files::committed_bytes;
 
 const MAIN_MEMORY: &str = "/memfd:runsc-memory (deleted)";
 /// How the names begin of the files that hold what is written to an overlay, in its root or in another directory.
-const OVERLAY_FILES: [&str; 2] = [".gvisor.filestore.", "runsc-filestore-"];
+const OVERLAY_FILES: [&str; 2] = [FILESTORE, "runsc-filestore-"];
+/// With the sandbox's id after it, the file of an overlay that lies in the directory which it covers.
+pub const FILESTORE: &str = ".gvisor.filestore.";
 
 /// The sentry's memory files. They are only ever a source of guesses: what a snapshot holds is read from the files
 /// that the sentry registers. The main one is first.

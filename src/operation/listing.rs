@@ -32,9 +32,6 @@ pub struct Listing {
     /// The places with what a killed process has left.
     #[serde(skip)]
     pub(crate) remains: Vec<PathBuf>,
-    /// The snapshots whose removal was broken off, and may yet take effect.
-    #[serde(skip)]
-    pub(crate) marked: Vec<PathBuf>,
 }
 
 /// One snapshot of a [`Listing`].
@@ -67,6 +64,9 @@ pub struct ListedSnapshot {
     /// Snapshots that differ in this cannot stand in for one another.
     #[serde(skip)]
     pub(crate) subject: String,
+    /// Whether a removal of it was broken off, and may yet take effect.
+    #[serde(skip)]
+    pub(crate) is_marked: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -104,8 +104,7 @@ fn list_bucket(context: &Context, address: Address) -> Result<Listing> {
                 bytes: *bytes,
                 links: users[key] + u64::from(has_unlisted_relatives && key.ends_with(".pack")),
             };
-            listing.marked.extend(is_marked.then(|| url.clone()));
-            listing.add(url, manifest, objects.iter().map(file).collect())
+            listing.add(url, manifest, objects.iter().map(file).collect(), is_marked)
         });
         listing.problems.extend(added.err().map(|error| format!("{error:#}")));
     }
@@ -169,10 +168,10 @@ impl Listing {
             self.remains.extend((has(REMOVED_MANIFEST) || is_dead()).then(|| directory.into()));
             return Ok(());
         }
-        self.add(absolute_text_path(directory)?, peek_manifest(context, directory)?, files)
+        self.add(absolute_text_path(directory)?, peek_manifest(context, directory)?, files, false)
     }
 
-    fn add(&mut self, snapshot: PathBuf, manifest: Manifest, files: Vec<SharedFile>) -> Result<()> {
+    fn add(&mut self, snapshot: PathBuf, manifest: Manifest, files: Vec<SharedFile>, is_marked: bool) -> Result<()> {
         let facts = Facts::in_manifest(&manifest, &snapshot)?;
         // An imported image names no container.
         let origin = if facts.container_id.is_empty() { manifest.root_id() } else { facts.container_id.clone() };
@@ -184,6 +183,7 @@ impl Listing {
             order_ms: facts.earliest_ms(),
             subject: format!("{} {origin}", facts.kind.verb()),
             uptime: facts.uptime,
+            is_marked,
             container: facts.container_id,
             labels: facts.labels,
             stored_bytes: files.iter().map(|file| file.bytes).sum(),

@@ -80,7 +80,7 @@ impl Removal {
 
     fn locked(&mut self, url: &Path) -> Result<Bucket> {
         let bucket = self.root.at(Address::require(url)?.prefix);
-        self.hold(&bucket).map(drop).map(|()| bucket)
+        self.hold(&bucket).map(|_| bucket)
     }
 
     fn server_time(&mut self, place: &Bucket) -> Result<SystemTime> {

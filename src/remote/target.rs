@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use futures_util::future::join;
+use futures_util::future::{OptionFuture, join};
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::ObjectStoreExt;
 use object_store::path::Path as Key;
@@ -109,14 +109,17 @@ impl Target {
 
     async fn check_presence(&self, packs: &[Pack]) -> Result<()> {
         let place = &self.packs;
-        // The listing of packs only saves requests. It may be refused, or end before ours among the shared ones.
-        let (listed, own) =
-            join(place.search(&place.address.prefix, LEAST_LISTED.max(4 * packs.len())), self.bucket.names()).await;
-        let missing = |url: PathBuf| Damage::new(&url, 0, "it is missing");
+        // The listing of shared packs only saves requests. It may be refused, or end before ours.
+        let search = self.is_shared.then(|| place.search(&place.address.prefix, LEAST_LISTED.max(4 * packs.len())));
+        let (shared, own) = join(OptionFuture::from(search), self.bucket.names()).await;
+        let (own, missing) = (own?, |url: PathBuf| Damage::new(&url, 0, "it is missing"));
         // Under a mark, a prune may take the index at any time.
-        let has_index = own.map(|own| own.contains_key(INDEX_FILE) && !own.contains_key(REMOVED_MANIFEST))?;
+        let has_index = own.contains_key(INDEX_FILE) && !own.contains_key(REMOVED_MANIFEST);
         ensure!(has_index, missing(self.bucket.url().join(INDEX_FILE)));
-        let listed: HashSet<_> = listed.into_iter().flatten().map(|object| (object.location, object.size)).collect();
+        let listed: HashSet<_> = match shared {
+            Some(objects) => objects.into_iter().flatten().map(|object| (object.location, object.size)).collect(),
+            None => own.iter().map(|(name, len)| (place.key(name), *len)).collect(),
+        };
         let unseen = packs.iter().filter(|pack| !listed.contains(&(place.key(&pack.name.file_name()), pack.len)));
         let look = async |&Pack { name, len }: &Pack| {
             let url = place.url().join(name.file_name());

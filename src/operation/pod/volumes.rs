@@ -13,7 +13,7 @@ use crate::runsc::spec::Spec;
 pub fn empty_volumes(pod_directory: &Path) -> Vec<PathBuf> {
     let inside = |path: &Path| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_left_over = |file: PathBuf| {
-        file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(".gvisor.filestore."))
+        file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(crate::gofer::memory::FILESTORE))
             && fs::remove_file(file).is_ok()
     };
     let mut volumes: Vec<_> = inside(&pod_directory.join("volumes/kubernetes.io~empty-dir")).collect();

@@ -84,12 +84,11 @@ pub struct PruneReport {
 }
 
 pub fn run(context: &Context, options: &PruneOptions) -> Result<PruneReport> {
-    let listing::Listing { snapshots, total_bytes, problems, remains, marked } =
-        listing::list(context, &options.directory)?;
+    let listing::Listing { snapshots, total_bytes, problems, remains } = listing::list(context, &options.directory)?;
     let rules = Rules::of(options)?;
-    // They stay open until the end, so that no other prune takes them meanwhile.
     let lacks_room = options.max_bytes.is_some_and(|most| total_bytes > most);
-    let mut survivors = Survivors::new(context, (&snapshots, &marked), &rules, lacks_room);
+    // They stay open until the end, so that no other prune takes them meanwhile.
+    let mut survivors = Survivors::new(context, &snapshots, &rules, lacks_room);
     let verdicts = rules.verdicts(&snapshots, |snapshot, is_newest| survivors.is_whole(snapshot, is_newest));
     context.check()?;
     let problems = [problems, std::mem::take(&mut survivors.problems)].concat();

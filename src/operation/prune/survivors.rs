@@ -1,10 +1,9 @@
 //! Making sure that the snapshots which a prune keeps are whole, before it gives up others for them.
 
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, ensure};
 
 use super::rules::{Rules, Verdict};
 use crate::context::Context;
@@ -17,7 +16,6 @@ use crate::sys::paths::is_url;
 pub struct Survivors<'a> {
     context: &'a Context,
     rules: &'a Rules<'a>,
-    marked: &'a [PathBuf],
     /// For each group that is to lose snapshots, the files that all of those have. Damage there spoils them too, so
     /// along a chain only what is new has to be read.
     common_files: HashMap<&'a str, HashSet<u128>>,
@@ -26,12 +24,7 @@ pub struct Survivors<'a> {
 }
 
 impl<'a> Survivors<'a> {
-    pub fn new(
-        context: &'a Context,
-        (snapshots, marked): (&'a [ListedSnapshot], &'a [PathBuf]),
-        rules: &'a Rules,
-        lacks_room: bool,
-    ) -> Self {
+    pub fn new(context: &'a Context, snapshots: &'a [ListedSnapshot], rules: &'a Rules, lacks_room: bool) -> Self {
         let mut common_files = HashMap::<_, HashSet<_>>::new();
         for (snapshot, verdict) in snapshots.iter().zip(rules.verdicts(snapshots, |_, _| true)) {
             if verdict == Verdict::Remove || (verdict == Verdict::RemoveForRoom && lacks_room) {
@@ -40,17 +33,13 @@ impl<'a> Survivors<'a> {
                 common.and_modify(|common| common.retain(|file| own.contains(file))).or_insert(own);
             }
         }
-        Self { context, rules, marked, common_files, holds: Vec::new(), problems: Vec::new() }
+        Self { context, rules, common_files, holds: Vec::new(), problems: Vec::new() }
     }
 
     /// The newest is read back, and the others only have to open. One that cannot be checked does not count either.
     pub fn is_whole(&mut self, listed: &ListedSnapshot, is_newest: bool) -> bool {
         let Some(common) = self.common_files.get(self.rules.group_of(listed)) else { return true };
-        let outcome = match self.marked.contains(&listed.snapshot) {
-            true => Err(anyhow!("a removal of it was broken off, and may yet take effect")),
-            false => check(self.context, listed, is_newest.then_some(common)),
-        };
-        match outcome {
+        match check(self.context, listed, is_newest.then_some(common)) {
             Ok(hold) => self.holds.extend(hold.filter(|_| is_newest)),
             Err(error) => {
                 let shown = listed.snapshot.display();
@@ -64,6 +53,7 @@ impl<'a> Survivors<'a> {
 
 /// With `unread`, all its other packs are read.
 fn check(context: &Context, listed: &ListedSnapshot, unread: Option<&HashSet<u128>>) -> Result<Option<Hold>> {
+    ensure!(!listed.is_marked, "a removal of it was broken off, and may yet take effect");
     let access = is_url(&listed.snapshot).then(|| Access::from_environment(context)).transpose()?;
     let snapshot = Arc::new(remote::open(context, &listed.snapshot, &access.unwrap_or_default(), None)?);
     if let Some(unread) = unread {

@@ -15,6 +15,7 @@ use serde_json::Value;
 use super::AS_IT_WAS;
 use crate::context::watchdog::Wait;
 use crate::error::WorkloadStuck;
+use crate::gofer::memory::FILESTORE;
 use crate::operation::journal::{Journal, PendingUndo, ROLLBACK};
 use crate::operation::recovery::{self, RESUME_TIMEOUT};
 use crate::operation::restore::{self, Request, RestoreReport, watcher};
@@ -61,7 +62,7 @@ pub async fn replace(
     context.check()?;
     context.begin_phase("pause", 0);
     let advice = format!("the rollback has stalled, and `runsnap resume {id}` gives the container back");
-    context.set_stall_handler(move |cause| cause.context(WorkloadStuck(advice.clone())));
+    context.set_stall_advice(advice);
     journal.begin(id, (&journal.path.join("no-snapshot"), None), Duration::ZERO)?;
     let attempt = async {
         aside.hold_still(held, old).await?;
@@ -141,7 +142,7 @@ impl Aside<'_> {
         // The sandbox has them open, and needs no name. Under another one, the new sandbox could read them.
         let (spec, bundle) = (Spec(whole["spec"].clone()), Path::new(whole["bundleDir"].as_str().unwrap_or("")));
         for directory in spec.bound_sources(bundle).chain([spec.root_in(bundle)]) {
-            let _ = fs::remove_file(directory.join(format!(".gvisor.filestore.{id}")));
+            let _ = fs::remove_file(directory.join(format!("{FILESTORE}{id}")));
         }
         self.plan.interfaces.iter().try_for_each(Interfaces::put_back)
     }

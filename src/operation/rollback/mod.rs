@@ -80,7 +80,7 @@ pub async fn run(runsc: &Runsc, Request { id, directory, bundle, streams }: Requ
         }
     };
     state.iter().try_for_each(|state| fork::require_alone(runsc, state, "rolled back"))?;
-    let (exists, mut live) = (state.is_some(), None);
+    let mut live = None;
     if let Some(mut state) = state.filter(|state| matches!(state.status, Status::Running | Status::Paused)) {
         let journal = Journal::lock(runsc, &state)?;
         match recovery::recover_interrupted(runsc, &journal).await {
@@ -113,7 +113,7 @@ pub async fn run(runsc: &Runsc, Request { id, directory, bundle, streams }: Requ
             drop(journal);
             saved::replace(runsc, &state, obstacle, interfaces.as_ref(), &request).await?
         }
-        (None, _) => replace_ended(runsc, exists, &request, &bundle).await?,
+        (None, _) => replace_ended(runsc, &request, &bundle).await?,
     };
     saved::remove(runsc, &id);
     let [seconds, down_seconds] = [began, stopped].map(|since| since.elapsed().as_secs_f64());
@@ -126,28 +126,29 @@ pub async fn run(runsc: &Runsc, Request { id, directory, bundle, streams }: Requ
 }
 
 /// For a container whose workload has ended or never began, so that there is nothing to go back to.
-async fn replace_ended(
-    runsc: &Runsc,
-    exists: bool,
-    request: &restore::Request,
-    bundle: &std::path::Path,
-) -> Result<RestoreReport> {
+async fn replace_ended(runsc: &Runsc, request: &restore::Request, bundle: &std::path::Path) -> Result<RestoreReport> {
     let (id, snapshot) = (&request.id, request.directory.display());
     let advice = format!(
         "{id:?} has ended and did not come back, though {snapshot} is whole; mend the cause, and repeat the rollback \
          with --bundle {}",
         bundle.display()
     );
-    let after_stall = advice.clone();
     runsc.context.commit()?;
-    runsc.context.set_stall_handler(move |cause| cause.context(WorkloadStuck(after_stall.clone())));
-    let replace = async {
-        if exists {
-            runsc.delete(&request.id).await?;
-        }
-        restore::run_to_the_end(runsc, request).await
-    };
-    replace.await.context(WorkloadStuck(advice))
+    runsc.context.set_stall_advice(advice.clone());
+    delete_and_restore(runsc, None, request).await.context(WorkloadStuck(advice))
+}
+
+/// For a container that has no state left to lose.
+async fn delete_and_restore(
+    runsc: &Runsc,
+    interfaces: Option<&Interfaces>,
+    request: &restore::Request,
+) -> Result<RestoreReport> {
+    if Record::exact(runsc, &request.id).is_some() {
+        runsc.delete(&request.id).await?;
+    }
+    interfaces.map(Interfaces::put_back).transpose()?;
+    restore::run_to_the_end(runsc, request).await
 }
 
 /// None unless the restore will join the network namespace that the container has emptied.

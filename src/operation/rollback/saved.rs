@@ -6,15 +6,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::AS_IT_WAS;
+use super::{AS_IT_WAS, delete_and_restore};
 use crate::error::WorkloadStuck;
 use crate::gpu::bundle::user_bundle_of;
 use crate::operation::checkpoint;
-use crate::operation::restore::{self, Request, RestoreReport};
+use crate::operation::restore::{Request, RestoreReport};
 use crate::runsc::flags::Flags;
 use crate::runsc::interfaces::Interfaces;
 use crate::runsc::job::Job;
-use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, State, Status};
 use crate::store::MANIFEST_FILE;
@@ -40,7 +39,10 @@ pub async fn replace(
     let (id, place) = (&old.id, place(runsc, &old.id)?.join(format!("{:08x}", u32::from_ne_bytes(random()?))));
     let tidy = || drop((fs::remove_dir_all(&place), place.parent().map(fs::remove_dir)));
     let saved = save(runsc, old, &place, &request.directory).await;
-    let bundle = saved.inspect_err(|_| _ = (!place.join(MANIFEST_FILE).exists()).then(tidy)).with_context(|| {
+    if saved.is_err() && !place.join(MANIFEST_FILE).exists() {
+        tidy();
+    }
+    let bundle = saved.with_context(|| {
         format!(
             "the container has to be saved and ended first, because {obstacle}, and that has failed; to give up its \
              present state anyway, delete it and roll back with --bundle"
@@ -52,21 +54,14 @@ pub async fn replace(
         place.display(),
         bundle.display()
     );
-    let after_stall = advice.clone();
-    runsc.context.set_stall_handler(move |cause| cause.context(WorkloadStuck(after_stall.clone())));
-    let start = async |request: &Request| {
-        if Record::exact(runsc, id).is_some() {
-            runsc.delete(id).await?;
-        }
-        interfaces.map(Interfaces::put_back).transpose()?;
-        restore::run_to_the_end(runsc, request).await
-    };
-    let failure = match start(request).await {
+    runsc.context.set_stall_advice(advice.clone());
+    let failure = match delete_and_restore(runsc, interfaces, request).await {
         Ok(report) => return Ok(report),
         Err(failure) => failure,
     };
     runsc.context.begin_phase("go back", 0);
-    if let Err(second) = start(&Request::detached(id.clone(), place.clone(), &bundle, request.streams.clone())).await {
+    let way_back = Request::detached(id.clone(), place.clone(), &bundle, request.streams.clone());
+    if let Err(second) = delete_and_restore(runsc, interfaces, &way_back).await {
         let stuck = format!("{advice}; that state did not come back ({second:#}), and the rollback had failed");
         return Err(failure.context(WorkloadStuck(stuck)));
     }

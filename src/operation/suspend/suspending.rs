@@ -121,7 +121,7 @@ impl Attempt<'_> {
             state.id
         );
         let advice = stuck.clone();
-        context.set_stall_handler(move |cause| cause.context(WorkloadStuck(advice.clone())));
+        context.set_stall_advice(advice);
         let stored = self.store(&record, &announcement, &writer).await;
         announcement.withdraw();
         let record = match stored {

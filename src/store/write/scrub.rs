@@ -16,13 +16,12 @@ use crate::sys::MIB;
 use crate::sys::threads::Background;
 
 /// The checkpoints that a lap takes, if the storage keeps up. More at once would cost a step over a tenth of its time.
-pub const QUICKEST_LAP: u64 = 16;
+const QUICKEST_LAP: u64 = 16;
 /// A checkpoint that is otherwise done waits only for this share.
 const SLOWEST_LAP: u64 = 128;
 const READ: usize = 2 * MIB;
 
 /// For each pack, how many of its first chunks the lap has yet to reach.
-#[derive(Default)]
 pub(super) struct Unread(HashMap<PackName, u64>);
 
 pub(super) struct Scrub {
