@@ -35,6 +35,14 @@ impl Spec {
         Self::new(&["/usr/bin/python3", "-c", include_str!("../agent.py")])
     }
 
+    /// A Python interpreter that runs `setup`, and then answers each line with `ok` and its value.
+    pub fn python(setup: &str) -> Self {
+        let answer = "try: code = compile(line, '', 'eval')\n except SyntaxError: code = line\n \
+                      print('ok', (exec if code is line else eval)(code), flush=True)";
+        let program = format!("import os, sys\n{setup}\nprint('ready', flush=True)\nfor line in sys.stdin:\n {answer}\nimport signal; signal.pause()");
+        Self::new(&["/usr/bin/python3", "-c", &program])
+    }
+
     fn push(mut self, list: &str, item: Value) -> Self {
         self.0.pointer_mut(list).and_then(Value::as_array_mut).expect("the spec has this list").push(item);
         self

@@ -14,6 +14,12 @@ pub const DROP_IN: &str = "cuda-checkpoint";
 pub const GROUP_TOGGLE: &str = "cuda-checkpoint-group";
 pub const LIBRARY: &str = "librunsnap-preload.so";
 pub const LIBRARY_PATH: &core::ffi::CStr = c"/dev/.runsnap/librunsnap-preload.so";
+/// What a container without GPU hooks gets in that one's place.
+pub const CLONES_LIBRARY: &str = "librunsnap-clones.so";
+pub const CLONES_LIBRARY_PATH: &core::ffi::CStr = c"/dev/.runsnap/librunsnap-clones.so";
+/// Beside either library: four random bytes, which are new for each container.
+pub const CLONE_FILE: &str = "clone";
+pub const NODE_SCRIPT: &str = "node.js";
 /// A program with this in its environment is not given the library.
 pub const NO_PRELOAD: &str = "RUNSNAP_PRELOAD=off";
 /// While this file is beside the programs, driver calls are made on one process at a time.

@@ -2,7 +2,7 @@
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
-    crate::sys::write_all(2, b"runsnap: internal error in its GPU checkpoint hooks\n");
+    crate::sys::write_all(2, b"runsnap: internal error in the code that it adds to a container\n");
     crate::sys::exit(1)
 }
 
@@ -15,6 +15,10 @@ core::arch::global_asm!(
     "_Unwind_Resume:",
     "ud2",
 );
+
+// The linker would ask for glibc 2.14's version of this function.
+#[cfg(program = "clones")]
+core::arch::global_asm!(".globl memcpy", ".hidden memcpy", "memcpy:", "jmp memmove@PLT");
 
 #[cfg(program = "tool")]
 mod tool {

@@ -84,6 +84,7 @@ impl CheckpointOptions {
             gpu_buffer_on_host: on_host.unwrap_or_else(|| Request::wants_gpu_buffer_on_host(context))?,
             keep_gpu_buffer: self.keep_gpu_buffer,
             flags: super::parse_flags(&self.runsc_flags)?,
+            after_save: None,
         })
     }
 }

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::operation::restore::{self, Request, VALIDATION_FLAG};
+use crate::operation::restore::{self, Request};
 use crate::remote::{self, CacheSettings};
 use crate::runsc::Runsc;
+use crate::runsc::sandbox_settings::VALIDATION_FLAG;
 use crate::runsc::wrapper::Streams;
 use crate::sys::threads::block_on;
 use crate::{Context, Error, Fallback, RestoreReport};

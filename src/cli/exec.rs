@@ -13,13 +13,15 @@ use serde_json::json;
 use super::Invocation;
 use crate::gpu::bundle::Bundle;
 use crate::operation::gate::{self, Gate};
+use crate::runsc::additions::Programs;
 use crate::runsc::flags::Flags;
-use crate::runsc::spec::{Spec, with_library};
+use crate::runsc::spec::Spec;
 use crate::runsc::{go_json, wrapper};
 use crate::sys::threads::block_on;
 
 pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
     let (mut flags, rest) = Flags::parse_exec(words);
+    let with_library = |entry: &str| Programs::Gpu.with_library(entry);
     let sets_preload = flags.values("env").any(|entry| entry.to_str().and_then(with_library).is_some())
         && flags.values("env").all(|entry| entry != NO_PRELOAD);
     let Some(id) = rest.iter().find(|word| *word != "--") else { return invocation.pass_on() };
@@ -54,7 +56,7 @@ fn process_with_library(path: &std::ffi::OsStr) -> Result<File> {
     let mut copy = File::from(memfd_create("process.json", MFdFlags::empty())?);
     let edit = || {
         let mut spec = Spec(go_json::parse_spec(&[b"{\"process\":", &bytes[..], b"}"].concat())?);
-        spec.preload_library().map(|()| json!(spec.0["process"]).to_string().into_bytes())
+        spec.preload(Programs::Gpu).map(|()| json!(spec.0["process"]).to_string().into_bytes())
     };
     // The original may have been a pipe, so runsc gets even a malformed one from us.
     copy.write_all(&edit().unwrap_or_else(|_| bytes.clone()))?;

@@ -20,7 +20,7 @@ use crate::log::alarm::Alarm;
 use crate::log::{self, Outputs, Timeline};
 use crate::operation::checkpoint::standalone;
 use crate::operation::keeper;
-use crate::operation::pod::taking;
+use crate::operation::pod::{taking, waiting};
 use crate::operation::restore::server::{self, Gofer, LoadRequest};
 use crate::operation::restore::{connections, watcher};
 use crate::runsc::flags::Flags;
@@ -40,6 +40,7 @@ pub fn run(program: &OsStr, words: &[OsString]) -> Option<Result<u8>> {
         (keeper::NAME, _) => keeper::run(words),
         (super::closer::NAME, _) => super::closer::run(),
         (taking::NAME, _) => taking::run(words),
+        (waiting::NAME, _) => waiting::run(words),
         (watcher::NAME, _) => watcher::run(words),
         (connections::NAME, _) => connections::run(words),
         _ => return None,

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 
 use super::output::Format;
 use crate::gpu::programs;
+use crate::runsc::additions::Programs;
 
 #[derive(clap::Args)]
 #[command(mut_args(super::boolean))]
@@ -16,10 +17,10 @@ pub struct Arguments {
 
 pub fn run(Arguments { directory, format }: &Arguments) -> Result<u8> {
     let directory = std::path::absolute(directory)?;
-    let write = || programs::install_current(std::fs::create_dir_all(&directory).map(|()| &directory)?);
+    let write = || programs::install_current(Programs::Gpu, std::fs::create_dir_all(&directory).map(|()| &directory)?);
     write().with_context(|| {
         format!("cannot write to {}; choose a directory that you can write to", directory.display())
     })?;
-    let files = programs::NAMES.map(|name| directory.join(name).display().to_string());
+    let files = Vec::from_iter(programs::names(Programs::Gpu).map(|name| directory.join(name).display().to_string()));
     format.print(&serde_json::json!({"files": files}), &files.join("\n"))
 }

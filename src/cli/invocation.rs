@@ -43,13 +43,12 @@ impl Invocation<'_> {
     }
 
     pub fn pass_on(&self) -> Result<u8> {
-        self.pass_on_with(None)
+        self.pass_on_with(&Flags::default())
     }
 
-    /// With one more global switch.
-    pub fn pass_on_with(&self, switch: Option<&str>) -> Result<u8> {
-        let added = switch.map(|name| OsString::from(format!("--{name}")));
-        Err(wrapper::hand_over(&self.runsc()?, &[added.as_slice(), self.words].concat()))
+    /// With more global flags.
+    pub fn pass_on_with(&self, globals: &Flags) -> Result<u8> {
+        Err(wrapper::hand_over(&self.runsc()?, &Vec::from_iter(globals.words().chain(self.words.to_vec()))))
     }
 
     /// Subscribes to what `work` tells. It is called once, before the first thread is started.

@@ -36,6 +36,9 @@ pub fn intercept(invocation: &Invocation, words: &[OsString]) -> Result<Option<u
         ("wait", Some(pod)) if id == pod.sandbox && flags.0.is_empty() => {
             invocation.run_on_container("wait", id, async move |id| starting::wait_for_sandbox(&runsc, id).await)?
         }
+        ("wait", Some(pod)) if pod.is_waiting(id) => {
+            invocation.run_on_container("wait", id, async move |id| starting::wait_for_container(&runsc, id).await)?
+        }
         (_, Some(pod)) => starting::answer(&runsc, pod, verb, id),
     };
     match answer {

@@ -13,6 +13,7 @@ use crate::disk::Direction;
 use crate::gofer::datagram::{self, Limits};
 use crate::operation::pod::annotations::Wish;
 use crate::remote::Address;
+use crate::runsc::additions::Programs;
 use crate::runsc::completeness::{self, Sample};
 use crate::runsc::flags::Flags;
 use crate::runsc::spec::Spec;
@@ -87,11 +88,14 @@ pub fn spec(bytes: &[u8]) {
     let specs: Vec<_> = bytes.split(|byte| *byte == 0).take(2).flat_map(go_json::parse_spec).map(Spec).collect();
     for (saved, new) in specs.iter().zip(specs.iter().rev()) {
         assert_eq!(spec_difference::first(new, new), None);
-        let _ = (spec_difference::first(saved, new), new.wants_additions(&Flags::default()), new.mapped_root());
+        let _ = (spec_difference::first(saved, new), new.wants_gpu_hooks(&Flags::default()), new.mapped_root());
+        let _ = spec_difference::in_rarer_fields(saved, new);
         let mut changed = new.clone();
+        let _ = changed.preload(Programs::Clones).map(|()| changed.unload(Programs::Clones));
         changed.detach_from(Path::new("/bundle"));
-        let _ =
-            changed.add(Path::new("/p"), Path::new("/x"), "digest").and_then(|()| changed.add_poststop_hook(0.into()));
+        let _ = changed
+            .add(Programs::Gpu, Path::new("/p"), Path::new("/x"), "digest")
+            .and_then(|()| changed.add_poststop_hook(0.into()));
     }
 }
 

@@ -1,5 +1,5 @@
-//! A bundle of our own for a GPU container: the user's spec with our additions, the programs
-//! and the exchange directory. The user's bundle is never changed. Deleting the container runs
+//! A bundle of our own for a container: the user's spec with our additions, the programs,
+//! and for a GPU the exchange directory. The user's bundle is never changed. Deleting the container runs
 //! a `poststop` hook that removes ours.
 
 use std::fs::{self, DirBuilder, Permissions};
@@ -18,8 +18,9 @@ use super::pending::Pending;
 use super::programs;
 use super::suspension::Suspension;
 use crate::context::Context;
+use crate::runsc::additions::Programs;
 use crate::runsc::flags::Flags;
-use crate::runsc::spec::{ADDED_ANNOTATION, Spec};
+use crate::runsc::spec::Spec;
 use crate::runsc::{Runsc, State, Status, messages};
 use crate::sys::paths::absolute_text_path;
 
@@ -35,7 +36,10 @@ pub struct Bundle {
 
 /// Where each set of programs is kept. An image that plain runsc saved does not hold its own.
 pub fn archived_programs(context: &Context, digest: &str) -> Result<PathBuf> {
-    ensure!(digest.bytes().all(|c| c.is_ascii_hexdigit()), "the annotation {ADDED_ANNOTATION} is malformed");
+    ensure!(
+        digest.bytes().all(|c| c.is_ascii_hexdigit()),
+        "the spec's annotation with the digest of runsnap's programs is malformed"
+    );
     Ok(context.settings().state_directory()?.join("programs").join(digest))
 }
 
@@ -51,7 +55,9 @@ pub fn user_bundle(flags: &Flags) -> io::Result<PathBuf> {
 
 /// The bundle that a container was started from, before any additions.
 pub fn user_bundle_of(state: &State) -> Result<PathBuf> {
-    let Some(bundle) = Bundle::of(state)? else { return Ok(state.bundle.clone()) };
+    let Some(bundle) = Bundle::of(state)?.or_else(|| Bundle::open(&state.bundle)) else {
+        return Ok(state.bundle.clone());
+    };
     let noted = fs::read_to_string(bundle.path.join(MARKER)).ok().filter(|path| !path.is_empty());
     noted.map(PathBuf::from).context("an earlier release has started the container, and not noted its bundle; name one")
 }
@@ -61,14 +67,18 @@ impl Bundle {
     pub fn create(
         runsc: &Runsc,
         id: &str,
-        mut spec: Spec,
+        (mut spec, kind): (Spec, Programs),
         saved: Option<&Spec>,
         user_bundle: &Path,
         install: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<Self> {
         let bundles = runsc.context.settings().state_directory()?.join("bundles");
-        let hint =
-            || format!("cannot set up the GPU hooks in {}; run as root or set RUNSNAP_STATE_DIR", bundles.display());
+        let hint = || {
+            format!(
+                "cannot set up runsnap's programs for the container in {}; run as root or set RUNSNAP_STATE_DIR",
+                bundles.display()
+            )
+        };
         make_directory(&bundles, 0o711).with_context(hint)?;
         let pending = Pending::new(runsc, id).with_context(hint)?;
         let bundle = Self { path: bundles.join(&pending.name), _pending: Some(pending) };
@@ -79,24 +89,14 @@ impl Bundle {
             make_directory(&bundle.path, if spec.mapped_root().is_some() { 0o711 } else { 0o700 })?;
             make_directory(&bundle.programs(), 0o755)?;
             install(&bundle.programs())?;
-            let digest = bundle.archive_programs(&runsc.context)?;
-            make_directory(&bundle.exchange().path, 0o711)?;
-            std::os::unix::fs::chown(bundle.exchange().path, spec.mapped_root(), None)?;
-            if spec.obstacle_to_exchange(&runsc.globals).is_none() {
-                // Without the mount, buffers stay in the sandbox's memory, and the report says so.
-                let _ = bundle.exchange().mount(super::topology::common_node(&super::topology::of(&spec)));
-            }
-            if spec.wants_hand_over()? && bundle.exchange().is_mounted() {
-                fs::write(bundle.programs().join(PIECES_FILE), "")?;
-                fs::set_permissions(bundle.programs().join(PIECES_FILE), Permissions::from_mode(0o644))?;
-            }
+            programs::install_companions(&bundle.programs())?;
+            let digest = bundle.archive_programs(kind, &runsc.context)?;
             let cleanup = json!({"path": absolute_text_path(runsc.context.settings().program())?, "args": [CLEANUP_NAME, absolute_text_path(&bundle.path)?]});
             spec.detach_from(user_bundle);
-            spec.add(&bundle.programs(), &bundle.exchange().path, &digest)?;
-            if saved.map_or_else(|| spec.needs_sharing_hints(&runsc.globals), Spec::has_sharing_hints) {
-                spec.add_sharing_hints(&bundle.programs(), &bundle.exchange().path);
+            spec.add(kind, &bundle.programs(), &bundle.exchange().path, &digest)?;
+            if kind == Programs::Gpu {
+                bundle.prepare_for_gpu(runsc, &mut spec, saved)?;
             }
-            bundle.set_sequential(spec.toggles_in_turn())?;
             spec.add_poststop_hook(cleanup)?;
             spec.write(&bundle.path)
         };
@@ -109,6 +109,24 @@ impl Bundle {
         }
     }
 
+    fn prepare_for_gpu(&self, runsc: &Runsc, spec: &mut Spec, saved: Option<&Spec>) -> Result<()> {
+        make_directory(&self.exchange().path, 0o711)?;
+        std::os::unix::fs::chown(self.exchange().path, spec.mapped_root(), None)?;
+        if spec.obstacle_to_exchange(&runsc.globals).is_none() {
+            // Without the mount, buffers stay in the sandbox's memory, and the report says so.
+            let _ = self.exchange().mount(super::topology::common_node(&super::topology::of(spec)));
+        }
+        if spec.wants_hand_over()? && self.exchange().is_mounted() {
+            fs::write(self.programs().join(PIECES_FILE), "")?;
+            fs::set_permissions(self.programs().join(PIECES_FILE), Permissions::from_mode(0o644))?;
+        }
+        if saved.map_or_else(|| spec.needs_sharing_hints(&runsc.globals), Spec::has_sharing_hints) {
+            spec.add_sharing_hints(&self.programs(), &self.exchange().path);
+        }
+        self.set_sequential(spec.toggles_in_turn())?;
+        spec.preload(Programs::Gpu)
+    }
+
     pub fn open(path: &Path) -> Option<Self> {
         path.join(MARKER).is_file().then(|| Self::at(path.into()))
     }
@@ -117,9 +135,9 @@ impl Bundle {
         Self { path, _pending: None }
     }
 
-    /// Ours, if the container was created with additions.
+    /// Ours, if the container was created with GPU hooks.
     pub fn of(state: &State) -> Result<Option<Self>> {
-        if !state.annotations.as_ref().is_some_and(|annotations| annotations.contains_key(ADDED_ANNOTATION)) {
+        if !state.annotations.as_ref().is_some_and(|annotations| annotations.contains_key(Programs::Gpu.annotation())) {
             return Ok(None);
         }
         let gone = || {
@@ -131,10 +149,14 @@ impl Bundle {
         Self::open(&state.bundle).with_context(gone).map(Some)
     }
 
-    /// Those of all the containers on this host.
+    /// Those of all the containers with GPU hooks on this host.
     pub fn all(context: &Context) -> impl Iterator<Item = Self> + use<> {
         let entries = context.settings().state_directory().and_then(|state| fs::read_dir(state.join("bundles")));
-        entries.into_iter().flatten().flatten().map(|entry| Self::at(entry.path()))
+        entries.into_iter().flatten().flatten().map(|entry| Self::at(entry.path())).filter(Self::has_gpu_hooks)
+    }
+
+    pub fn has_gpu_hooks(&self) -> bool {
+        self.programs().join(GROUP_TOGGLE).exists()
     }
 
     pub fn any_exists(context: &Context) -> bool {
@@ -206,12 +228,12 @@ impl Bundle {
         Suspension::in_bundle(&self.path)
     }
 
-    fn archive_programs(&self, context: &Context) -> Result<String> {
-        let digest = programs::digest(&self.programs())?;
+    fn archive_programs(&self, kind: Programs, context: &Context) -> Result<String> {
+        let digest = programs::digest(kind, &self.programs())?;
         let archive = archived_programs(context, &digest)?;
-        if programs::digest(&archive).ok().as_ref() != Some(&digest) {
+        if programs::digest(kind, &archive).ok().as_ref() != Some(&digest) {
             make_directory(&archive, 0o700)?;
-            programs::copy(&self.programs(), &archive)?;
+            programs::copy(kind, &self.programs(), &archive)?;
         }
         Ok(digest)
     }

@@ -1,5 +1,6 @@
 //! What this host has, and who else is using it.
 
+pub mod digests;
 pub mod huge_pages;
 mod leases;
 mod memory;

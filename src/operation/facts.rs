@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::dependencies::Dependencies;
 use super::labels::Labels;
 use super::order::Uptime;
 use crate::error::Fallback;
@@ -13,9 +14,7 @@ use crate::gofer::Kind;
 use crate::gpu::Buffers;
 use crate::gpu::hand_over::HandOver;
 use crate::gpu::topology::Gpu;
-use crate::runsc::host_files::HostFiles;
 use crate::runsc::network::Network;
-use crate::runsc::sandbox_settings::SandboxSettings;
 use crate::runsc::spec::Spec;
 use crate::store::{self, Snapshot};
 
@@ -40,20 +39,13 @@ pub struct Facts {
     pub runsnap_version: String,
     pub runsc_version: String,
     pub kernel: String,
-    /// Of runsc's file and the processor. Where it is the same, a restore need not ask runsc.
-    pub host_digest: Option<String>,
-    /// Of the spec as the user wrote it. Where it is the same, what runsc made of it is too.
-    pub spec_digest: Option<String>,
     pub container_id: String,
     /// Its name in a pod.
     pub container_name: Option<String>,
     /// Whether it is not its sandbox's first container. The facts about a container are those of the one with the GPUs.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub in_pod: bool,
-    /// For a pod of a kubelet's.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pod: Option<super::pod::Shape>,
-    /// Whether the container had our mounts. The snapshot then holds the programs.
+    /// Whether the container had the GPU hooks. The snapshot then holds them.
     pub gpu_hooks: bool,
     pub gpus: Vec<Gpu>,
     pub driver_version: Option<String>,
@@ -75,8 +67,8 @@ pub struct Facts {
     pub contested_network: Option<Network>,
     /// What a restore puts into the sandbox's memory: without zeros, GPU buffers, or files that go to a disk.
     pub memory_bytes: u64,
-    pub sandbox_settings: Option<SandboxSettings>,
-    pub host_files: HostFiles,
+    #[serde(flatten)]
+    pub dependencies: Dependencies,
     /// Whether it was published without seeing runsc's exit status.
     pub unconfirmed: bool,
 }
@@ -136,8 +128,7 @@ impl Facts {
 
     /// Whether that is the spec of the container that these are about.
     pub fn are_about(&self, spec: &Spec) -> bool {
-        let name = spec.container_name();
-        name == self.container_name.as_deref() && (name.is_some() || spec.is_in_pod() == self.in_pod)
+        spec.is_container(self.container_name.as_deref(), self.in_pod)
     }
 
     /// None unless the snapshot holds at least one.

@@ -34,16 +34,17 @@ pub fn spawn_with(
 ) -> std::io::Result<Helper> {
     let mut command = runsc.with_environment(Command::new(runsc.context.settings().program()));
     command.arg0(name).arg(runsc.path()).arg(id).args(runsc.globals.words()).process_group(0);
-    let mut child =
-        adjust(&mut command).stdout(Stdio::null()).stderr(stderr.map_or(Stdio::null(), Stdio::from)).spawn()?;
-    let (watch, (exited, exit)) = (ExitWatch::new(child.id() as i32), oneshot::channel());
+    let mut child = adjust(command.stdout(Stdio::null()).stderr(stderr.map_or(Stdio::null(), Stdio::from))).spawn()?;
+    let (pid, (exited, exit)) = (child.id() as i32, oneshot::channel());
+    let watch = ExitWatch::new(pid);
     // A program that embeds us outlives it, and must not be left with a zombie.
     std::thread::Builder::new().name("reaper".into()).spawn(move || exited.send(child.wait().is_ok()))?;
-    Ok(Helper { watch: watch?, exit })
+    Ok(Helper { pid, watch: watch?, exit })
 }
 
 /// It goes on when this is dropped.
 pub struct Helper {
+    pub pid: i32,
     watch: ExitWatch,
     exit: oneshot::Receiver<bool>,
 }

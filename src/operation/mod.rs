@@ -2,6 +2,8 @@
 
 pub mod checkpoint;
 pub mod convert;
+pub mod create;
+mod dependencies;
 pub mod doctor;
 pub mod facts;
 pub mod fork;

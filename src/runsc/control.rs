@@ -1,12 +1,13 @@
 //! The sentry's control socket, for the few calls that runsc has no verb for. docs/internals/protocol.md lists them.
 
 use std::fs::File;
-use std::io::{BufReader, Read, Write};
-use std::os::fd::AsRawFd;
+use std::io::{BufReader, Read, Seek};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
@@ -14,9 +15,11 @@ use serde_json::{Value, json};
 
 use super::Runsc;
 use super::record::Record;
+use crate::sys::descriptors;
 
 /// The sentry is untrusted. The largest real reply lists the mappings of all its processes.
 const MAX_REPLY: u64 = 256 << 20;
+const MAX_FILE: u64 = 1 << 20;
 
 pub struct Control(UnixStream);
 
@@ -40,8 +43,21 @@ impl Control {
     }
 
     pub fn call<T: DeserializeOwned>(&self, method: &str, argument: Value) -> Result<T> {
+        self.call_with(method, argument, &[])
+    }
+
+    /// The start of a text file, as that container sees it.
+    pub fn read_file(&self, container: &str, path: &str) -> Result<String> {
+        let mut output = File::from(memfd_create("read", MFdFlags::MFD_CLOEXEC)?);
+        let argument = json!({"container_id": container, "path": path, "size": MAX_FILE});
+        self.call_with::<serde::de::IgnoredAny>("Fs.Read", argument, &[output.as_fd()])?;
+        output.rewind()?;
+        Ok(std::io::read_to_string(output.take(MAX_FILE))?)
+    }
+
+    fn call_with<T: DeserializeOwned>(&self, method: &str, argument: Value, files: &[BorrowedFd]) -> Result<T> {
         let round_trip = || {
-            (&self.0).write_all(json!({"method": method, "arg": argument}).to_string().as_bytes())?;
+            descriptors::send(&self.0, json!({"method": method, "arg": argument}).to_string().as_bytes(), files)?;
             let mut parser = serde_json::Deserializer::from_reader(BufReader::new((&self.0).take(MAX_REPLY)));
             let reply = Reply::deserialize(&mut parser)?;
             ensure!(reply.success, "{}", reply.err);

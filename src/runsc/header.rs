@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::spec::{ADDED_ANNOTATION, Spec};
+use super::additions::Programs;
+use super::spec::Spec;
 
 const MAGIC: &[u8] = b"gVisorSF";
 const PREAMBLE: u64 = 16;
@@ -31,13 +32,15 @@ impl Header {
         self.metadata.get(key).map(String::as_str)
     }
 
-    fn specs(&self) -> BTreeMap<String, serde_json::Value> {
-        self.get("container_specs").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    /// The saved specs of the containers that have this name in their pod.
+    pub fn specs_named(&self, container_name: Option<&str>) -> impl Iterator<Item = Spec> {
+        let all = self.get("container_specs").and_then(|text| serde_json::from_str::<BTreeMap<String, _>>(text).ok());
+        all.unwrap_or_default().into_values().map(Spec).filter(move |spec| spec.container_name() == container_name)
     }
 
-    /// The saved spec of the container that has this name in its pod. None if that could be one of several.
+    /// None if that could be one of several.
     pub fn spec(&self, container_name: Option<&str>) -> Option<Spec> {
-        let mut all = self.specs().into_values().map(Spec).filter(|spec| spec.container_name() == container_name);
+        let mut all = self.specs_named(container_name);
         all.next().filter(|_| all.next().is_none())
     }
 
@@ -45,8 +48,12 @@ impl Header {
         self.get("container_count").and_then(|count| count.parse().ok()).unwrap_or(1)
     }
 
-    /// The digest of the programs that the container was saved with.
-    pub fn programs(&self, container_name: Option<&str>) -> Option<String> {
-        self.spec(container_name)?.annotation(ADDED_ANNOTATION).map(String::from)
+    /// The programs that the container was saved with, and their digest. Containers without a name cannot be told
+    /// apart, so each of them is taken to have the library that any has.
+    pub fn programs(&self, container_name: Option<&str>) -> Option<(Programs, String)> {
+        let named: Vec<_> = self.specs_named(container_name).collect();
+        let mut all = named.iter().filter_map(Spec::programs);
+        let (programs, digest) = all.find(|(programs, _)| named.len() == 1 || *programs == Programs::Clones)?;
+        Some((programs, digest.into()))
     }
 }

@@ -1,29 +1,53 @@
-//! The files of the root file system and the volumes that a sandbox has in use. A snapshot holds only their
-//! names: the restore fails if one has gone, and the workload dies later if a mapped one has become shorter.
+//! The files of images and volumes for which a sandbox holds descriptors, as the host sees them.
 
-use std::collections::{BTreeMap, HashSet};
-use std::fs;
-use std::io::ErrorKind;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
+use nix::fcntl::OFlag;
 use runsc_hooks::control::{EXCHANGE_DIRECTORY, PROGRAMS_DIRECTORY};
-use serde_json::json;
 
+use super::flags::Flags;
 use super::spec::{Spec, items};
-use crate::sys::PAGE;
 use crate::sys::process::children;
 
 /// Where the sentry sees the container's root.
 pub const SENTRY_ROOT: &str = "/root";
-/// Of all names together, which have to fit into the manifest.
-const MAX_NAME_BYTES: usize = 256 << 10;
 
-/// By path in the container: the length that the file must have at least.
-pub type HostFiles = BTreeMap<String, u64>;
+pub struct HostFile {
+    /// In the container, with links resolved.
+    pub path: PathBuf,
+    pub mount_point: PathBuf,
+    /// One of the sentry's descriptors, under `/proc`.
+    pub link: PathBuf,
+    pub metadata: Metadata,
+    /// False if the sentry only holds its place.
+    pub is_open: bool,
+    pub is_writable: bool,
+    /// Whether `path` has been removed, or leads to another file now.
+    pub is_unlinked: bool,
+}
+
+pub fn identity(metadata: &Metadata) -> (u64, u64) {
+    (metadata.dev(), metadata.ino())
+}
+
+/// From a descriptor's `fdinfo`.
+pub(super) fn flags_in(facts: &str) -> Option<OFlag> {
+    i32::from_str_radix(field(facts, "flags:")?, 8).ok().map(OFlag::from_bits_retain)
+}
+
+fn field<'a>(facts: &'a str, name: &str) -> Option<&'a str> {
+    facts.lines().find_map(|line| line.strip_prefix(name)).map(str::trim)
+}
+
+pub fn descriptors(pid: i32) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().map(|entry| entry.path())
+}
 
 /// The inodes that the sentry and the processes in which it runs the workload have mapped. Only before a save, which
-/// unmaps them. The sandbox could tell more, but its `ProcfsDump` crashes it if a process exits meanwhile.
+/// unmaps them.
 pub fn mapped_inodes(sentry_pid: i32) -> HashSet<u64> {
     let (mut unread, mut inodes) = (vec![sentry_pid], HashSet::new());
     while let Some(pid) = unread.pop() {
@@ -37,85 +61,99 @@ pub fn mapped_inodes(sentry_pid: i32) -> HashSet<u64> {
 }
 
 /// Where a path in the container lies on the host. None for a place that runsc or we make.
-fn on_host(spec: &Spec, bundle: &Path, path: &Path) -> Option<PathBuf> {
-    let mounts =
-        || items(&spec.0["mounts"]).filter_map(|mount| Some((Path::new(mount["destination"].as_str()?), mount)));
+pub fn on_host(spec: &Spec, bundle: &Path, path: &Path) -> Option<PathBuf> {
+    let places = || items(&spec.0["mounts"]).filter_map(|mount| mount["destination"].as_str().map(Path::new));
     let is_ours = [PROGRAMS_DIRECTORY, EXCHANGE_DIRECTORY].iter().any(|ours| path.starts_with(ours));
-    if is_ours || mounts().any(|(destination, _)| destination.starts_with(path)) || !path.is_absolute() {
+    if is_ours || !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
         return None;
     }
-    let nearest = mounts().filter(|(destination, _)| path.starts_with(destination));
-    let (destination, source) = match nearest.max_by_key(|(destination, _)| destination.components().count()) {
-        Some((destination, mount)) => (destination, &mount["source"]),
-        None => (Path::new("/"), &spec.0["root"]["path"]),
+    let (place, source) = match places().filter(|place| path.starts_with(place)).max() {
+        Some(place) => spec.binds(bundle).filter(|(destination, _)| *destination == place).last()?,
+        None => (Path::new("/"), spec.root_in(bundle)),
     };
-    Some(bundle.join(source.as_str()?).join(path.strip_prefix(destination).ok()?))
+    Some(below(&source, path.strip_prefix(place).ok()?))
 }
 
-/// The mount points that runsc's file gofer has, with links resolved, and whether each is read-only.
-fn mounts_of(file_gofer_pid: i32) -> BTreeMap<PathBuf, bool> {
-    let mount = |line: &str| {
-        let mut fields = line.split(' ').skip(4);
-        Some((fields.next()?.replace("\\040", " ").into(), fields.next()?.starts_with("ro")))
-    };
-    fs::read_to_string(format!("/proc/{file_gofer_pid}/mountinfo"))
-        .unwrap_or_default()
-        .lines()
-        .filter_map(mount)
-        .collect()
+/// Without the slash that `join` would leave at the end for an empty `rest`.
+fn below(place: &Path, rest: &Path) -> PathBuf {
+    place.iter().chain(rest).collect()
 }
 
-/// A file in use of a ConfigMap, a Secret or a token, whose directory the kubelet names after the time. Only during a save.
-pub fn in_dated_directory(sentry_pid: i32) -> Option<PathBuf> {
-    let links =
-        fs::read_dir(format!("/proc/{sentry_pid}/fd")).ok()?.flatten().flat_map(|entry| entry.path().read_link());
-    let is_dated = |path: &PathBuf| path.iter().any(|part| part.as_encoded_bytes().starts_with(b"..20"));
-    links.filter(is_dated).max().map(|path| Path::new("/").join(path.strip_prefix(SENTRY_ROOT).unwrap_or(&path)))
+impl HostFile {
+    /// The path by which `on_host` finds it, though a mount's destination may lead through a link. None for what a
+    /// hook has mounted.
+    pub fn name_in(&self, spec: &Spec, bundle: &Path) -> Option<PathBuf> {
+        let is_it = |name: &PathBuf| {
+            let found = on_host(spec, bundle, name).and_then(|path| path.metadata().ok());
+            found.is_some_and(|found| identity(&found) == identity(&self.metadata))
+        };
+        let rest = self.path.strip_prefix(&self.mount_point).ok()?;
+        [self.path.clone()].into_iter().chain(spec.binds(bundle).map(|(place, _)| below(place, rest))).find(is_it)
+    }
 }
 
-/// Only during a save, when the sentry has closed whatever it had merely cached.
-pub fn in_use(sentry_pid: i32, file_gofer_pid: i32, spec: &Spec, bundle: &Path, mapped: &HashSet<u64>) -> HostFiles {
-    let mounts = mounts_of(file_gofer_pid);
-    let describe = |link: PathBuf| {
-        let path = Path::new("/").join(fs::read_link(&link).ok()?.strip_prefix(SENTRY_ROOT).ok()?);
-        // runsc makes the way to a mount point again.
-        mounts.keys().all(|point| !point.starts_with(&path)).then_some(())?;
-        let (open, named) = (link.metadata().ok()?, on_host(spec, bundle, &path)?.symlink_metadata().ok()?);
-        // What a hook has mounted, or another container of the pod has open, is not found that way.
-        ((open.dev(), open.ino()) == (named.dev(), named.ino())).then_some(())?;
-        // A mapping shows only once it has been touched. But an image does not change, so any file of it counts.
-        let (point, is_read_only) = mounts.iter().rfind(|(point, _)| path.starts_with(point))?;
-        let must_not_shrink = (point == Path::new("/") && *is_read_only) || mapped.contains(&open.ino());
-        Some((
-            path.into_os_string().into_string().ok()?,
-            if open.is_file() && must_not_shrink { open.len() } else { 0 },
-        ))
-    };
-    let links = fs::read_dir(format!("/proc/{sentry_pid}/fd")).into_iter().flatten().flatten();
-    let files: HostFiles = links.filter_map(|entry| describe(entry.path())).collect();
-    let mut room = MAX_NAME_BYTES;
-    let fits = |(name, _): &(String, u64)| {
-        room.checked_sub(json!(name).to_string().len() + 32).map(|left| room = left).is_some()
-    };
-    files.into_iter().filter(fits).collect()
+/// What one container holds.
+#[derive(Default)]
+pub struct Holdings {
+    pub files: Vec<HostFile>,
+    pub mount_points: Vec<PathBuf>,
 }
 
-/// The first file that would fail a restore with this spec, or kill its workload.
-pub fn obstacle(files: &HostFiles, spec: &Spec, bundle: &Path) -> Option<String> {
-    files.iter().find_map(|(name, mapped)| {
-        let path = on_host(spec, bundle, name.as_ref())?;
-        let (shown, remedy) = (path.display(), "put back the image or the volume as it was at the checkpoint");
-        match path.symlink_metadata() {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                Some(format!("the workload had {name} open, and {shown} is gone; {remedy}"))
-            }
-            Ok(metadata) if metadata.is_file() && metadata.len().next_multiple_of(PAGE as u64) < *mapped => {
-                Some(format!(
-                    "the workload may have {mapped} bytes of {name} mapped, and {shown} has only {}; {remedy}",
-                    metadata.len()
-                ))
-            }
-            _ => None,
+/// For each container, given by the process that serves its files. Only during a save, when the sentry has closed
+/// whatever it had merely cached, are these the files in use.
+pub fn held(sentry_pid: i32, file_gofers: &[i32]) -> Vec<Holdings> {
+    let mut all = Vec::from_iter(file_gofers.iter().map(|_| Holdings::default()));
+    let mut mounts = HashMap::new();
+    for (container, pid) in file_gofers.iter().enumerate() {
+        let table = procfs::process::Process::new(*pid).and_then(|gofer| gofer.mountinfo());
+        for mount in table.into_iter().flatten() {
+            let point = PathBuf::from(mount.mount_point.to_string_lossy().replace("\\040", " "));
+            all[container].mount_points.push(point.clone());
+            mounts.insert(mount.mnt_id, (container, point));
         }
+    }
+    // By its mount, since a file of the host's, such as an overlay's, may have a path that begins in the same way.
+    let describe = |link: PathBuf| {
+        let target = fs::read_link(&link).ok()?;
+        let path = Path::new("/").join(target.strip_prefix(SENTRY_ROOT).ok()?);
+        let facts = fs::read_to_string(format!("/proc/{sentry_pid}/fdinfo/{}", link.file_name()?.display())).ok()?;
+        let (container, mount_point) = mounts.get(&field(&facts, "mnt_id:")?.parse().ok()?)?.clone();
+        let (flags, metadata) = (flags_in(&facts)?, link.metadata().ok()?);
+        let former = path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map(PathBuf::from);
+        let file = HostFile {
+            is_open: !flags.intersects(OFlag::O_PATH | OFlag::O_NONBLOCK),
+            is_writable: flags.intersects(OFlag::O_WRONLY | OFlag::O_RDWR),
+            is_unlinked: former.is_some(),
+            path: former.unwrap_or(path),
+            mount_point,
+            link,
+            metadata,
+        };
+        Some((container, file))
+    };
+    let mut files = BTreeMap::<_, HostFile>::new();
+    for (container, file) in descriptors(sentry_pid).filter_map(describe) {
+        let (is_open, is_writable) = (file.is_open, file.is_writable);
+        let first = files.entry((container, file.path.clone(), identity(&file.metadata))).or_insert(file);
+        (first.is_open, first.is_writable) = (first.is_open || is_open, first.is_writable || is_writable);
+    }
+    files.into_iter().for_each(|((container, ..), file)| all[container].files.push(file));
+    all
+}
+
+/// The inodes that a sandbox has open for writing, and the directories that it holds.
+pub fn claimed_inodes(sentry_pid: i32) -> HashSet<(u64, u64)> {
+    let claimed = |link: PathBuf| {
+        let (is_writable, metadata) = (link.symlink_metadata().ok()?.mode() & 0o200 != 0, link.metadata().ok()?);
+        (is_writable || metadata.is_dir()).then(|| identity(&metadata))
+    };
+    descriptors(sentry_pid).filter_map(claimed).collect()
+}
+
+/// The pid and the id of each sandbox on this host, under whatever `--root`.
+pub fn all_sandboxes() -> impl Iterator<Item = (i32, String)> {
+    procfs::process::all_processes().into_iter().flatten().flatten().filter_map(|process| {
+        let (.., words) = Flags::of_process(process.pid).filter(|(_, verb, _)| verb == "boot")?;
+        Some((process.pid, words.last()?.to_string_lossy().into()))
     })
 }

@@ -1,5 +1,6 @@
 //! Running runsc, and the specs that it is given. This knows nothing of the wire protocol.
 
+pub mod additions;
 pub mod call;
 pub mod completeness;
 pub mod control;
@@ -13,10 +14,14 @@ pub mod host_files;
 pub mod installation;
 pub mod interfaces;
 pub mod job;
+pub mod limits;
+pub mod listeners;
 pub mod messages;
 pub mod network;
 pub mod pod_spec;
+pub mod processes;
 pub mod record;
+pub mod requests;
 pub mod sandbox_settings;
 pub mod spec;
 pub mod spec_difference;
@@ -28,7 +33,7 @@ use crate::context::Context;
 use crate::error::ErrorKind;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -113,6 +118,17 @@ impl Runsc {
 
     pub fn with_global(&self, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
         Self { globals: self.globals.with(name, value), ..self.clone() }
+    }
+
+    pub fn with_globals(&self, more: &Flags) -> Self {
+        Self { globals: Flags([&self.globals.0[..], &more.0].concat()), ..self.clone() }
+    }
+
+    /// Whether this release takes those global flags.
+    pub fn knows(&self, flags: &Flags) -> bool {
+        let mut probe = Command::new(&self.path);
+        probe.args(flags.words()).arg("--version").stdout(Stdio::null()).stderr(Stdio::null());
+        probe.status().is_ok_and(|status| status.success())
     }
 
     /// For calls that only ask or wait. The others are seen to their end.

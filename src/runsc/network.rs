@@ -6,7 +6,6 @@
 
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
-use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use procfs::process::{FDTarget, Process};
@@ -15,6 +14,7 @@ use serde_json::json;
 
 use super::Runsc;
 use super::control::Control;
+use super::flags::Flags;
 use super::spec::Spec;
 use crate::sys::packet_filter;
 use crate::sys::process::ExitWatch;
@@ -90,7 +90,11 @@ impl PacketSockets {
 
     /// While they are closed, the sandbox sees a network that loses every packet, and nothing else.
     pub fn set_closed(&self, is_closed: bool) -> Result<()> {
-        Ok(self.0.iter().try_for_each(|socket| packet_filter::set_dropping(socket, is_closed))?)
+        self.set_filter(is_closed.then_some(&packet_filter::KEEP_NOTHING))
+    }
+
+    pub fn set_filter(&self, filter: Option<&[nix::libc::sock_filter]>) -> Result<()> {
+        Ok(self.0.iter().try_for_each(|socket| packet_filter::set(socket, filter))?)
     }
 }
 
@@ -110,14 +114,9 @@ pub fn is_own(runsc: &Runsc, spec: &Spec) -> bool {
 
 /// Whether a sandbox is to be started with `KEEP_FLAG`.
 pub fn wants_keep_flag(runsc: &Runsc, spec: &Spec) -> bool {
-    let knows_flags = || {
-        let mut probe = Command::new(runsc.path());
-        probe.args([KEEP_FLAG, DISCONNECTED_FLAG, "version"].map(|flag| format!("--{flag}")));
-        probe.stdout(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|status| status.success())
-    };
     is_own(runsc, spec)
         && spec.switch(KEEP_FLAG, &runsc.globals).is_none()
         // An application's own snapshots do not say whether it went on, so they are left to runsc's rules.
         && spec.own_checkpoint_directories().next().is_none()
-        && knows_flags()
+        && runsc.knows(&Flags::default().with(KEEP_FLAG, "true").with(DISCONNECTED_FLAG, "true"))
 }

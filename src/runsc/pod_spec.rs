@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::spec::{ADDED_ANNOTATION, Spec, items, push};
+use super::additions::Programs;
+use super::spec::{Spec, items, push};
 
 /// It has the pod's UID, and runsc wants every annotation of its own unchanged at a restore.
 const CGROUP_PARENT: &str = "dev.gvisor.spec.cgroup-parent";
@@ -42,7 +43,7 @@ impl Spec {
     /// For a pod's specs. It takes out what would tie a snapshot to this pod, and what only we may set.
     pub fn make_restorable(&mut self, has_only_cgroup_v2: bool) {
         let Some(annotations) = self.0["annotations"].as_object_mut() else { return };
-        annotations.shift_remove(ADDED_ANNOTATION);
+        annotations.retain(|key, _| Programs::ALL.iter().all(|programs| key != programs.annotation()));
         // Under cgroup v2 only a leaf takes processes, so runsc uses the pause container's cgroup anyway.
         if let Some(parent) = annotations.shift_remove(CGROUP_PARENT).filter(|_| !has_only_cgroup_v2)
             && let Some(linux) = self.0["linux"].as_object_mut()
@@ -75,6 +76,39 @@ impl Spec {
 
     pub fn environment(&self) -> impl Iterator<Item = (&str, &str)> {
         items(&self.0["process"]["env"]).filter_map(|entry| entry.as_str()?.split_once('='))
+    }
+
+    /// All of it but what differs between replicas. Its environment and the sources of its mounts need a closer look.
+    pub fn shared_by_replicas(&self) -> Value {
+        const OWN: [&str; 19] = [
+            "/root/path",
+            "/hostname",
+            "/hooks",
+            "/mounts",
+            "/annotations",
+            "/process/env",
+            "/process/oomScoreAdj",
+            "/process/selinuxLabel",
+            "/linux/mountLabel",
+            "/linux/cgroupsPath",
+            "/linux/namespaces",
+            "/linux/devices",
+            "/linux/uidMappings",
+            "/linux/gidMappings",
+            "/linux/resources/devices",
+            "/linux/resources/cpu/cpus",
+            "/linux/resources/cpu/mems",
+            "/linux/resources/hugepageLimits",
+            "/linux/resources/memory/swap",
+        ];
+        let mut shared = self.0.clone();
+        OWN.iter().for_each(|pointer| drop(shared.pointer_mut(pointer).map(Value::take)));
+        let limits = ["memory", "cpu-quota", "cpu-period"].map(|name| self.cri(&format!("sandbox-{name}")));
+        let annotations = self.0["annotations"].as_object().into_iter().flatten();
+        let ours =
+            std::collections::BTreeMap::from_iter(annotations.filter(|(key, _)| key.starts_with("dev.runsnap.")));
+        shared.sort_all_objects();
+        json!([shared, limits, ours])
     }
 
     /// All that runsc wants unchanged at a restore.

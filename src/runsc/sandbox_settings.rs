@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::flags::Flags;
 use super::spec::Spec;
 
+pub const INODES_FLAG: &str = "inode-numbers";
+pub const VALIDATION_FLAG: &str = "restore-spec-validation";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SandboxSettings {
     pub overlay2: String,
@@ -13,11 +16,25 @@ pub struct SandboxSettings {
     pub platform: String,
     /// Whether the platform has rewritten the workload's system calls, which only it can then serve.
     pub syscall_patching: bool,
+    /// Whether its files have inode numbers of its own, which are the same on any host.
+    #[serde(default)]
+    pub virtual_inodes: bool,
 }
 
 /// The global flags that a running sandbox was started with.
 pub fn flags_of_sandbox(pid: i32) -> Option<Flags> {
     Flags::of_process(pid).filter(|(_, verb, _)| verb == "boot").map(|(globals, ..)| globals)
+}
+
+/// False if the user has overruled the checks of a restore.
+pub fn is_validated(spec: &Spec, globals: &Flags) -> bool {
+    spec.flag(VALIDATION_FLAG, globals).is_none_or(|mode| mode == "enforce")
+}
+
+/// The flag by which a later container of a sandbox gets inode numbers as its first has.
+pub fn inode_flag_of(sentry_pid: i32, globals: &Flags) -> Flags {
+    let flags = flags_of_sandbox(sentry_pid).unwrap_or_default().0.into_iter();
+    Flags(flags.filter(|flag| flag.name == INODES_FLAG && !globals.has(INODES_FLAG)).collect())
 }
 
 /// Which mounts are overlaid, and whether their files are kept in a file of their own.
@@ -38,6 +55,7 @@ impl SandboxSettings {
             network: value("network", "sandbox"),
             directfs: is_set("directfs").unwrap_or(true),
             syscall_patching: platform == "systrap" && is_set("systrap-disable-syscall-patching") != Some(true),
+            virtual_inodes: globals.value(INODES_FLAG).is_some_and(|kind| kind == "virtual"),
             platform,
         }
     }

@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use runsc_hooks::control::{EXCHANGE_DIRECTORY, GROUP_TOGGLE, LIBRARY_PATH, NO_PRELOAD, PROGRAMS_DIRECTORY};
+use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
 use super::flags::Flags;
@@ -13,11 +12,9 @@ use crate::context::settings::parse_boolean;
 pub const CHOICE_ANNOTATION: &str = "dev.runsnap.gpu-hooks";
 /// The user's choice: `off` leaves all GPU memory to the driver.
 const HAND_OVER_ANNOTATION: &str = "dev.runsnap.gpu-hand-over";
-/// Marks a spec that has our additions, with the digest of the programs.
-pub const ADDED_ANNOTATION: &str = "dev.runsnap.programs";
 
-const OWN_CHECKPOINT_PATH: &str = "dev.gvisor.internal.checkpoint.path";
-const OWN_CHECKPOINT_TOOL: &str = "dev.gvisor.internal.checkpoint.cuda-checkpoint-path";
+pub(super) const OWN_CHECKPOINT_PATH: &str = "dev.gvisor.internal.checkpoint.path";
+pub(super) const OWN_CHECKPOINT_TOOL: &str = "dev.gvisor.internal.checkpoint.cuda-checkpoint-path";
 const OWN_CHECKPOINT_SEQUENTIAL: &str = "dev.gvisor.internal.checkpoint.cuda-checkpoint-sequential";
 /// The start of the annotations that have runsc see the host's changes to our mounts.
 const SHARING_HINTS: &str = "dev.gvisor.spec.mount.runsnap-";
@@ -27,17 +24,6 @@ pub struct Spec(pub Value);
 
 pub(super) fn items(list: &Value) -> impl DoubleEndedIterator<Item = &Value> {
     list.as_array().into_iter().flatten()
-}
-
-/// An entry of an environment with our library added, if it is `LD_PRELOAD`. The library goes
-/// last, so that the user's own keep their precedence.
-pub fn with_library(entry: &str) -> Option<String> {
-    let (own, library) = (entry.strip_prefix("LD_PRELOAD=")?, LIBRARY_PATH.to_string_lossy());
-    Some(match own {
-        "" => format!("{entry}{library}"),
-        _ if own.split([':', ' ']).any(|path| path == library) => entry.into(),
-        _ => format!("{entry}:{library}"),
-    })
 }
 
 pub(super) fn push(list: &mut Value, item: Value) -> Result<()> {
@@ -85,6 +71,11 @@ impl Spec {
         kinds.into_iter().any(|name| self.annotation(name) == Some("container"))
     }
 
+    /// Whether it is that of the container which was saved with that name, or without one in that place.
+    pub fn is_container(&self, name: Option<&str>, in_pod: bool) -> bool {
+        self.container_name() == name && (name.is_some() || self.is_in_pod() == in_pod)
+    }
+
     /// The host's user behind the container's root, if the spec maps users.
     pub fn mapped_root(&self) -> Option<u32> {
         let mapping = items(&self.0["linux"]["uidMappings"]).find(|mapping| mapping["containerID"] == 0)?;
@@ -117,7 +108,7 @@ impl Spec {
         values.rev().find(|value| *value != "void").filter(|value| !value.is_empty())
     }
 
-    pub fn wants_additions(&self, globals: &Flags) -> Result<bool> {
+    pub fn wants_gpu_hooks(&self, globals: &Flags) -> Result<bool> {
         Ok(self.choice(CHOICE_ANNOTATION)?.unwrap_or_else(|| self.has_gpus(globals)))
     }
 
@@ -150,12 +141,23 @@ impl Spec {
         namespace["path"].as_str().filter(|path| !path.is_empty()).map(Path::new)
     }
 
-    /// What its bind mounts take from the host.
-    pub fn bound_sources(&self, bundle: &Path) -> impl Iterator<Item = std::path::PathBuf> {
+    /// The destination and the source of each mount that takes something from the host.
+    pub fn binds(&self, bundle: &Path) -> impl Iterator<Item = (&Path, std::path::PathBuf)> {
         let is_bind = |mount: &&Value| {
             mount["type"] == "bind" || items(&mount["options"]).any(|option| option == "bind" || option == "rbind")
         };
-        items(&self.0["mounts"]).filter(is_bind).filter_map(move |mount| Some(bundle.join(mount["source"].as_str()?)))
+        items(&self.0["mounts"]).filter(is_bind).filter_map(move |mount| {
+            Some((Path::new(mount["destination"].as_str()?), bundle.join(mount["source"].as_str()?)))
+        })
+    }
+
+    pub fn bound_sources(&self, bundle: &Path) -> impl Iterator<Item = std::path::PathBuf> {
+        self.binds(bundle).map(|(_, source)| source)
+    }
+
+    /// The last at that place.
+    pub fn mount_at(&self, destination: &Path) -> Option<&Value> {
+        items(&self.0["mounts"]).rfind(|mount| mount["destination"].as_str().map(Path::new) == Some(destination))
     }
 
     /// False for a new network namespace that no hook can add to before the container starts.
@@ -212,44 +214,6 @@ impl Spec {
         let mounts = self.0.get_mut("mounts").and_then(Value::as_array_mut).into_iter().flatten();
         mounts.for_each(|mount| resolve(mount.get_mut("source")));
     }
-
-    /// A restore needs the same destinations and options, so these must never change.
-    pub fn add(&mut self, programs: &Path, exchange: &Path, digest: &str) -> Result<()> {
-        let is_object = |part: &Value| part.is_object() || part.is_null();
-        let well_formed =
-            self.0.is_object() && ["process", "hooks", "annotations"].iter().all(|part| is_object(&self.0[part]));
-        ensure!(well_formed, "the bundle's config.json is not an OCI spec");
-        let mount = |destination, source: &Path, options| json!({"destination": destination, "type": "bind", "source": source.to_string_lossy(), "options": options});
-        push(&mut self.0["mounts"], mount(PROGRAMS_DIRECTORY, programs, ["bind", "ro", "nosuid", "nodev"].as_slice()))?;
-        push(&mut self.0["mounts"], mount(EXCHANGE_DIRECTORY, exchange, &["bind", "rw", "nosuid", "nodev", "noexec"]))?;
-        self.0["annotations"][ADDED_ANNOTATION] = digest.into();
-        if self.annotation(OWN_CHECKPOINT_PATH).is_some() && self.annotation(OWN_CHECKPOINT_TOOL).is_none() {
-            self.0["annotations"][OWN_CHECKPOINT_TOOL] = format!("{PROGRAMS_DIRECTORY}/{GROUP_TOGGLE}").into();
-        }
-        self.preload_library()
-    }
-
-    /// Only after `add`, which checks the spec's shape.
-    pub fn add_poststop_hook(&mut self, hook: Value) -> Result<()> {
-        push(&mut self.0["hooks"]["poststop"], hook)
-    }
-
-    pub fn preload_library(&mut self) -> Result<()> {
-        let Some(process) = self.0["process"].as_object_mut() else { return Ok(()) };
-        let environment = process.entry("env").or_insert(Value::Null);
-        if items(environment).any(|entry| entry == NO_PRELOAD) {
-            return Ok(());
-        }
-        if !items(environment).any(|entry| entry.as_str().and_then(with_library).is_some()) {
-            push(environment, "LD_PRELOAD=".into())?;
-        }
-        for entry in environment.as_array_mut().into_iter().flatten() {
-            if let Some(extended) = entry.as_str().and_then(with_library) {
-                *entry = extended.into();
-            }
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]
@@ -265,29 +229,5 @@ mod tests {
         assert!(!has_gpus(toolkit(json!(["NVIDIA_VISIBLE_DEVICES=void"]))));
         assert!(!has_gpus(json!({"process": {"env": ["NVIDIA_VISIBLE_DEVICES=all"]}})));
         assert!(!has_gpus(json!([])));
-    }
-
-    #[test]
-    fn additions_keep_what_the_user_wrote() {
-        let mut spec = Spec(json!({
-            "future": {"field": 1},
-            "root": {"path": "rootfs"},
-            "mounts": [{"destination": "/a", "source": "data"}, {"destination": "/b", "source": "/srv"}, {"destination": "/c"}],
-            "process": {"env": ["LD_PRELOAD=/lib/mine.so"]},
-        }));
-        spec.detach_from(Path::new("/bundle"));
-        spec.add(Path::new("/p"), Path::new("/x"), "digest").unwrap();
-        let sources: Vec<_> = items(&spec.0["mounts"]).map(|mount| mount["source"].as_str()).collect();
-        assert_eq!(sources, [Some("/bundle/data"), Some("/srv"), None, Some("/p"), Some("/x")]);
-        assert_eq!(spec.0["root"]["path"], "/bundle/rootfs");
-        assert_eq!(spec.0["future"]["field"], 1);
-        assert_eq!(spec.0["process"]["env"], json!(["LD_PRELOAD=/lib/mine.so:/dev/.runsnap/librunsnap-preload.so"]));
-    }
-
-    #[test]
-    fn a_misshapen_spec_is_an_error() {
-        for spec in [json!(1), json!({"hooks": []}), json!({"mounts": {}}), json!({"process": {"env": "x"}})] {
-            assert!(Spec(spec).add(Path::new("/p"), Path::new("/x"), "digest").is_err());
-        }
     }
 }

@@ -102,10 +102,33 @@ fn shown(value: &Value) -> String {
     if text.chars().count() > 80 { text.chars().take(77).chain("...".chars()).collect() } else { text }
 }
 
-pub fn first(saved: &Spec, new: &Spec) -> Option<String> {
-    let differs = |name: &str, saved: &Value, new: &Value| {
-        (saved != new).then(|| format!("{name} was {} and is now {}", shown(saved), shown(new)))
+/// What `first` leaves to runsc, for two specs that runsc has both written.
+pub fn in_rarer_fields(saved: &Spec, new: &Spec) -> Option<String> {
+    let fields = |spec: &Spec| {
+        let (linux, annotations) = (&spec.0["linux"], spec.0["annotations"].as_object().into_iter().flatten());
+        let is_compared = |name: &str| {
+            name.starts_with("dev.gvisor.spec.") && !name.ends_with(".source") && !name.ends_with(".options")
+        };
+        let annotations = annotations.filter(|(name, _)| is_compared(name));
+        let devices = spec.device_paths().filter(|path| !path.starts_with("/dev/nvidia"));
+        [
+            ("linux.seccomp", linux["seccomp"].clone()),
+            ("linux.devices", devices.collect()),
+            ("linux.namespaces", items(&linux["namespaces"]).map(|namespace| namespace["type"].clone()).collect()),
+            ("linux.uidMappings", linux["uidMappings"].clone()),
+            ("linux.gidMappings", linux["gidMappings"].clone()),
+            ("annotations", annotations.map(|(name, value)| (name, value.clone())).collect()),
+        ]
+        .map(|(name, value)| (name, normal(&value, true)))
     };
+    fields(saved).iter().zip(fields(new)).find_map(|((name, saved), (_, new))| differs(name, saved, &new))
+}
+
+fn differs(name: &str, saved: &Value, new: &Value) -> Option<String> {
+    (saved != new).then(|| format!("{name} was {} and is now {}", shown(saved), shown(new)))
+}
+
+pub fn first(saved: &Spec, new: &Spec) -> Option<String> {
     let [before, after] = [saved, new].map(comparable);
     let in_field = before.keys().chain(after.keys()).find_map(|name| {
         differs(name, before.get(name).unwrap_or(&Value::Null), after.get(name).unwrap_or(&Value::Null))

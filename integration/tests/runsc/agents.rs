@@ -12,7 +12,7 @@ use crate::support::*;
 use crate::veth::{ADDRESS, Veth, networked_testbed};
 
 /// Containers that no `Sandbox` stands for.
-pub struct Copies<'a>(&'a Testbed, pub Vec<String>);
+pub struct Copies<'a>(pub &'a Testbed, pub Vec<String>);
 
 impl<'a> Copies<'a> {
     pub fn of(testbed: &'a Testbed, original: &Sandbox, count: usize) -> Self {

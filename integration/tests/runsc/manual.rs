@@ -23,7 +23,7 @@ pub fn all_files(path: PathBuf) -> Vec<PathBuf> {
 }
 
 /// What lies between each `start` and the next `end`.
-fn between<'a>(text: &'a str, start: &str, end: &str) -> Vec<&'a str> {
+pub fn between<'a>(text: &'a str, start: &str, end: &str) -> Vec<&'a str> {
     text.split(start).skip(1).map(|rest| rest.split(end).next().unwrap()).collect()
 }
 
@@ -107,14 +107,14 @@ mod real_programs {
     }
 
     #[test]
-    fn the_agents_loop_works_as_it_is_written_and_its_clones_are_alike_without_the_recipe() {
+    fn the_agents_loop_works_as_it_is_written_and_only_openssl_does_without_the_recipe() {
         let follow =
             |edit: fn(String) -> String| follow(&testbed(), "docs/agents.md", "## Start the", "agent left right", edit);
         let (output, expected) = follow(|script| script);
         assert_eq!(output, expected.concat());
         let (output, _) =
             follow(|script| script.replace("        refresh_if_copied()\n", "        ssl.RAND_bytes(1)\n"));
-        assert!(output.contains("agent [1, 'again']\n1\n1\n1\n"), "{output}");
+        assert!(output.contains("agent [1, 'again']\n1\n1\n3\n"), "{output}");
     }
 }
 

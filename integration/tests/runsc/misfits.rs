@@ -10,7 +10,8 @@ use runsnap_integration::{Spec, Testbed, Tool, files_in, succeed};
 
 use crate::support::*;
 
-fn refused(testbed: &Testbed, snapshot: &Path, bundle: &Path, words: &[&str]) {
+#[track_caller]
+pub fn refused(testbed: &Testbed, snapshot: &Path, bundle: &Path, words: &[&str]) {
     let mut command = testbed.command(Tool::Runsnap, "restore");
     command.arg("--image-path").arg(snapshot).arg("--bundle").arg(bundle).arg("clone");
     assert_eq!(fails(&mut command, 121, words).lines().count(), 1);
@@ -78,7 +79,7 @@ fn a_file_that_has_gone_or_a_mapped_one_that_is_shorter_is_named() {
 
     fs::remove_file(testbed.path("log/closed")).and(fs::remove_file(&open)).unwrap();
     refused(&testbed, &snapshot, &bundle, &["had /log/open open", "is gone"]);
-    fs::write(&open, "").and(fs::write(&app, "short")).unwrap();
+    fs::write(&open, "longer").and(fs::write(&app, "short")).unwrap();
     refused(&testbed, &snapshot, &bundle, &["of /app mapped", "has only 5"]);
     install().unwrap();
     restored(&testbed, &snapshot, &bundle, &expected);

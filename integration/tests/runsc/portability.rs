@@ -12,10 +12,13 @@ const PROGRAM: &str = r#"
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <stdlib.h>
+#include <unistd.h>
 int main(int count, char **words) {
     char *page = mmap(0, 1 << 24, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     memcpy(page, "started", 7 + count);
     puts(page);
+    if (getpid() < 1 || system("exit 7") != 7 << 8) return 1;
     return munmap(page, 1 << 24) || mmap(0, 0, 3, MAP_PRIVATE, -1, 0) != MAP_FAILED || !errno;
 }
 "#;
@@ -28,8 +31,11 @@ fn hooks(testbed: &Testbed) -> PathBuf {
 #[test]
 fn the_library_stops_no_kind_of_program() {
     let testbed = testbed();
-    let (library, source, program) =
-        (hooks(&testbed).join("librunsnap-preload.so"), testbed.path("main.c"), testbed.path("main"));
+    stops_no_kind_of_program(&testbed, &hooks(&testbed).join("librunsnap-preload.so"));
+}
+
+pub fn stops_no_kind_of_program(testbed: &Testbed, library: &Path) {
+    let (source, program) = (testbed.path("main.c"), testbed.path("main"));
     std::fs::write(&source, PROGRAM).unwrap();
     for (compiler, flag) in [
         ("gcc", "-O0"),
@@ -39,7 +45,7 @@ fn the_library_stops_no_kind_of_program() {
         ("musl-gcc", "-static"),
     ] {
         succeed(Command::new(compiler).args([flag, "-fno-builtin", "-o"]).args([&program, &source])).unwrap();
-        let output = Command::new(&program).env("LD_PRELOAD", &library).output().unwrap();
+        let output = Command::new(&program).env("LD_PRELOAD", library).output().unwrap();
         assert!(
             output.status.success() && output.stdout == b"started\n" && output.stderr.is_empty(),
             "{compiler} {flag}: {output:?}"

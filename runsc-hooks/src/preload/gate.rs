@@ -10,9 +10,9 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::SeqCst;
 use core::time::Duration;
 
-use super::loader::Next;
 use super::{CHANNEL, channel};
 use crate::channel::Word;
+use crate::clones::objects::Next;
 use crate::sys;
 
 /// The calls that may take an address on a GPU.

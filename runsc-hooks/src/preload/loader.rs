@@ -5,6 +5,8 @@ use core::mem::transmute;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
+use crate::clones::objects;
+
 pub const RTLD_DEFAULT: usize = 0;
 pub const RTLD_NEXT: usize = usize::MAX;
 
@@ -36,39 +38,12 @@ pub fn real_dlsym() -> usize {
     if FOUND.load(Relaxed) == 0 {
         // Several, since the program or another preloaded library may stand in for one.
         let relatives = [dladdr as *const (), dlerror as _, dlopen as _];
-        // SAFETY: each base is that of a loaded object.
-        let found = relatives.into_iter().find_map(|relative| unsafe { find_dlsym(base_of(relative as usize)) });
+        let beside =
+            |relative| objects::find_map(|object| object.holds(relative).then(|| object.function(c"dlsym"))?);
+        let found = relatives.into_iter().find_map(|relative| beside(relative as usize));
         FOUND.store(found.expect("no libc has been loaded"), Relaxed);
     }
     FOUND.load(Relaxed)
-}
-
-/// # Safety
-/// `base` must be the start of a loaded ELF object with a dynamic section.
-unsafe fn find_dlsym(base: usize) -> Option<usize> {
-    const ET_DYN: u16 = 3;
-    const PROGRAM_HEADER_BYTES: usize = 56;
-    const SYMBOL_BYTES: usize = 24;
-    const PT_DYNAMIC: u32 = 2;
-    const DT_STRTAB: usize = 5;
-    const DT_SYMTAB: usize = 6;
-    const DT_STRSZ: usize = 10;
-    // SAFETY: these are the ELF format's offsets. The first two searches end at entries that exist,
-    // and the last stays between the two tables.
-    unsafe {
-        let (word, half) = (|at: usize| *(at as *const usize), |at: usize| *(at as *const u32));
-        (*((base + 16) as *const u16) == ET_DYN).then_some(())?;
-        let segment = (base + word(base + 32)..).step_by(PROGRAM_HEADER_BYTES).find(|at| half(*at) == PT_DYNAMIC)?;
-        let value = |tag| (base + word(segment + 16)..).step_by(16).find(|at| word(*at) == tag).map(|at| word(at + 8));
-        // glibc has added the base to an address there, and musl has not.
-        let table = |tag| value(tag).map(|address| if address < base { base + address } else { address });
-        let (symbols, names, names_len) = (table(DT_SYMTAB)?, table(DT_STRTAB)?, value(DT_STRSZ)?);
-        let is_dlsym = |symbol: &usize| {
-            let name = half(*symbol) as usize;
-            name + 6 <= names_len && *((names + name) as *const [u8; 6]) == *b"dlsym\0" && word(symbol + 8) != 0
-        };
-        (symbols..names).step_by(SYMBOL_BYTES).find(is_dlsym).map(|symbol| base + word(symbol + 8))
-    }
 }
 
 /// libc's `dlsym`, as seen from this library. A failure is left for the caller's `dlerror`.
@@ -92,16 +67,6 @@ fn next_symbol(name: &CStr) -> usize {
     address
 }
 
-/// The same for one version of it. Before glibc 2.36, `RTLD_NEXT` gives a function's oldest.
-fn next_version(name: &CStr, version: &CStr) -> Option<usize> {
-    type Dlvsym = unsafe extern "C" fn(usize, *const c_char, *const c_char) -> usize;
-    let dlvsym = Some(next_symbol(c"dlvsym")).filter(|address| *address != 0)?;
-    // SAFETY: that is its type, and both strings are NUL-terminated.
-    let address = unsafe { transmute::<usize, Dlvsym>(dlvsym)(RTLD_NEXT, name.as_ptr(), version.as_ptr()) };
-    dlerror();
-    (address != 0).then_some(address)
-}
-
 const RTLD_LAZY: c_int = 1;
 const RTLD_NOLOAD: c_int = 4;
 
@@ -123,36 +88,6 @@ fn in_driver(name: &CStr, flags: c_int) -> usize {
             if driver == 0 { 0 } else { symbol_in(driver, name) }
         },
         address => address,
-    }
-}
-
-/// The definition behind one of ours, which may be an allocator's or a sanitizer's.
-pub struct Next {
-    name: &'static CStr,
-    version: Option<&'static CStr>,
-    address: AtomicUsize,
-}
-
-impl Next {
-    pub const fn new(name: &'static CStr) -> Self {
-        Self { name, version: None, address: AtomicUsize::new(0) }
-    }
-
-    pub const fn versioned(name: &'static CStr, version: &'static CStr) -> Self {
-        Self { version: Some(version), ..Self::new(name) }
-    }
-
-    /// 0 until it has been looked up. For callers that an allocator may call, where a lookup could recurse.
-    pub fn known(&self) -> usize {
-        self.address.load(Relaxed)
-    }
-
-    pub fn find(&self) -> usize {
-        if self.known() == 0 {
-            let versioned = self.version.and_then(|version| next_version(self.name, version));
-            self.address.store(versioned.unwrap_or_else(|| next_symbol(self.name)), Relaxed);
-        }
-        self.known()
     }
 }
 

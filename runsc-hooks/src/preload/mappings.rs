@@ -9,18 +9,15 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::SeqCst;
 
 use super::backing::BLOCK;
-use super::loader::Next;
 use super::{buffer, channel, in_phase};
 use crate::channel::{Phase, Word};
+use crate::clones::fail;
+use crate::clones::objects::Next;
 use crate::sys::{self, ENOMEM, Errno, MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_POPULATE, MAP_PRIVATE};
 use crate::sys::{Mapping, PAGE, PROT_READ_WRITE, number};
 
 /// More than a thread's stack. The smallest CUDA context needs many times this.
 const SMALLEST_BUFFER: usize = 12 << 20;
-
-unsafe extern "C" {
-    safe fn __errno_location() -> *mut c_int;
-}
 
 static MMAP: Next = Next::new(c"mmap");
 static MUNMAP: Next = Next::new(c"munmap");
@@ -35,12 +32,6 @@ pub fn find_next_definitions() {
     for next in [&MMAP, &MUNMAP, &MPROTECT, &MREMAP] {
         next.find();
     }
-}
-
-pub fn fail(errno: Errno) -> usize {
-    // SAFETY: libc returns this thread's own `errno`.
-    unsafe { *__errno_location() = errno };
-    usize::MAX
 }
 
 /// # Safety

@@ -1,9 +1,8 @@
-//! The preload library. It stands in front of some of libc's and libcuda's functions, and passes
+//! The preload library. Besides what `clones` does, it stands in front of some of libc's and libcuda's functions, and passes
 //! on every call but those that concern the driver's checkpoint buffer, or large allocations on a GPU.
 
 mod backing;
 mod buffer;
-pub mod children;
 pub mod cuda;
 pub mod gate;
 mod guard;
@@ -52,7 +51,6 @@ fn in_phase(phase: Phase) -> bool {
 pub extern "C" fn start() {
     mappings::find_next_definitions();
     gate::find_next_definitions();
-    children::start();
     loader::call_in_forked_children(buffer::forget_after_fork);
     loader::call_in_forked_children(gate::forget_after_fork);
     loader::call_in_forked_children(pieces::forget_after_fork);

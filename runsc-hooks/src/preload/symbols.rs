@@ -1,33 +1,15 @@
 //! The functions that the library stands in front of. Each keeps the contract of its C namesake,
 //! which is the safety argument of every block here.
 
-use core::arch::naked_asm;
-use core::ffi::{CStr, c_char, c_int};
+use core::ffi::{CStr, c_int};
 use core::sync::atomic::AtomicUsize;
 
-use crate::preload::children::{self, Strings, own_environment, start_program};
 use crate::preload::cuda::{self, IpcHandle};
 use crate::preload::{self, gate, mappings};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = preload::start;
-
-/// AddressSanitizer otherwise refuses to start behind any preloaded library.
-#[unsafe(no_mangle)]
-extern "C" fn __asan_default_options() -> *const c_char {
-    c"verify_asan_link_order=0".as_ptr()
-}
-
-macro_rules! export {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> $result {
-            // SAFETY: the caller keeps the C function's contract.
-            unsafe { $body }
-        }
-    )*};
-}
 
 export! {
     fn memcpy(target: *mut u8, source: *const u8, len: usize) -> *mut u8 = preload::copy(target, source, len);
@@ -36,34 +18,6 @@ export! {
     fn mremap(address: usize, len: usize, new_len: usize, flags: c_int, target: usize) -> usize =
         mappings::remap(address, len, new_len, flags, target);
     fn pthread_rwlock_rdlock(lock: usize) -> c_int = gate::read_lock(lock);
-
-    fn execve(path: usize, words: usize, variables: usize) -> usize =
-        start_program(&children::EXECVE, [path, words, variables, 0, 0, 0], 2);
-    fn execvpe(name: usize, words: usize, variables: usize) -> usize =
-        start_program(&children::EXECVPE, [name, words, variables, 0, 0, 0], 2);
-    fn execv(path: usize, words: usize) -> usize = execve(path, words, own_environment() as usize);
-    fn execvp(name: usize, words: usize) -> usize = execvpe(name, words, own_environment() as usize);
-    fn fexecve(file: usize, words: usize, variables: usize) -> usize =
-        start_program(&children::FEXECVE, [file, words, variables, 0, 0, 0], 2);
-    fn execveat(directory: usize, path: usize, words: usize, variables: usize, flags: usize) -> usize =
-        start_program(&children::EXECVEAT, [directory, path, words, variables, flags, 0], 3);
-    fn posix_spawn(pid: usize, path: usize, actions: usize, options: usize, words: usize, variables: usize) -> usize =
-        start_program(&children::POSIX_SPAWN, [pid, path, actions, options, words, variables], 5);
-    fn posix_spawnp(pid: usize, name: usize, actions: usize, options: usize, words: usize, variables: usize) -> usize =
-        start_program(&children::POSIX_SPAWNP, [pid, name, actions, options, words, variables], 5);
-    fn system(command: *const c_char) -> usize = children::start_shell(&children::SYSTEM, command, 0);
-    fn popen(command: *const c_char, mode: usize) -> usize = children::start_shell(&children::POPEN, command, mode);
-}
-
-/// A function in assembly that debuggers and profilers can unwind through.
-macro_rules! export_in_assembly {
-    ($name:ident, $target:path, $($line:literal),+) => {
-        #[unsafe(no_mangle)]
-        #[unsafe(naked)]
-        unsafe extern "C" fn $name() {
-            naked_asm!(".cfi_startproc", $($line),+, ".cfi_endproc", sym $target)
-        }
-    };
 }
 
 /// Passes the return address on as a seventh argument.
@@ -86,29 +40,6 @@ export_in_assembly!(
     ".cfi_def_cfa_offset 8",
     "jmp rax"
 );
-
-/// Puts the arguments that came in registers right before those on the stack, which makes them one list.
-macro_rules! export_with_list {
-    ($($name:ident = $target:path;)*) => {$(
-        export_in_assembly!($name, $target,
-            "pop rax; push r9; push r8; push rcx; push rdx; push rsi; mov rsi, rsp; push rax",
-            ".cfi_def_cfa_offset 48", ".cfi_offset rip, -48",
-            "call {}",
-            "pop rcx; add rsp, 40; push rcx",
-            ".cfi_def_cfa_offset 8", ".cfi_offset rip, -8",
-            "ret");
-    )*};
-}
-export_with_list! {
-    execl = execv;
-    execlp = execvp;
-    execle = execute_with_trailing_environment;
-}
-
-unsafe extern "C" fn execute_with_trailing_environment(path: usize, words: Strings) -> usize {
-    // SAFETY: the environment follows the null that ends the words.
-    unsafe { execve(path, words as usize, *words.add(children::entries(words).count() + 1) as usize) }
-}
 
 macro_rules! export_driver_calls {
     ($($name:ident)*) => {$(

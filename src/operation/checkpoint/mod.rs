@@ -73,7 +73,12 @@ pub struct Request {
     pub keep_gpu_buffer: bool,
     /// runsc's own flags.
     pub flags: Flags,
+    pub after_save: Option<Judge>,
 }
+
+/// It is called before the sandbox goes on, with a file that the workload changes in place if there is one. If it
+/// fails, so does the checkpoint.
+pub type Judge = Box<dyn Fn(Option<&str>) -> Result<()> + Send + Sync>;
 
 impl Request {
     /// With the user's settings.
@@ -91,6 +96,7 @@ impl Request {
             gpu_buffer_on_host: Self::wants_gpu_buffer_on_host(context)?,
             keep_gpu_buffer: false,
             flags: Flags::default(),
+            after_save: None,
         })
     }
 
@@ -223,6 +229,9 @@ impl<'a> Checkpoint<'a> {
         if container.has_hook {
             writer.keep_no_wiped_pages();
         }
+        if request.kind == Kind::Sandbox {
+            gpu::programs::store_libraries(&runsc, &container.state.id, &writer)?;
+        }
         let memory = if request.kind == Kind::Sandbox { Memory::open(container.state.pid).map(Arc::new) } else { None };
         // A hook may be there to free memory.
         if let (Some(memory), false) = (&memory, container.has_hook) {
@@ -230,7 +239,7 @@ impl<'a> Checkpoint<'a> {
         }
         let overlap = Arc::new(Overlap::start(&runsc, &writer, &container, request, memory)?);
         Ok(Self {
-            survey: survey::start(&runsc, request.kind, &container, !overlap.is_sparse())?,
+            survey: survey::start(&runsc, request, &container, !overlap.is_sparse())?,
             runsc,
             request,
             gate,

@@ -21,6 +21,7 @@ use crate::gpu::programs;
 use crate::gpu::saving::{Announcement, Settings};
 use crate::gpu::{Buffers, record};
 use crate::runsc::Runsc;
+use crate::runsc::additions::Programs;
 use crate::store::Writer;
 use crate::sys::threads::Background;
 
@@ -74,7 +75,7 @@ impl Overlap {
             if container.has_cuda_phase {
                 bundle.set_sequential(container.flags.is_set(CUDA_FLAGS[1]) || container.spec.toggles_in_turn())?;
             }
-            programs::store(&bundle.programs(), writer)?;
+            programs::store(Programs::Gpu, None, &bundle.programs(), writer)?;
             writer.end_open_packs();
             if bundle.exchange().is_mounted() {
                 let settings = Settings {

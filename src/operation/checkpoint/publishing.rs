@@ -11,14 +11,18 @@ use super::preflight::Container;
 use crate::error::WorkloadStuck;
 use crate::gpu;
 use crate::gpu::bundle::Bundle;
+use crate::operation::dependencies::Dependencies;
 use crate::operation::facts::Facts;
 use crate::runsc::sandbox_settings::SandboxSettings;
 
 impl Checkpoint<'_> {
     pub(super) fn start_publishing(&mut self) -> Result<()> {
         self.runsc.context.begin_phase("publish", 0);
-        let (writer, facts) = (self.writer.clone(), self.facts().for_store()?);
-        self.publishing = Some(tokio::task::spawn_blocking(move || Ok((writer.publish(facts)?, Instant::now()))));
+        let (writer, mut facts, files) = (self.writer.clone(), self.facts(), std::mem::take(&mut self.findings.files));
+        self.publishing = Some(tokio::task::spawn_blocking(move || {
+            facts.dependencies.files = files.finish(writer.context())?;
+            Ok((writer.publish(facts.for_store()?)?, Instant::now()))
+        }));
         Ok(())
     }
 
@@ -49,12 +53,9 @@ impl Checkpoint<'_> {
             kind: self.request.kind,
             labels: self.request.labels.clone(),
             runsc_version: runsc_version.clone(),
-            host_digest: self.runsc.host_digest(),
-            spec_digest: Some(crate::runsc::spec_difference::digest(spec)),
             container_id: state.id.clone(),
             container_name: spec.container_name().map(String::from),
             in_pod: spec.is_in_pod(),
-            pod: self.pod.clone(),
             gpu_hooks: bundle.is_some(),
             driver_version: gpus.first().and_then(|_| gpu::driver::version(Path::new("/"))),
             gpus,
@@ -66,8 +67,14 @@ impl Checkpoint<'_> {
             gpu_fallbacks: self.gpu_fallbacks(),
             contested_network: self.connections.contested.clone(),
             memory_bytes: self.memory_bytes.load(Relaxed),
-            sandbox_settings: sandbox_flags.as_ref().map(|flags| SandboxSettings::new(spec, flags)),
-            host_files: self.findings.host_files.clone(),
+            dependencies: Dependencies {
+                host_digest: self.runsc.host_digest(),
+                spec_digest: Some(crate::runsc::spec_difference::digest(spec)),
+                sandbox_settings: sandbox_flags.as_ref().map(|flags| SandboxSettings::new(spec, flags)),
+                limits: self.findings.limits,
+                pod: self.pod.clone(),
+                ..Dependencies::default()
+            },
             ..Facts::for_writer(&self.writer)
         }
     }

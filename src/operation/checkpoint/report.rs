@@ -80,7 +80,7 @@ impl Checkpoint<'_> {
             written_bytes: totals.written_bytes,
             precopied_bytes: totals.early_bytes,
             io: totals.io,
-            fallbacks: self.fallbacks().into_iter().chain(self.findings.exec_processes.clone()).collect(),
+            fallbacks: self.fallbacks().into_iter().chain(self.findings.fallbacks.clone()).collect(),
             gpu,
         })
     }

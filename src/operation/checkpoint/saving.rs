@@ -2,18 +2,20 @@
 
 use std::sync::Arc;
 
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Error, Result, anyhow, bail, ensure};
 use crossbeam_channel::Sender;
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::events::Events;
 use super::{Checkpoint, hook};
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, Fallback, Incompatible};
 use crate::gofer::save::Save;
+use crate::operation::dependencies::{OVERRULE, Usage};
 use crate::operation::journal::PendingUndo;
 use crate::runsc::call::Killed;
 use crate::runsc::messages::{self, Complaint};
+use crate::runsc::sandbox_settings::is_validated;
 use crate::sys::confine::Needs;
 
 #[derive(Debug, thiserror::Error)]
@@ -51,12 +53,19 @@ impl Checkpoint<'_> {
         };
         self.judge_save(outcome).await?;
         self.findings = self.survey.finish()?;
-        self.findings.dated_file.as_ref().map_or(Ok(()), |path| {
-            let path = path.display();
-            Err(anyhow!(
-                "the pod has {path} in use, whose directory no other pod will have; have the application close it"
-            ))
-        })
+        if let Some(path) = self.findings.dated_file.as_ref().map(|path| path.display()) {
+            bail!("the pod has {path} in use, whose directory no other pod will have; have the application close it");
+        }
+        if let Some(path) = self.findings.files.first_with(Usage::Replaced) {
+            let cause = format!(
+                "the workload has {path} open, which has been replaced or removed on the host, so that no restore can give it the same file"
+            );
+            let remedy = "have it close that file or open it again";
+            let may_end = !is_validated(&self.container.spec, &self.runsc.globals);
+            ensure!(self.request.leave_running || may_end, Incompatible(format!("{cause}; {remedy}, {OVERRULE}")));
+            self.findings.fallbacks.push(Fallback::new("file_replaced", cause, remedy).warning());
+        }
+        self.request.after_save.iter().try_for_each(|judge| judge(self.findings.files.first_with(Usage::Data)))
     }
 
     /// For when a step between the hook and the save has failed.

@@ -5,19 +5,21 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use super::Request;
 use super::preflight::Container;
 use crate::error::Fallback;
 use crate::gofer::Kind;
+use crate::operation::dependencies::recording::{Draft, Recorder};
 use crate::runsc::Runsc;
 use crate::runsc::control::Control;
-use crate::runsc::host_files::{self, HostFiles};
-use crate::runsc::record::Record;
+use crate::runsc::limits::Limits;
 use crate::sys::threads::Background;
 
 #[derive(Default)]
 pub struct Findings {
-    pub host_files: HostFiles,
-    pub exec_processes: Option<Fallback>,
+    pub files: Draft,
+    pub limits: Option<Limits>,
+    pub fallbacks: Vec<Fallback>,
     /// In a kubelet's pod, a file in use that no other pod will have.
     pub dated_file: Option<std::path::PathBuf>,
 }
@@ -27,7 +29,7 @@ pub struct Survey {
     pub go_on: Option<Sender<()>>,
     /// Closes when that has been found out which a save would disturb.
     answered: Receiver<()>,
-    work: Option<Background<Findings>>,
+    work: Option<Background<Option<(Findings, Recorder, Control)>>>,
 }
 
 impl Survey {
@@ -36,9 +38,15 @@ impl Survey {
         Ok(tokio::task::spawn_blocking(move || answered.recv().unwrap_or_default()).await?)
     }
 
-    /// After the save.
+    /// After the save, while the sandbox is still paused.
     pub fn finish(&mut self) -> Result<Findings> {
-        self.work.take().context("the survey has ended")?.finish()
+        let Some((mut findings, recorder, control)) = self.work.take().context("the survey has ended")?.finish()?
+        else {
+            return Ok(Findings::default());
+        };
+        findings.files = recorder.look(&control);
+        findings.fallbacks.append(&mut findings.files.fallbacks);
+        Ok(findings)
     }
 }
 
@@ -54,29 +62,27 @@ struct Process {
 /// pinned. It asks about every page of its file, holes too.
 pub fn start(
     runsc: &Runsc,
-    kind: Kind,
+    request: &Request,
     Container { state, spec, .. }: &Container,
     counts_pages: bool,
 ) -> Result<Survey> {
     let ((go_on, paused), (asking, answered)) = (bounded::<()>(0), bounded::<()>(0));
     // A snapshot of file systems has no processes.
-    let is_wanted = kind == Kind::Sandbox;
-    let (runsc, id, pid, bundle, spec) =
-        (runsc.clone(), state.id.clone(), state.pid, state.bundle.clone(), spec.clone());
+    let (is_wanted, ends) = (request.kind == Kind::Sandbox, !request.leave_running);
+    let (runsc, id, pid, is_pod) = (runsc.clone(), state.id.clone(), state.pid, spec.pod().is_some());
     let work = Background::spawn("survey", move |_| {
-        let Some(Ok(control)) = is_wanted.then(|| Control::connect(&runsc, &id)) else { return Findings::default() };
-        let file_gofer =
-            Record::exact(&runsc, &id).and_then(|record| record.read()).map_or(0, |record| record.gofer_pid);
+        let control = is_wanted.then(|| Control::connect(&runsc, &id).ok())??;
+        let mut recorder = Recorder::new(&runsc, &control, &id, pid);
+        let limits = Limits::seen_in(&control, &id, pid);
+        ends.then(|| recorder.read_ahead());
         let exec_processes = control.call("containerManager.Processes", id.into()).ok().and_then(started_by_exec);
         let _ = counts_pages.then(|| control.call::<IgnoredAny>("Usage.Collect", serde_json::json!({"Full": true})));
-        let mapped = host_files::mapped_inodes(pid);
-        drop((asking, control));
+        drop(asking);
         let _ = paused.recv();
-        Findings {
-            host_files: host_files::in_use(pid, file_gofer, &spec, &bundle, &mapped),
-            exec_processes,
-            dated_file: spec.pod().and_then(|_| host_files::in_dated_directory(pid)),
-        }
+        recorder.list();
+        let dated_file = recorder.dated_file().filter(|_| is_pod).map(Into::into);
+        let fallbacks = exec_processes.into_iter().collect();
+        Some((Findings { limits, fallbacks, dated_file, ..Findings::default() }, recorder, control))
     })?;
     Ok(Survey { go_on: Some(go_on), answered, work: Some(work) })
 }

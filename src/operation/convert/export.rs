@@ -11,6 +11,7 @@ use crate::error::Incompatible;
 use crate::gofer::STATE_FILE;
 use crate::gpu::programs;
 use crate::operation::facts::Facts;
+use crate::runsc::additions::Programs;
 use crate::runsc::header::Header;
 use crate::runsc::spec::Spec;
 use crate::runsc::{gofer_options, stock_image};
@@ -99,21 +100,27 @@ fn write(
 fn write_additions(snapshot: &Snapshot, facts: &Facts, directory: &Path, written: &mut Vec<PathBuf>) -> Result<()> {
     let header =
         snapshot.streams().contains_key(STATE_FILE).then(|| Header::read(|len| snapshot.read(STATE_FILE, 0..len)));
-    let digest = header.transpose()?.flatten().and_then(|header| header.programs(facts.container_name.as_deref()));
-    let Some(digest) = digest else { return Ok(()) };
+    let container = facts.container_name.as_deref();
+    let Some((kind, digest)) = header.transpose()?.flatten().and_then(|header| header.programs(container)) else {
+        return Ok(());
+    };
     let [programs, exchange, additions] = [PROGRAMS, EXCHANGE, ADDITIONS].map(|name| directory.join(name));
-    written.extend([programs.clone(), exchange.clone(), additions.clone()]);
-    [&programs, &exchange]
-        .into_iter()
-        .try_for_each(|path| DirBuilder::new().recursive(true).mode(0o755).create(path))?;
-    if facts.gpu_hooks {
-        programs::extract(snapshot, &programs)
+    for path in [&programs].into_iter().chain((kind == Programs::Gpu).then_some(&exchange)) {
+        written.push(path.clone());
+        DirBuilder::new().recursive(true).mode(0o755).create(path)?;
+    }
+    written.push(additions.clone());
+    let container = container.filter(|_| kind == Programs::Clones);
+    if programs::are_in(kind, container, snapshot) {
+        programs::extract(kind, container, snapshot, &programs)
     } else {
-        programs::install_by_digest(&snapshot.context, &programs, &digest, None)
+        programs::install_by_digest(&snapshot.context, &programs, (kind, &digest), None)
     }?;
+    programs::install_companions(&programs)?;
     let mut spec = Spec(json!({"process": {}}));
-    spec.add(&programs, &exchange, &digest)?;
+    spec.add(kind, &programs, &exchange, &digest)?;
+    (kind == Programs::Gpu).then(|| spec.preload(kind)).transpose()?;
     fs::write(&additions, serde_json::to_string_pretty(&spec.0)? + "\n")?;
-    let files = programs::NAMES.map(|name| programs.join(name));
+    let files = fs::read_dir(&programs)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     Ok(files.iter().chain([&programs, &additions]).try_for_each(|path| fs::File::open(path)?.sync_all())?)
 }

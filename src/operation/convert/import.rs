@@ -10,6 +10,7 @@ use crate::error::ErrorKind;
 use crate::gofer::{Kind, STATE_FILE};
 use crate::gpu::programs;
 use crate::operation::facts::Facts;
+use crate::runsc::additions::Programs;
 use crate::runsc::completeness::{self, Sample, sample_len};
 use crate::runsc::stock_image;
 use crate::store::{Options, Totals, Writer};
@@ -47,11 +48,10 @@ pub fn import(context: &Context, source: &Path, target: &Path, options: Options)
         let stored = writer.add_source(name, &File::open(&path)?, &Default::default());
         stored.inspect_err(|_| writer.discard()).with_context(|| format!("cannot import {}", path.display()))?;
     }
-    let digest = header.as_ref().and_then(|header| header.programs(None));
-    let gpu_hooks = digest.is_some() && programs::digest(&source.join(PROGRAMS)).ok() == digest;
-    if gpu_hooks {
-        programs::store(&source.join(PROGRAMS), &writer)?;
-    }
+    let (exported, named) = (source.join(PROGRAMS), header.as_ref().and_then(|header| header.programs(None)));
+    let found = named.filter(|(kind, digest)| programs::digest(*kind, &exported).is_ok_and(|own| own == *digest));
+    found.iter().try_for_each(|(kind, _)| programs::store(*kind, None, &exported, &writer))?;
+    let gpu_hooks = matches!(found, Some((Programs::Gpu, _)));
     let runsc_version = header.as_ref().and_then(|header| header.get("runsc_version")).unwrap_or_default().into();
     context.begin_phase("publish", 0);
     writer.publish(Facts { kind, runsc_version, gpu_hooks, unconfirmed: true, ..Facts::of_this_run() }.for_store()?)

@@ -6,7 +6,7 @@ mod import;
 pub use export::export;
 pub use import::import;
 
-/// In an export of a container with GPU hooks: the programs, and what its spec needs for them.
+/// In an export of a container with programs of ours: those, and what its spec needs for them.
 pub const PROGRAMS: &str = "runsnap-programs";
 const EXCHANGE: &str = "runsnap-exchange";
 const ADDITIONS: &str = "runsnap-additions.json";

@@ -1,5 +1,7 @@
 //! What a pod's author asks for. The author is not trusted with the node.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +10,7 @@ use crate::runsc::spec::Spec;
 pub const RESTORE_FROM: &str = "dev.runsnap.restore-from";
 const SNAPSHOT: &str = "dev.runsnap.snapshot";
 const READY: &str = "dev.runsnap.ready";
+pub const IGNORE_PATHS: &str = "dev.runsnap.ignore-paths";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Wish {
@@ -16,6 +19,9 @@ pub enum Wish {
     Snapshot {
         name: String,
         ready: Option<Ready>,
+        /// In its containers. What is mounted there does not decide which snapshot fits.
+        #[serde(default)]
+        ignored: Vec<PathBuf>,
     },
 }
 
@@ -35,8 +41,8 @@ pub fn is_plain_name(name: &str) -> bool {
 impl Wish {
     pub fn of(spec: &Spec) -> Result<Option<Self>> {
         // YAML's block styles end in a line break.
-        let [restore_from, snapshot, ready] =
-            [RESTORE_FROM, SNAPSHOT, READY].map(|key| spec.annotation(key).map(str::trim));
+        let [restore_from, snapshot, ready, paths] =
+            [RESTORE_FROM, SNAPSHOT, READY, IGNORE_PATHS].map(|key| spec.annotation(key).map(str::trim));
         for (key, name) in [(RESTORE_FROM, restore_from), (SNAPSHOT, snapshot)] {
             ensure!(
                 name.is_none_or(is_plain_name),
@@ -44,12 +50,17 @@ impl Wish {
                 name.unwrap_or_default()
             );
         }
+        let paths = paths.unwrap_or_default().split([',', '\n']).map(str::trim).filter(|path| !path.is_empty());
+        let ignored = Vec::from_iter(paths.map(PathBuf::from));
+        if let Some(path) = ignored.iter().find(|path| !path.is_absolute()) {
+            bail!("the annotation {IGNORE_PATHS} has {path:?}; use paths as in mountPath, with commas between");
+        }
         Ok(match (restore_from, snapshot) {
             (Some(_), Some(_)) => bail!("the pod has both {RESTORE_FROM} and {SNAPSHOT}; keep one of them"),
             (_, None) if ready.is_some() => bail!("the pod has {READY} without {SNAPSHOT}; add that, or drop this"),
             (Some(name), None) => Some(Self::RestoreFrom(name.into())),
             (None, Some(name)) => {
-                Some(Self::Snapshot { name: name.into(), ready: ready.map(Ready::parse).transpose()? })
+                Some(Self::Snapshot { name: name.into(), ready: ready.map(Ready::parse).transpose()?, ignored })
             }
             (None, None) => None,
         })
@@ -87,7 +98,10 @@ mod tests {
             assert!(wish(json!({SNAPSHOT: "a", READY: ready})).is_err(), "{ready}");
         }
         let ready = Some(Ready { port: 8000, path: "v1/health".into() });
-        let found = wish(json!({SNAPSHOT: "llama-3.1\n", READY: " 8000/v1/health"})).unwrap();
-        assert_eq!(found, Some(Wish::Snapshot { name: "llama-3.1".into(), ready }));
+        assert!(wish(json!({SNAPSHOT: "a", IGNORE_PATHS: "/a,logs"})).is_err());
+        let found =
+            wish(json!({SNAPSHOT: "llama-3.1\n", READY: " 8000/v1/health", IGNORE_PATHS: "/a/, /b\n/c\n"})).unwrap();
+        let ignored = ["/a", "/b", "/c"].map(PathBuf::from).into();
+        assert_eq!(found, Some(Wish::Snapshot { name: "llama-3.1".into(), ready, ignored }));
     }
 }

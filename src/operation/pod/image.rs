@@ -2,45 +2,76 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result};
 
+use super::tree::{self, Deadline};
 use crate::context::Context;
+use crate::host::digests::{Digests, short_hash};
 
 /// Of the names, sizes and times of all files, which are the same on every node. Only before runsc has used the root.
-pub fn digest(context: &Context, root: &Path) -> Result<String> {
-    let directory = context.settings().state_directory()?.join("images");
-    let known = layers_of(root).map(|(layers, _)| directory.join(blake3::hash(layers.as_bytes()).to_hex().as_str()));
-    if let Some(digest) =
-        known.as_ref().and_then(|path| fs::read_to_string(path).ok()).filter(|digest| digest.len() == 32)
-    {
-        return Ok(digest);
-    }
-    let mut hasher = blake3::Hasher::new();
-    add_files(context, root, &mut hasher).with_context(|| format!("cannot read the image at {}", root.display()))?;
-    let digest = hasher.finalize().to_hex()[..32].to_owned();
-    let _ = known.map(|path| fs::create_dir_all(directory).and_then(|()| fs::write(path, &digest)));
-    Ok(digest)
+pub fn outline(digests: &Digests, root: &Path) -> Result<String> {
+    let layers = layers_of(root);
+    let key = layers.first().and_then(|top| key_of(top)).map(|top| format!("outline {top} {layers:?}"));
+    cached(digests, key, || {
+        let mut hasher = blake3::Hasher::new();
+        add_files(&digests.context, root, &mut hasher)?;
+        Ok(hasher.finalize().to_hex()[..32].to_owned())
+    })
+    .with_context(|| format!("cannot read the image at {}", root.display()))
 }
 
-/// When the image came to this node.
-pub fn arrival(root: &Path) -> Option<SystemTime> {
-    layers_of(root).map(|(_, time)| time)
+/// Of every byte of these layers. A node reads each layer once.
+pub fn contents(digests: &Digests, layers: &[PathBuf], deadline: Deadline) -> Result<String> {
+    let of_layer = |layer: &PathBuf| {
+        cached(digests, key_of(layer), || contents_of(digests, layer, deadline))
+            .with_context(|| format!("cannot read the image's layer {}", layer.display()))
+    };
+    Ok(short_hash(layers.iter().map(of_layer).collect::<Result<String>>()?))
 }
 
-/// What names an overlay's lower layers on this node, where they never change, and the time of the top one.
-fn layers_of(root: &Path) -> Option<(String, SystemTime)> {
-    let (mounts, root) = (fs::read_to_string("/proc/self/mounts").ok()?, root.canonicalize().ok()?);
-    let fields = mounts
-        .lines()
-        .map(|line| line.split(' ').collect::<Vec<_>>())
-        .rfind(|fields| fields.get(1).is_some_and(|point| root == Path::new(point)))?;
-    let layers = fields.get(3)?.split(',').find_map(|option| option.strip_prefix("lowerdir="))?;
-    let top = fs::metadata(layers.split(':').next().filter(|top| top.starts_with('/'))?).ok()?;
-    let time = SystemTime::UNIX_EPOCH + Duration::new(top.ctime() as u64, top.ctime_nsec() as u32);
-    Some((format!("{layers} {} {time:?}", top.ino()), time))
+/// The same for a layer, or for a root that has none and that runsc has yet to use.
+pub fn contents_of(digests: &Digests, root: &Path, deadline: Deadline) -> Result<String> {
+    let listing = tree::list(&digests.context, root, usize::MAX, deadline, |_| true)?;
+    let line = |(path, digest): (PathBuf, String)| {
+        format!("{:?} {} {} {digest}\n", path.strip_prefix(root).ok(), listing[&path].uid(), listing[&path].gid())
+    };
+    Ok(short_hash(String::from_iter(tree::digests(digests, &listing, None, deadline)?.into_iter().map(line))))
+}
+
+fn cached(digests: &Digests, key: Option<String>, compute: impl FnOnce() -> Result<String>) -> Result<String> {
+    let Some(key) = key else { return compute() };
+    digests.recall(&key).map_or_else(|| compute().inspect(|digest| _ = digests.remember(&key, digest)), Ok)
+}
+
+/// What names a layer on this node, where it never changes.
+fn key_of(layer: &Path) -> Option<String> {
+    Some(format!("{layer:?} {} {:?}", layer.metadata().ok()?.ino(), arrival(layer)?))
+}
+
+/// When a layer came to this node.
+pub fn arrival(layer: &Path) -> Option<SystemTime> {
+    let facts = layer.metadata().ok()?;
+    Some(SystemTime::UNIX_EPOCH + Duration::new(facts.ctime() as u64, facts.ctime_nsec() as u32))
+}
+
+/// The lower directories of an overlay, the top one first. Empty for any other root.
+pub fn layers_of(root: &Path) -> Vec<PathBuf> {
+    let find = || {
+        let (mounts, root) = (fs::read_to_string("/proc/self/mounts").ok()?, root.canonicalize().ok()?);
+        let fields = mounts
+            .lines()
+            .map(|line| line.split(' ').collect::<Vec<_>>())
+            .rfind(|fields| fields.get(1).is_some_and(|point| root == Path::new(point)))?;
+        let layers = fields.get(3)?.split(',').find_map(|option| option.strip_prefix("lowerdir="))?;
+        layers
+            .split(':')
+            .map(|layer| Some(PathBuf::from(layer)).filter(|layer| layer.is_absolute() && layer.is_dir()))
+            .collect::<Option<Vec<_>>>()
+    };
+    find().unwrap_or_default()
 }
 
 fn add_files(context: &Context, root: &Path, hasher: &mut blake3::Hasher) -> std::io::Result<()> {

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::annotations::Wish;
-use super::shape::{Member, Shape};
+use super::shape::{Inputs, Member, Shape};
 use crate::runsc::Runsc;
 use crate::runsc::record::Record;
 use crate::sys::files::write_json;
@@ -22,7 +22,7 @@ const SETBACKS: &str = "runsnap.json";
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Stage {
-    /// The shim takes the sandbox for started. Its first container will tell how to start it.
+    /// The shim takes the sandbox for started. Its containers will tell how to start it.
     Deferred,
     Cold,
     /// Nothing runs before all of the snapshot's containers have been started.
@@ -33,6 +33,8 @@ pub enum Stage {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Progress {
     Created,
+    /// The shim takes it for started, and a helper starts it when its turn has come.
+    Waiting,
     Started,
     /// An init container of a restored pod, which runsc never hears of. Before and after its start.
     Skipping,
@@ -44,6 +46,11 @@ pub struct Container {
     pub id: String,
     pub member: Member,
     pub progress: Progress,
+    #[serde(default)]
+    pub inputs: Inputs,
+    /// Whether it has been skipped, and has to run after all if the pod starts cold.
+    #[serde(default)]
+    pub is_owed: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,9 +62,15 @@ pub struct Pod {
     pub(super) wish: Option<Wish>,
     pub(super) stage: Stage,
     pub(super) sandbox_digest: String,
+    /// A digest of the rest of the pause container's spec, with the pod's limits.
+    #[serde(default)]
+    pub(super) sandbox_settings: String,
+    /// The process that is to take its snapshot, and that one's start time.
+    #[serde(default)]
+    pub(super) taker: Option<(i32, u64)>,
     /// The sources of the `emptyDir` volumes that the sandbox holds.
     pub(super) volumes: Vec<PathBuf>,
-    /// The one that it is restored from.
+    /// The one that it is restored from, or that has fitted so far.
     pub(super) snapshot: Option<(PathBuf, Shape)>,
     /// The latest of each name, in the order of their first starts.
     pub(super) containers: Vec<Container>,
@@ -65,6 +78,13 @@ pub struct Pod {
     pub(super) changed: SystemTime,
     #[serde(skip)]
     pub(super) directory: PathBuf,
+}
+
+impl Container {
+    /// Whether the shim has been told more of it than is true yet.
+    pub fn is_behind(&self) -> bool {
+        self.is_owed || self.progress == Progress::Waiting
+    }
 }
 
 /// What has gone wrong for a pod, which its next sandbox is not to try again.
@@ -76,6 +96,9 @@ pub struct Setbacks {
     pub has_stalled: bool,
     /// Why its volumes have to stay on the host.
     pub volumes: Option<String>,
+    /// Whether a container has failed that was started late, where the kubelet could not see why.
+    #[serde(default)]
+    pub starts_cold: bool,
 }
 
 impl Setbacks {
@@ -143,7 +166,29 @@ impl Pod {
     }
 
     pub(super) fn unlink(&self, id: &str) {
-        let _ = fs::remove_file(self.directory.with_file_name(id));
+        self.let_go_of_root(id);
+        let _ = (fs::remove_file(self.directory.with_file_name(id)), fs::remove_dir_all(self.directory.join(id)));
+    }
+
+    /// For what is kept of one container.
+    pub(super) fn directory_of(&self, id: &str) -> Result<PathBuf> {
+        Ok(fs::create_dir_all(self.directory.join(id)).map(|()| self.directory.join(id))?)
+    }
+
+    /// Where an init container's image stays mounted while it is owed. That is outside the pod's directory, which is
+    /// removed with all that is in it.
+    pub(super) fn kept_root(&self, id: &str) -> PathBuf {
+        self.directory.with_file_name(format!("{id}.root"))
+    }
+
+    pub(super) fn let_go_of_root(&self, id: &str) {
+        let _ = nix::mount::umount2(&self.kept_root(id), nix::mount::MntFlags::MNT_DETACH);
+        let _ = fs::remove_dir(self.kept_root(id));
+    }
+
+    /// Those that were created before that one.
+    pub(super) fn before(&self, id: &str) -> impl Iterator<Item = &Container> {
+        self.containers.iter().take_while(move |container| container.id != id)
     }
 
     /// In the place of any earlier one of that name.
@@ -161,6 +206,10 @@ impl Pod {
 
     pub(super) fn container(&mut self, id: &str) -> Option<&mut Container> {
         self.containers.iter_mut().find(|container| container.id == id)
+    }
+
+    pub fn is_waiting(&self, id: &str) -> bool {
+        self.containers.iter().any(|container| container.id == id && container.progress == Progress::Waiting)
     }
 
     pub(super) fn shape(&self) -> Shape {

@@ -21,37 +21,47 @@ use crate::runsc::{Runsc, error_log};
 
 /// A container that ends sooner after a restore counts against the snapshot.
 const PROBATION: Duration = Duration::from_secs(60);
+const MAX_FAILURES: usize = 2;
+/// Of the snapshots that fit the first container, each of which has to be opened.
+const MAX_CANDIDATES: usize = 8;
 
 pub const STALL: &str = "the kubelet does not start all of the snapshot's containers together, as when it waits for \
                                 one's startup probe or postStart hook, or the pod has fewer";
 
 pub fn shape_of(catalog: &Catalog, location: &Path, pod: &Pod) -> Result<Shape> {
-    let shape = Facts::of(&catalog.open_snapshot(location)?)?.pod.context("it is not a snapshot of a pod")?;
+    let shape =
+        Facts::of(&catalog.open_snapshot(location)?)?.dependencies.pod.context("it is not a snapshot of a pod")?;
     let differs = "the pod's emptyDir volumes, security settings or gVisor annotations differ from the snapshot's; use the saved ones";
     ensure!(shape.sandbox == pod.sandbox_digest, Incompatible(differs.into()));
     Ok(shape)
 }
 
-/// The newest that fits the first container, and has not failed this pod.
-pub fn choose(runsc: &Runsc, pod: &Pod, name: &str, first: &Member) -> Result<Option<(PathBuf, Shape)>> {
-    let (catalog, prefix) =
-        (Catalog::open(&runsc.context, &pod.namespace)?, Shape::key_prefix(&pod.sandbox_digest, first));
+/// The newest that fits the pod's containers so far, and has not failed this pod.
+pub fn choose(runsc: &Runsc, pod: &Pod, name: &str, members: &[&Member]) -> Result<Option<(PathBuf, Shape)>> {
+    if let Some(chosen) = pod.snapshot.as_ref().filter(|(_, shape)| shape.begins_with(members)) {
+        return Ok(Some(chosen.clone()));
+    }
     let setbacks = Setbacks::read(&pod.log_directory);
+    let prefix = members.first().and_then(|first| Shape::key_prefix(&pod.sandbox_digest, first));
+    // Each failure costs the pod a start.
+    let Some(prefix) = prefix.filter(|_| setbacks.snapshots.len() < MAX_FAILURES && !setbacks.starts_cold) else {
+        return Ok(None);
+    };
+    let catalog = Catalog::open(&runsc.context, &pod.namespace)?;
     let fitting = catalog
         .entries(name)?
         .into_iter()
         .filter(|entry| entry.path.file_name().is_some_and(|key| key.to_string_lossy().starts_with(&prefix)));
-    // Each try costs the pod a start.
     let mut untried = fitting
         .filter(|entry| !entry.stalls)
         .map(|entry| (catalog.location_of(&entry.path), entry))
-        .take(2)
+        .take(MAX_CANDIDATES)
         .filter(|(location, _)| !setbacks.snapshots.contains_key(location));
     Ok(untried.find_map(|(location, entry)| match shape_of(&catalog, &location, pod) {
-        Ok(shape) => {
+        Ok(shape) => shape.begins_with(members).then(|| {
             catalog.mark_as_used(&entry);
-            Some((location, shape))
-        }
+            (location, shape)
+        }),
         Err(error) => {
             pod.note_setback(|setbacks| drop(setbacks.snapshots.insert(location, format!("{error:#}")))).ok().and(None)
         }
@@ -108,10 +118,10 @@ pub fn give_up(runsc: &Runsc, pod: &Pod, cause: Error) -> Error {
 }
 
 pub fn saved_member<'a>(pod: &'a Pod, member: &Member) -> Result<&'a Member> {
-    let (name, is_strict) = (&member.name, matches!(pod.wish, Some(Wish::Snapshot { .. })));
+    let name = &member.name;
     let saved = pod.snapshot.iter().flat_map(|(_, shape)| &shape.containers).find(|saved| saved.name == *name);
     let saved = saved.ok_or_else(|| Incompatible(format!("the snapshot has no container {name:?}; take it again")))?;
-    member.difference(saved, is_strict).map_or(Ok(saved), |what| {
+    member.difference(saved).map_or(Ok(saved), |what| {
         bail!(Incompatible(format!(
             "the container {name:?} differs from the snapshot's in {what}; take the snapshot again"
         )))

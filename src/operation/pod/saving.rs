@@ -2,15 +2,22 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::record::{Pod, Setbacks, Stage};
+use super::image;
+use super::record::{Container, Pod, Setbacks, Stage};
 use super::shape::Shape;
-use crate::error::ErrorKind;
+use super::tree::Deadline;
+use crate::error::{ErrorKind, Incompatible};
 use crate::gpu::bundle::Bundle;
+use crate::host::digests::Digests;
+use crate::runsc::control::Control;
+use crate::runsc::network::Network;
 use crate::runsc::record::Record;
+use crate::runsc::requests::FIRST_EPHEMERAL_PORT;
+use crate::runsc::sandbox_settings::is_validated;
 use crate::runsc::spec::Spec;
-use crate::runsc::{Runsc, State, Status};
+use crate::runsc::{Runsc, State, Status, listeners};
 
 /// Where gVisor's shim keeps the containers of a kubelet.
 const SHIMS_ROOT: &str = "/run/containerd/runsc/k8s.io";
@@ -41,7 +48,10 @@ pub fn container_to_save(mut runsc: Runsc, name: &str) -> Result<(Runsc, String)
     {
         return Ok((runsc, id));
     }
-    let has_gpus = |bundle: &Path| Bundle::open(bundle).is_some() || Spec::of_running(bundle).has_gpus(&runsc.globals);
+    let has_gpus = |bundle: &Path| {
+        Bundle::open(bundle).is_some_and(|bundle| bundle.has_gpu_hooks())
+            || Spec::of_running(bundle).has_gpus(&runsc.globals)
+    };
     let mut with_gpus = Record::of_sandbox(&runsc, &id).into_iter().filter(|record| has_gpus(&record.bundle_dir));
     let id = with_gpus.next().map_or(id, |record| record.id);
     ensure!(with_gpus.next().is_none(), "several containers of the pod have GPUs; give them all to one container");
@@ -78,5 +88,29 @@ pub async fn check_for_snapshot(runsc: &Runsc, state: &State, spec: &Spec) -> Re
     {
         bail!("the pod's container {:?} is not running; try again when it is", missing.member.name);
     }
-    Ok(Some(pod.shape()))
+    if state.status == Status::Running && is_validated(spec, &runsc.globals) {
+        check_listeners(runsc, &pod).await?;
+    }
+    let (mut shape, digests) = (pod.shape(), Digests::open(&runsc.context));
+    for (member, Container { inputs, .. }) in shape.containers.iter_mut().zip(&pod.containers) {
+        if member.image_contents.is_none() && !inputs.layers.is_empty() {
+            member.image_contents = image::contents(&digests, &inputs.layers, Deadline(None)).ok();
+        }
+    }
+    Ok(Some(shape))
+}
+
+/// Libraries such as PyTorch's bind a port of gVisor's choosing to that address, beside a server that listens on all.
+async fn check_listeners(runsc: &Runsc, pod: &Pod) -> Result<()> {
+    const GRPC_PORT: u16 = 50051;
+    let Some(network) = Network::of(&Control::connect(runsc, &pod.sandbox)?)? else { return Ok(()) };
+    let all = listeners::of(runsc, &pod.sandbox).await.context("cannot list the pod's sockets")?;
+    let has_server = all.iter().any(|listener| listener.ip().is_unspecified());
+    let is_chosen = |port| port < FIRST_EPHEMERAL_PORT || port == GRPC_PORT || !has_server;
+    match all.iter().find(|listener| network.addresses.contains(&listener.ip()) && is_chosen(listener.port())) {
+        Some(listener) => bail!(Incompatible(format!(
+            "the pod listens on {listener}, its own address, where no replica would answer; have it listen on all addresses"
+        ))),
+        None => Ok(()),
+    }
 }

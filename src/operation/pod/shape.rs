@@ -1,18 +1,28 @@
 //! What must be the same in a pod and in the snapshot that it starts from.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::annotations::Wish;
+use super::environment::Environment;
 use super::image;
+use super::mounts::{Contents, Mounts};
+use super::record::Pod;
+use super::tree::Deadline;
 use crate::gpu::{driver, topology};
+use crate::host::digests::Digests;
 use crate::runsc::Runsc;
+use crate::runsc::limits::Limits;
 use crate::runsc::sandbox_settings::SandboxSettings;
 use crate::runsc::spec::Spec;
+
+/// For a container's image, and again for its volumes. The kubelet waits two minutes for a start.
+const READING_TIME: Duration = Duration::from_secs(40);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Shape {
@@ -22,125 +32,134 @@ pub struct Shape {
     pub containers: Vec<Member>,
 }
 
-/// A container. But for its name, each text is a digest.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A container. But for its name, each text is a digest. A snapshot of an earlier release lacks the optional ones.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Member {
     pub name: String,
+    /// Of its files' names, sizes and times.
     image: String,
+    pub(super) image_contents: Option<String>,
+    /// Of what runsc wants unchanged.
     spec: String,
-    environment: String,
-    /// Of what it needs of the node.
-    node: String,
+    program: Option<String>,
+    /// Of all else that a cold start depends on, for a pod whose snapshot is chosen for it.
+    settings: Option<String>,
+    pub(super) volumes: Option<String>,
+    /// Each by a digest of its name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    services: BTreeMap<String, String>,
     /// Whether it had ended before the next began, as an init container does.
     pub is_init: bool,
 }
 
-fn digest(value: &impl Serialize) -> String {
+/// Where a container's shape has come from, so that it can be looked at again for a snapshot.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Inputs {
+    pub layers: Vec<PathBuf>,
+    pub mounts: Mounts,
+    /// Why no other pod could start from its snapshot.
+    pub obstacle: Option<String>,
+}
+
+pub fn digest(value: &impl Serialize) -> String {
     blake3::hash(json!(value).to_string().as_bytes()).to_hex()[..16].into()
 }
 
 impl Member {
-    pub async fn of(runsc: &Runsc, spec: &Spec, bundle: &Path) -> Result<Self> {
-        let (version, features) = tokio::join!(runsc.version(), runsc.ask(&["cpu-features"]));
-        let models: Vec<_> = topology::of(spec).into_iter().map(|gpu| gpu.model).collect();
-        let driver = models.first().and_then(|_| driver::version(Path::new("/")));
-        let node = (version?, features.ok(), SandboxSettings::new(spec, &runsc.globals), models, driver);
-        Ok(Self {
+    /// With what is in its mounts now.
+    pub async fn of(runsc: &Runsc, pod: &Pod, spec: &Spec, bundle: &Path) -> Result<(Self, Inputs, Contents)> {
+        let (digests, root) = (Digests::open(&runsc.context), spec.root_in(bundle));
+        let deadline = || Deadline(Some(Instant::now() + READING_TIME));
+        let mut inputs = Inputs { layers: image::layers_of(&root), ..Inputs::default() };
+        let read_image = |_| match inputs.layers.is_empty() {
+            true => image::contents_of(&digests, &root, deadline()),
+            false => image::contents(&digests, &inputs.layers, deadline()),
+        };
+        let mut member = Self {
             name: spec.container_name().unwrap_or_default().into(),
-            image: image::digest(&runsc.context, &spec.root_in(bundle))?,
+            image: image::outline(&digests, &root)?,
+            image_contents: pod
+                .wish
+                .as_ref()
+                .map(read_image)
+                .and_then(|found| found.inspect_err(|error| tracing::warn!("{error:#}")).ok()),
             spec: spec.validated_digest(),
-            environment: digest(&shared_environment(spec, &own_words(spec))),
-            node: digest(&node),
+            program: Some(digest(&spec.0["process"]["args"][0])),
+            settings: None,
+            volumes: None,
+            services: BTreeMap::new(),
             is_init: false,
-        })
+        };
+        let Some(Wish::Snapshot { ignored, .. }) = &pod.wish else { return Ok((member, inputs, Contents::default())) };
+        inputs.mounts = Mounts::of(spec, bundle, ignored);
+        let own = &inputs.mounts.own;
+        let Environment { shared, services } = Environment::of(spec, own);
+        let node = node(runsc, pod, spec).await?;
+        member.settings =
+            Some(digest(&(&pod.sandbox_settings, spec.shared_by_replicas(), shared, inputs.mounts.sources(), node)));
+        member.services = services.iter().map(|(name, links)| (digest(name), digest(links))).collect();
+        let command = json!([spec.0["process"]["args"], spec.0["process"]["cwd"]]).to_string();
+        let contents = match own.word_in(&command) {
+            Some(word) => Err(anyhow::anyhow!(
+                "the command of {:?} has {word}, which no other pod will have; have the program find that out itself",
+                member.name
+            )),
+            None => inputs.mounts.read(&digests, deadline()),
+        };
+        member.volumes = contents.as_ref().ok().map(Contents::digest);
+        inputs.obstacle = contents.as_ref().err().map(|error| format!("{error:#}"));
+        Ok((member, inputs, contents.unwrap_or_default()))
     }
 
-    /// What differs. `is_strict` counts what runsc would accept too.
-    pub fn difference(&self, saved: &Self, is_strict: bool) -> Option<&'static str> {
+    /// What is known to differ, for a snapshot that the pod names.
+    pub fn difference(&self, saved: &Self) -> Option<&'static str> {
+        let differs = |own: &Option<String>, saved: &Option<String>| own.is_some() && saved.is_some() && own != saved;
         let parts = [
-            (self.image != saved.image, "its image"),
-            (self.spec != saved.spec, "its command, user, mounts or security settings"),
-            (is_strict && self.environment != saved.environment, "its environment"),
-            (is_strict && self.node != saved.node, "its node's runsc, processor or GPU"),
+            (self.image != saved.image || differs(&self.image_contents, &saved.image_contents), "its image"),
+            (
+                self.spec != saved.spec || differs(&self.program, &saved.program),
+                "its command, user, mounts or security settings",
+            ),
         ];
         parts.into_iter().find_map(|(differs, what)| differs.then_some(what))
     }
-}
 
-/// The pod's and its node's names and addresses, which the downward API may have put into the environment.
-fn own_words(spec: &Spec) -> Vec<String> {
-    let mut words: Vec<String> = spec.pod().into_iter().flat_map(|pod| [pod.name.into(), pod.uid.into()]).collect();
-    let hosts = spec.mount_sources().find(|source| source.ends_with("etc-hosts"));
-    let hosts = hosts.and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default();
-    // After a second comment come the author's `hostAliases`.
-    let managed = hosts.lines().skip(1).take_while(|line| !line.starts_with('#'));
-    let of_pod = managed.filter_map(|line| line.split_whitespace().next()?.parse().ok());
-    let of_node = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| {
-        let address = interface.address?;
-        address.as_sockaddr_in().map(|v4| v4.ip().into()).or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
-    });
-    words.extend(
-        of_pod.chain(of_node).filter(|address: &IpAddr| !address.is_loopback()).map(|address| address.to_string()),
-    );
-    words.extend(nix::sys::utsname::uname().map(|names| names.nodename().to_string_lossy().into_owned()));
-    words
-}
-
-/// Without what differs between the replicas of one pod, or with the services of a namespace.
-fn shared_environment<'a>(spec: &'a Spec, own: &[String]) -> BTreeMap<&'a str, String> {
-    let all: BTreeMap<_, _> = spec.environment().collect();
-    let services: Vec<_> = all.keys().filter_map(|key| key.strip_suffix("_SERVICE_HOST")).collect();
-    let is_of_service = |key: &str| {
-        let mut ends = services.iter().filter_map(|service| key.strip_prefix(service));
-        ends.any(|end| end.starts_with("_SERVICE_") || end.starts_with("_PORT"))
-    };
-    let is_shared =
-        |key: &str| !is_of_service(key) && !["HOSTNAME", "NODE_NAME", "NVIDIA_VISIBLE_DEVICES"].contains(&key);
-    let without_own = |value: &str| own.iter().fold(value.to_owned(), |text, word| without_word(&text, word));
-    all.iter().filter(|(key, _)| is_shared(key)).map(|(key, value)| (*key, without_own(value))).collect()
-}
-
-fn without_word(text: &str, word: &str) -> String {
-    let is_inside = |c: char| c.is_alphanumeric() || c == '-';
-    let mut text = text.to_owned();
-    for at in Vec::from_iter(text.rmatch_indices(word).map(|(at, _)| at)) {
-        if !text[..at].ends_with(is_inside) && !text[at + word.len()..].starts_with(is_inside) {
-            text.replace_range(at..at + word.len(), "*");
-        }
+    /// Whether a cold start is known to give the saved one. Services may have come and gone, but not moved.
+    pub fn is_replica_of(&self, saved: &Self) -> bool {
+        let has_moved = |(name, links)| saved.services.get(name).is_some_and(|saved| saved != links);
+        self.key().is_some() && self.key() == saved.key() && !self.services.iter().any(has_moved)
     }
-    text
+
+    fn key(&self) -> Option<String> {
+        let known = [self.image_contents.as_ref()?, self.settings.as_ref()?, self.volumes.as_ref()?];
+        Some(digest(&(&self.name, &self.image, &self.spec, known)))
+    }
+}
+
+/// What a container needs of its node.
+async fn node(runsc: &Runsc, pod: &Pod, spec: &Spec) -> Result<impl Serialize> {
+    let (version, features) = tokio::join!(runsc.version(), runsc.ask(&["cpu-features"]));
+    let models: Vec<_> = topology::of(spec).into_iter().map(|gpu| gpu.model).collect();
+    let driver = models.first().and_then(|_| driver::version(Path::new("/")));
+    let cores = pod.sentry_pid(runsc).and_then(Limits::given_to).map(|limits| limits.cores);
+    Ok((version?, features.ok(), SandboxSettings::new(spec, &runsc.globals), models, driver, cores))
 }
 
 impl Shape {
     /// The start of the names of the snapshots that may fit, which is known with the first container.
-    pub fn key_prefix(sandbox: &str, first: &Member) -> String {
-        digest(&(sandbox, Member { is_init: false, ..first.clone() })) + "-"
+    pub fn key_prefix(sandbox: &str, first: &Member) -> Option<String> {
+        Some(digest(&(sandbox, first.key()?)) + "-")
     }
 
     /// The name of this shape's snapshot.
     pub fn key(&self) -> Option<String> {
-        Some(Self::key_prefix(&self.sandbox, self.containers.first()?) + &digest(&self.containers))
+        self.containers.iter().try_for_each(|member| member.key().map(drop))?;
+        Some(Self::key_prefix(&self.sandbox, self.containers.first()?)? + &digest(&self.containers))
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn replicas_share_an_environment_and_a_changed_setting_is_seen() {
-        let environment = [
-            "MODEL=/web/web-3",
-            "PEER=10.0.0.71",
-            "HOSTNAME=x",
-            "URL=http://10.0.0.7:80",
-            "DB_SERVICE_HOST=10.96.0.3",
-            "DB_PORT=tcp://10.96.0.3:5432",
-            "DB_PORT_5432_TCP_PROTO=tcp",
-            "HTTP_PORT=80",
-        ];
-        let spec = Spec(json!({"process": {"env": environment}}));
-        let shared = json!({"HTTP_PORT": "80", "MODEL": "/*/web-3", "PEER": "10.0.0.71", "URL": "http://*:80"});
-        assert_eq!(json!(shared_environment(&spec, &["web".into(), "10.0.0.7".into()])), shared);
+    /// Whether these are replicas of its first containers.
+    pub fn begins_with(&self, members: &[&Member]) -> bool {
+        members.len() <= self.containers.len()
+            && members.iter().zip(&self.containers).all(|(own, saved)| own.is_replica_of(saved))
     }
 }

@@ -4,16 +4,18 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixListener;
 
 use super::annotations::{Ready, Wish};
 use super::catalog::Catalog;
+use super::guard::Guard;
 use super::image;
-use super::record::{Pod, Setbacks};
+use super::record::{Container, Pod, Setbacks};
 use super::restoring::STALL;
 use super::saving::{check_for_snapshot, container_to_save};
+use super::settled::Volumes;
 use crate::disk::Restrictions;
 use crate::error::{Damage, Fallback};
 use crate::operation::checkpoint::{self, Request};
@@ -21,7 +23,6 @@ use crate::operation::helper;
 use crate::remote::{self, Access, Address, Which};
 use crate::runsc::Runsc;
 use crate::runsc::flags::Flags;
-use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
 use crate::store::{self, Loader, Snapshot};
 use crate::sys::leftovers::Scratch;
@@ -36,10 +37,11 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// After the last container's start. Nothing else says that the kubelet has started them all.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
 
-pub fn spawn(runsc: &Runsc, sandbox: &str) -> Result<()> {
+/// Returns its pid.
+pub fn spawn(runsc: &Runsc, sandbox: &str) -> Result<i32> {
     // The log is a container's, which the shim reads for that one's errors.
     helper::spawn(NAME, &runsc.without_log(), sandbox, None)
-        .map(drop)
+        .map(|helper| helper.pid)
         .context("cannot start the process that takes the pod's snapshot")
 }
 
@@ -47,8 +49,13 @@ pub fn run(words: &[OsString]) -> Result<()> {
     let (runsc, sandbox) = helper::arguments(words)?;
     let context = runsc.context.clone();
     context.run("pod snapshot", sandbox.clone(), move |_| {
-        let Some(pod) = block_on(await_warmth(&runsc, &sandbox))? else { return Ok(()) };
-        let outcome = take(&runsc, &pod);
+        let Some(pod) = Pod::running(&runsc, &sandbox) else { return Ok(()) };
+        let attempt = || {
+            let guard = Guard::start(&runsc, &pod).context("requests from outside cannot be kept out of it")?;
+            let warm = block_on(await_warmth(&runsc, &sandbox, &guard))?;
+            warm.map(|pod| take(&runsc, &pod, guard)).transpose()
+        };
+        let Some(outcome) = attempt().transpose() else { return Ok(()) };
         // Where whoever reads the pod's logs on the node finds it.
         let said =
             outcome.as_ref().map_or_else(|error| format!("no snapshot was taken: {error:#}"), |done| (*done).into());
@@ -58,12 +65,16 @@ pub fn run(words: &[OsString]) -> Result<()> {
 }
 
 /// None if the pod has ended first.
-async fn await_warmth(runsc: &Runsc, sandbox: &str) -> Result<Option<Pod>> {
+async fn await_warmth(runsc: &Runsc, sandbox: &str, guard: &Guard) -> Result<Option<Pod>> {
     loop {
         tokio::time::sleep(POLL).await;
         runsc.context.note_progress();
         let Some(pod) = Pod::running(runsc, sandbox) else { return Ok(None) };
+        if let Some(obstacle) = pod.containers.iter().find_map(|container| container.inputs.obstacle.clone()) {
+            bail!(obstacle);
+        }
         let is_warm = match &pod.wish {
+            _ if pod.containers.iter().any(Container::is_behind) => false,
             _ if pod.changed.elapsed().is_ok_and(|age| age < SETTLING_TIME) => false,
             Some(Wish::Snapshot { ready: Some(ready), .. }) => {
                 tokio::time::timeout(PROBE_TIMEOUT, probe(runsc, sandbox, ready))
@@ -79,6 +90,11 @@ async fn await_warmth(runsc: &Runsc, sandbox: &str) -> Result<Option<Pod>> {
         if is_warm {
             return Ok(Some(pod));
         }
+        ensure!(
+            !guard.is_overdue(),
+            "requests came from outside before the pod was warm, and each replica would carry them out again; give it \
+             a readinessProbe that passes only once it is warm"
+        );
     }
 }
 
@@ -102,16 +118,17 @@ async fn probe(runsc: &Runsc, sandbox: &str, Ready { port, path }: &Ready) -> Re
 }
 
 /// Says what it has done.
-fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
+fn take(runsc: &Runsc, pod: &Pod, guard: Guard) -> Result<&'static str> {
     let (Some(Wish::Snapshot { name, .. }), context) = (&pod.wish, &runsc.context) else {
         return Ok("none was asked for");
     };
     let (runsc, id) = container_to_save(runsc.clone(), &pod.sandbox)?;
+    let volumes = Volumes::note(&runsc, pod)?;
     let (shape, sentry_pid) = block_on(async {
         let state = runsc.state(&id).await?;
         Ok((check_for_snapshot(&runsc, &state, &Spec::of_running(&state.bundle)).await?, state.pid))
     })?;
-    let path = Path::new(name).join(shape.and_then(|shape| shape.key()).context("the pod has no containers")?);
+    let path = Path::new(name).join(shape.and_then(|shape| shape.key()).context("the pod's images could not be read")?);
     let catalog = Catalog::open(context, &pod.namespace)?;
     let (location, Some(_claim)) = (catalog.location_of(&path), catalog.claim(&path)?) else {
         return Ok("another pod is taking the snapshot");
@@ -121,7 +138,7 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
         let setbacks = Setbacks::read(&pod.log_directory);
         let has_failed = setbacks.snapshots.contains_key(&location);
         if !has_failed || !is_damaged(&catalog, &location).context("the snapshot exists, and could not be checked")? {
-            let stalls = has_failed && setbacks.has_stalled && had_its_images(&runsc, pod);
+            let stalls = has_failed && setbacks.has_stalled && had_its_images(pod);
             stalls.then(|| catalog.mark_as_stalling(&path)).transpose()?;
             ensure!(!stalls && !entry.stalls, "{STALL}; do without that, or without the annotation");
             return Ok("the snapshot exists");
@@ -139,7 +156,7 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
         let scratch = std::fs::create_dir_all(&state).and_then(|()| Scratch::new(&state))?;
         // Not the scratch directory itself, whose lock is taken.
         let snapshot = scratch.path().join("snapshot");
-        save(&runsc, id, &snapshot)?;
+        save(&runsc, id, &snapshot, &guard, volumes)?;
         // What a pod has left that died in the middle of its upload.
         if !catalog.remove(&path, Which::Unfinished)? {
             return Ok("another pod has taken the snapshot");
@@ -152,19 +169,17 @@ fn take(runsc: &Runsc, pod: &Pod) -> Result<&'static str> {
             &Access::from_environment(context)?,
         )?;
     } else {
-        save(&runsc, id, &location)?;
+        save(&runsc, id, &location, &guard, volumes)?;
     }
     catalog.trim(&path)?;
     find()?.map(|_| "the snapshot was taken").context(too_large)
 }
 
 /// Whether they were all on the node before the pod, so that the kubelet has not waited for one.
-fn had_its_images(runsc: &Runsc, pod: &Pod) -> bool {
+fn had_its_images(pod: &Pod) -> bool {
     let Ok(began) = pod.log_directory.metadata().and_then(|facts| facts.created()) else { return false };
-    Record::of_sandbox(runsc, &pod.sandbox).iter().all(|record| {
-        image::arrival(&Spec::of_running(&record.bundle_dir).root_in(&record.bundle_dir))
-            .is_some_and(|time| time < began)
-    })
+    let arrival = |container: &Container| image::arrival(container.inputs.layers.first()?);
+    pod.containers.iter().all(|container| arrival(container).is_some_and(|time| time < began))
 }
 
 /// Any other failure says nothing of the snapshot, from which the whole fleet may be starting.
@@ -179,7 +194,18 @@ fn is_damaged(catalog: &Catalog, location: &Path) -> Result<bool> {
     }
 }
 
-fn save(runsc: &Runsc, id: String, directory: &Path) -> Result<()> {
+fn save(runsc: &Runsc, id: String, directory: &Path, guard: &Guard, volumes: Volumes) -> Result<()> {
+    let open = guard.opener();
+    let judge = move |data: Option<&str>| {
+        open();
+        match data {
+            Some(path) => bail!(
+                "the pod writes to {path} in place, which two pods must not share; have it close that until it is warm"
+            ),
+            None => volumes.check_again(),
+        }
+    };
     let request = Request::left_running(&runsc.context, id, directory.into())?;
+    let request = Request { after_save: Some(Box::new(judge)), ..request };
     block_on(checkpoint::run(runsc, &request)).map(|report| report.fallbacks.iter().for_each(Fallback::log))
 }

@@ -6,6 +6,7 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
+use runsc_hooks::control::PROGRAMS_DIRECTORY;
 
 use super::Target;
 use crate::error::Incompatible;
@@ -14,11 +15,13 @@ use crate::gpu::programs;
 use crate::gpu::{loading, topology};
 use crate::operation::facts::Facts;
 use crate::runsc::Runsc;
+use crate::runsc::additions::Programs;
 use crate::runsc::header::Header;
-use crate::runsc::spec::CHOICE_ANNOTATION;
+use crate::runsc::record::Record;
+use crate::runsc::spec::{CHOICE_ANNOTATION, Spec};
 use crate::store::Snapshot;
 
-/// For a snapshot that holds this container's programs.
+/// For a snapshot that holds this container's GPU hooks.
 pub fn from_snapshot(
     runsc: &Runsc,
     target: &Target,
@@ -33,7 +36,8 @@ pub fn from_snapshot(
     if !facts.are_about(spec) {
         return Ok(None);
     }
-    let Some(bundle) = add(runsc, target, header, |directory| programs::extract(snapshot, directory))? else {
+    let extract = |directory: &Path| programs::extract(Programs::Gpu, None, snapshot, directory);
+    let Some(bundle) = add(runsc, target, Programs::Gpu, header, extract)? else {
         return Ok(None);
     };
     let cpu = &spec.0["linux"]["resources"]["cpu"];
@@ -55,40 +59,65 @@ pub fn from_snapshot(
     }
 }
 
-/// For an image that only names its programs.
-pub fn by_digest(runsc: &Runsc, target: &Target, header: Option<&Header>, image: &Path) -> Result<Option<Bundle>> {
+/// For any other image, by what its saved spec names.
+pub fn by_header(
+    runsc: &Runsc,
+    target: &Target,
+    header: Option<&Header>,
+    (image, snapshot): (&Path, Option<&Snapshot>),
+) -> Result<Option<Bundle>> {
+    let Ok(spec) = &target.spec else { return Ok(None) };
+    if let (Some(state), Some((Programs::Clones, _))) = (&target.existing, spec.programs()) {
+        // The image may lack the library, and what `exec` starts needs none, since it is in no clone.
+        let unload = |record: &mut serde_json::Value| {
+            let mut own = Spec(record["spec"].take());
+            own.unload(Programs::Clones);
+            record["spec"] = own.0;
+        };
+        super::require_unstarted(state)?;
+        Record::exact(runsc, &state.id).iter().try_for_each(|record| record.change(unload))?;
+    }
+    let container = spec.container_name();
+    let Some((kind, digest)) = header.and_then(|header| header.programs(container)) else { return Ok(None) };
+    // As with the additions of an export.
+    let has_own = spec.mount_at(PROGRAMS_DIRECTORY.as_ref()).is_some() && Bundle::open(&target.bundle).is_none();
+    if kind == Programs::Clones && has_own {
+        return Ok(None);
+    }
     let exported = image.join(crate::operation::convert::PROGRAMS);
-    let digest =
-        header.zip(target.spec.as_ref().ok()).and_then(|(header, spec)| header.programs(spec.container_name()));
-    digest.map_or(Ok(None), |digest| {
-        add(runsc, target, header, |directory| {
-            programs::install_by_digest(&runsc.context, directory, &digest, Some(&exported))
-        })
+    add(runsc, target, kind, header, |directory| {
+        match snapshot.filter(|snapshot| programs::are_in(kind, container, snapshot)) {
+            Some(snapshot) => programs::extract(kind, container, snapshot, directory),
+            None => programs::install_by_digest(&runsc.context, directory, (kind, &digest), Some(&exported)),
+        }
     })
 }
 
 fn add(
     runsc: &Runsc,
     target: &Target,
+    kind: Programs,
     header: Option<&Header>,
     install: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<Option<Bundle>> {
     let Ok(spec) = &target.spec else { return Ok(None) };
-    match &target.existing {
-        None => {
-            let saved = header.and_then(|header| header.spec(spec.container_name()));
-            Bundle::create(runsc, &target.id, spec.clone(), saved.as_ref(), &target.bundle, install).map(Some)
-        }
-        Some(state) => {
-            super::require_unstarted(state)?;
-            let Some(bundle) = Bundle::of(state)? else {
-                bail!(Incompatible(format!(
-                    "the image was saved with GPU hooks that the container {:?} lacks; delete it and let `restore` \
-                     create it, or create it with the annotation {CHOICE_ANNOTATION}=on",
-                    state.id
-                )))
-            };
-            install(&bundle.programs()).map(|()| Some(bundle))
-        }
-    }
+    let Some(state) = &target.existing else {
+        let saved = header.filter(|_| kind == Programs::Gpu).and_then(|header| header.spec(spec.container_name()));
+        return Bundle::create(runsc, &target.id, (spec.clone(), kind), saved.as_ref(), &target.bundle, install)
+            .map(Some);
+    };
+    super::require_unstarted(state)?;
+    let has_them = spec.programs().is_some_and(|(own, _)| own == kind);
+    let Some(bundle) = Bundle::of(state)?.or_else(|| Bundle::open(&state.bundle)).filter(|_| has_them) else {
+        let (what, remedy) = match kind {
+            Programs::Gpu => ("GPU hooks", format!("with the annotation {CHOICE_ANNOTATION}=on")),
+            Programs::Clones => ("runsnap's library", "with `runsnap create` and the saved spec".into()),
+        };
+        bail!(Incompatible(format!(
+            "the image was saved with {what} that the container {:?} lacks; delete it and let `restore` create it, \
+             or create it {remedy}",
+            state.id
+        )))
+    };
+    install(&bundle.programs()).map(|()| Some(bundle))
 }

@@ -14,6 +14,7 @@ use crate::gpu::{Buffers, fallbacks as gpu_fallbacks, loading, topology};
 use crate::operation::facts::Facts;
 use crate::runsc::Runsc;
 use crate::runsc::header::Header;
+use crate::runsc::limits::Limits;
 use crate::runsc::network::Network;
 use crate::runsc::spec::Spec;
 use crate::store::{Hold, Snapshot};
@@ -28,6 +29,10 @@ pub(super) struct Checked {
     pub gpu_memory: BoxFuture<'static, Result<()>>,
     /// Those that are known beforehand.
     pub fallbacks: Vec<Fallback>,
+    /// On the workload's data, until the sandbox runs.
+    pub claim: Option<std::fs::File>,
+    pub limits: Option<Limits>,
+    pub virtual_inodes: bool,
     pub gpu_buffer_bytes: u64,
     pub contested_network: Option<Network>,
     /// If it holds GPU memory that was handed over: where that goes.
@@ -49,7 +54,7 @@ pub async fn check_fit(runsc: &Runsc, snapshot: &Snapshot, id: &str, bundle: &Pa
         is_alone,
         Incompatible(format!("{} holds a pod; restore its containers one by one", snapshot.path.display()))
     );
-    compatibility::check(runsc, snapshot, &facts, header.as_ref(), &target).await
+    compatibility::check(runsc, snapshot, &facts, header.as_ref(), &target).await.map(drop)
 }
 
 /// Closes the snapshot: an attached restore lasts long, and must not hold on to packs that are removed.
@@ -63,9 +68,9 @@ pub(super) async fn check_and_add(
     facts.require_kind(Kind::Sandbox, &snapshot.path)?;
     let gpu_memory = Box::pin(compatibility::check_gpu_memory(&snapshot, &facts, spec));
     let header = Header::read(|len| snapshot.read(STATE_FILE, 0..len))?;
-    compatibility::check(runsc, &snapshot, &facts, header.as_ref(), target).await?;
+    let passed = compatibility::check(runsc, &snapshot, &facts, header.as_ref(), target).await?;
     let bundle = match additions::from_snapshot(runsc, target, &snapshot, &facts, header.as_ref())? {
-        None => additions::by_digest(runsc, target, header.as_ref(), &snapshot.path)?,
+        None => additions::by_header(runsc, target, header.as_ref(), (&snapshot.path, Some(&snapshot)))?,
         bundle => bundle,
     };
     let gpu_buffer_bytes = compatibility::gpu_buffer_bytes(&snapshot, &facts);
@@ -81,7 +86,16 @@ pub(super) async fn check_and_add(
         hold: snapshot.hold(),
         family: snapshot.manifest.root_id(),
         gpu_memory,
-        fallbacks: facts.gpu_fallbacks.into_iter().chain(small_pages).chain(missing_landlock()).collect(),
+        fallbacks: facts
+            .gpu_fallbacks
+            .into_iter()
+            .chain(small_pages)
+            .chain(missing_landlock())
+            .chain(passed.fallback)
+            .collect(),
+        claim: passed.claim,
+        limits: facts.dependencies.limits,
+        virtual_inodes: facts.dependencies.sandbox_settings.is_some_and(|saved| saved.virtual_inodes),
         gpu_buffer_bytes,
         contested_network: facts.contested_network.filter(|_| !spec.is_some_and(Spec::is_in_pod)),
         device_map,

@@ -2,18 +2,21 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
-use super::{Target, VALIDATION_FLAG};
+use super::Target;
 use crate::error::Incompatible;
 use crate::gpu::driver::{self, Setup};
 use crate::gpu::{hand_over, stream_name, topology};
 use crate::host::free_swap;
+use crate::operation::dependencies::checking::{self, Passed};
 use crate::operation::facts::Facts;
+use crate::runsc::additions::Programs;
 use crate::runsc::header::Header;
-use crate::runsc::sandbox_settings::{SandboxSettings, flags_of_sandbox};
-use crate::runsc::spec::{ADDED_ANNOTATION, Spec};
-use crate::runsc::{Runsc, host_files, spec_difference};
+use crate::runsc::record::Record;
+use crate::runsc::sandbox_settings::{SandboxSettings, VALIDATION_FLAG, flags_of_sandbox, is_validated};
+use crate::runsc::spec::Spec;
+use crate::runsc::{Runsc, spec_difference};
 use crate::store::{Snapshot, Stream};
 use crate::sys::MIB;
 
@@ -23,41 +26,40 @@ pub async fn check(
     facts: &Facts,
     header: Option<&Header>,
     target: &Target,
-) -> Result<()> {
+) -> Result<Passed> {
     let spec = target.spec.as_ref().ok();
-    let is_created = |spec: &Spec| spec.annotation(ADDED_ANNOTATION).is_some();
-    let changed = spec.filter(|spec| is_created(spec) || facts.spec_digest != Some(spec_difference::digest(spec)));
-    let in_spec = header.zip(changed).and_then(|(header, spec)| in_spec(runsc, header, spec));
+    let is_known = |spec: &&Spec| {
+        target.existing.is_none() && facts.dependencies.spec_digest == Some(spec_difference::digest(spec))
+    };
+    let in_spec = header.filter(|_| spec.filter(is_known).is_none()).and_then(|header| in_spec(runsc, header, target));
     let obstacle = in_runsc(runsc, facts, header).await?.or_else(|| in_gpus(facts, spec?)).or(in_spec);
     let needed_bytes = facts.memory_bytes.saturating_add(gpu_buffer_nonzero_bytes(snapshot, facts));
-    let of_container = |spec| {
-        in_settings(runsc, facts, target, spec)
-            .or_else(|| in_memory_limit(runsc, spec, needed_bytes))
-            .or_else(|| in_host_files(runsc, facts, target, spec))
-    };
-    refuse(&snapshot.path, obstacle.or_else(|| of_container(spec?)))
+    let of_container =
+        |spec| in_settings(runsc, facts, target, spec).or_else(|| in_memory_limit(runsc, spec, needed_bytes));
+    refuse(&snapshot.path, obstacle.or_else(|| of_container(spec?)))?;
+    let Some(spec) = spec.filter(|spec| is_validated(spec, &runsc.globals)) else { return Ok(Passed::default()) };
+    let sandbox = spec.cri("sandbox-id").unwrap_or(&target.id);
+    checking::check(&runsc.context, facts, (spec, &target.bundle), sandbox)
+        .with_context(|| format!("cannot restore {}", snapshot.path.display()))
 }
 
-fn is_validated(runsc: &Runsc, spec: &Spec) -> bool {
-    spec.flag(VALIDATION_FLAG, &runsc.globals).is_none_or(|mode| mode == "enforce")
+/// The same for a stock image, of which only the spec is known.
+pub fn check_stock(runsc: &Runsc, image: &Path, header: Option<&Header>, target: &Target) -> Result<()> {
+    refuse(image, header.filter(|_| target.existing.is_some()).and_then(|header| in_spec(runsc, header, target)))
 }
 
 fn in_settings(runsc: &Runsc, facts: &Facts, target: &Target, spec: &Spec) -> Option<String> {
     let globals = target.existing.as_ref().map_or(Some(runsc.globals.clone()), |state| flags_of_sandbox(state.pid))?;
-    let saved = facts.sandbox_settings.as_ref().filter(|_| facts.are_about(spec))?;
-    saved.obstacle(&SandboxSettings::new(spec, &globals), spec, is_validated(runsc, spec))
+    let saved = facts.dependencies.sandbox_settings.as_ref().filter(|_| facts.are_about(spec))?;
+    saved.obstacle(&SandboxSettings::new(spec, &globals), spec, is_validated(spec, &runsc.globals))
 }
 
-fn in_host_files(runsc: &Runsc, facts: &Facts, target: &Target, spec: &Spec) -> Option<String> {
-    let applies = is_validated(runsc, spec) && facts.are_about(spec);
-    applies.then(|| host_files::obstacle(&facts.host_files, spec, &target.bundle))?
-}
-
-/// A pod's limit is not in the spec.
+/// A pod's limit is in an annotation of its first container.
 fn in_memory_limit(runsc: &Runsc, spec: &Spec, needed_bytes: u64) -> Option<String> {
     let memory = &spec.0["linux"]["resources"]["memory"];
     let is_applied = spec.switch("ignore-cgroups", &runsc.globals) != Some(true) && !spec.is_in_pod();
-    let limit = memory["limit"].as_u64().filter(|limit| *limit > 0 && is_applied)?;
+    let limit = spec.cri("sandbox-memory").map_or(memory["limit"].as_u64(), |limit| limit.parse().ok());
+    let limit = limit.filter(|limit| *limit > 0 && is_applied)?;
     let allowed_swap =
         memory["swap"].as_u64().filter(|both| *both > 0).map_or(u64::MAX, |both| both.saturating_sub(limit));
     (needed_bytes > limit.saturating_add(allowed_swap.min(free_swap()))).then(|| {
@@ -103,7 +105,7 @@ pub fn check_gpu_memory(
 }
 
 async fn in_runsc(runsc: &Runsc, facts: &Facts, header: Option<&Header>) -> Result<Option<String>> {
-    if facts.host_digest.is_some() && facts.host_digest == runsc.host_digest() {
+    if facts.dependencies.host_digest.is_some() && facts.dependencies.host_digest == runsc.host_digest() {
         return Ok(None);
     }
     let (version, features) = tokio::join!(runsc.version(), runsc.ask(&["cpu-features"]));
@@ -135,15 +137,24 @@ fn in_gpus(facts: &Facts, spec: &Spec) -> Option<String> {
     driver::obstacle_to_restore(saved, Setup { driver: version.as_deref(), gpus: &gpus })
 }
 
-fn in_spec(runsc: &Runsc, header: &Header, spec: &Spec) -> Option<String> {
-    let is_counterpart = |saved: &Spec| is_validated(runsc, spec) && saved.is_in_pod() == spec.is_in_pod();
-    let saved = header.spec(spec.container_name()).filter(is_counterpart)?;
-    if spec.annotation(ADDED_ANNOTATION).is_some() && saved.has_sharing_hints() != spec.has_sharing_hints() {
-        return Some(format!(
-            "`create` has given the container other mount annotations than were saved, which depend on \
-             --file-access-mounts; delete it and let `restore` create it, or create it with --{VALIDATION_FLAG}=warning"
-        ));
-    }
-    let difference = spec_difference::first(&saved, spec)?;
-    Some(format!("in the spec, {difference}; use the saved value, or pass --{VALIDATION_FLAG}=ignore"))
+fn in_spec(runsc: &Runsc, header: &Header, target: &Target) -> Option<String> {
+    let spec = target.spec.as_ref().ok().filter(|spec| is_validated(spec, &runsc.globals))?;
+    // `create` may have told runsc not to compare them, and has left the spec as runsc rewrites it.
+    let record = target.existing.as_ref().and_then(|state| Record::exact(runsc, &state.id)?.read_whole().ok());
+    let rewritten = record.map(|mut record| Spec(record["spec"].take()));
+    let difference = |saved: Spec| {
+        if matches!(spec.programs(), Some((Programs::Gpu, _))) && saved.has_sharing_hints() != spec.has_sharing_hints()
+        {
+            return Some(format!(
+                "`create` has given the container other mount annotations than were saved, which depend on \
+                 --file-access-mounts; delete it and let `restore` create it, or create it with --{VALIDATION_FLAG}=warning"
+            ));
+        }
+        let difference = spec_difference::first(&saved, spec)
+            .or_else(|| spec_difference::in_rarer_fields(&saved, rewritten.as_ref()?))?;
+        Some(format!("in the spec, {difference}; use the saved value, or pass --{VALIDATION_FLAG}=ignore"))
+    };
+    // Of containers without names, any may be the one.
+    let counterparts = header.specs_named(spec.container_name()).filter(|saved| saved.is_in_pod() == spec.is_in_pod());
+    counterparts.map(difference).collect::<Option<Vec<_>>>()?.pop()
 }

@@ -6,12 +6,13 @@ mod compatibility;
 pub mod connections;
 mod explained;
 mod gofers;
+mod limits;
 pub mod server;
 pub mod watcher;
 
 use std::path::PathBuf;
 use std::process::ExitStatus;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -29,6 +30,7 @@ use crate::operation::keeper::{self, Task};
 use crate::remote::{self, Access, CacheSettings};
 use crate::runsc::flags::Flags;
 use crate::runsc::record::Record;
+use crate::runsc::sandbox_settings::INODES_FLAG;
 use crate::runsc::spec::Spec;
 use crate::runsc::wrapper::Streams;
 use crate::runsc::{Runsc, State, Status, gofer_options, stock_image};
@@ -41,7 +43,7 @@ pub use explained::{run_or_explain, run_to_the_end, run_with_complaint};
 pub use gofers::{Gofers, hear_reports};
 use server::LoadRequest;
 
-pub const VALIDATION_FLAG: &str = "restore-spec-validation";
+const START_POLL: Duration = Duration::from_millis(20);
 
 pub struct Request {
     pub id: String,
@@ -125,13 +127,21 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
     let bundle = existing.as_ref().map_or_else(|| bundle::user_bundle(flags), |state| Ok(state.bundle.clone()))?;
     let target =
         Target { id: id.clone(), existing, spec: Spec::read(&bundle), bundle, loads_first: loads_first(flags) };
-    let (checked, additions) = match snapshot {
+    let (mut checked, additions) = match snapshot {
         Some(snapshot) => {
             let (checked, additions) = check_and_add(runsc, snapshot, &target).await?;
             (Some(checked), additions)
         }
-        None => (None, additions::by_digest(runsc, &target, stock_image::header(directory).as_ref(), directory)?),
+        None => {
+            let header = stock_image::header(directory);
+            compatibility::check_stock(runsc, directory, header.as_ref(), &target)?;
+            (None, additions::by_header(runsc, &target, header.as_ref(), (directory, None))?)
+        }
     };
+    let needs_flag = checked.as_ref().is_some_and(|checked| checked.virtual_inodes) && !runsc.globals.has(INODES_FLAG);
+    let runsc = &if needs_flag { runsc.with_global(INODES_FLAG, "virtual") } else { runsc.clone() };
+    let (claim, limits) = checked.as_mut().map_or((None, None), |checked| (checked.claim.take(), checked.limits));
+    let container_count = checked.as_ref().map_or(1, |checked| checked.container_count);
 
     let path = checked.as_ref().map_or_else(|| std::path::absolute(directory), |checked| Ok(checked.path.clone()))?;
     let mut fallbacks = checked.as_ref().map_or_else(|| vec![stock_fallback()], |checked| checked.fallbacks.clone());
@@ -142,7 +152,13 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
     let (buffer_bytes, missed_before) =
         (checked.as_ref().map_or(0, |checked| checked.gpu_buffer_bytes), huge_pages::missed_bytes());
     let mut keeper = None;
-    let outcome = start(&plan, request, &target, checked, additions.as_ref(), access, &mut keeper).await;
+    let starting = start(&plan, request, &target, checked, additions.as_ref(), access, &mut keeper);
+    let once_running = || {
+        drop(claim);
+        fallbacks
+            .extend(limits.into_iter().flat_map(|saved| limits::renew(runsc, &target, saved)).inspect(on_fallback));
+    };
+    let outcome = beside(starting, || is_whole(runsc, id, container_count), once_running).await;
     let has_started = outcome.as_ref().is_ok_and(|(status, _)| status.success());
     if let Some(keeper) = keeper.filter(|_| !has_started) {
         keeper.kill().await;
@@ -176,6 +192,27 @@ pub async fn run(runsc: &Runsc, request: &Request, on_fallback: &dyn Fn(&Fallbac
     })
 }
 
+/// Whether all of the sandbox's containers have been started. Until then nothing of a pod runs.
+fn is_whole(runsc: &Runsc, id: &str, container_count: usize) -> bool {
+    Record::of_sandbox(runsc, id).iter().filter(|record| record.status == Status::Running).count() >= container_count
+}
+
+/// Calls `then` as soon as the sandbox runs, since an attached restore lasts as long as that does.
+async fn beside<T>(restore: impl Future<Output = T>, is_running: impl Fn() -> bool, then: impl FnOnce()) -> T {
+    let mut restore = std::pin::pin!(restore);
+    loop {
+        let outcome = tokio::time::timeout(START_POLL, &mut restore).await;
+        match (outcome, is_running()) {
+            (outcome, true) => {
+                then();
+                return if let Ok(outcome) = outcome { outcome } else { restore.await };
+            }
+            (Ok(outcome), false) => return outcome,
+            (Err(_), false) => {}
+        }
+    }
+}
+
 fn stock_fallback() -> Fallback {
     let cause = "this is a stock image, which runsc loads itself and does not verify";
     Fallback::new("stock_image", cause, "convert it with `runsnap import`")
@@ -193,11 +230,12 @@ async fn start(
     let Plan { runsc, disconnects, .. } = plan;
     let mut gofers =
         Gofers::new(runsc, &request.streams, target.spec.as_ref().ok().filter(|_| target.existing.is_none()))?;
-    let gpu_bundle = additions.map(|bundle| bundle.path.clone());
     let mut flags = gofers.serve_files(&request.flags)?.with("image-path", &request.directory);
-    if let Some(bundle) = &gpu_bundle {
-        flags = flags.with("bundle", bundle);
+    if let Some(bundle) = additions {
+        flags = flags.with("bundle", &bundle.path);
     }
+    let additions = additions.filter(|bundle| bundle.has_gpu_hooks());
+    let gpu_bundle = additions.map(|bundle| bundle.path.clone());
     let is_ours = snapshot.is_some();
     let container_count = snapshot.as_ref().map_or(1, |checked| checked.container_count);
     if let Some(Checked { path, hold, family, mut gpu_memory, device_map, buffers, .. }) = snapshot {
@@ -248,9 +286,7 @@ async fn start(
     } else {
         restore.await?
     };
-    // Until then nothing of a pod runs, and there is nothing to wait for.
-    let started = || Record::of_sandbox(runsc, id).iter().filter(|record| record.status == Status::Running).count();
-    let is_whole = container_count <= 1 || started() >= container_count;
+    let is_whole = container_count <= 1 || is_whole(runsc, id, container_count);
     if let Some(helper) = reconnecting.filter(|_| is_whole || !status.success()) {
         connections::settle(helper, status.success() && is_detached).await;
     }

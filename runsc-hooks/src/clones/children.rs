@@ -6,10 +6,11 @@
 use core::ffi::{CStr, c_char};
 use core::mem::{MaybeUninit, transmute};
 
-use super::loader::Next;
-use crate::control::{LIBRARY_PATH, NO_PRELOAD};
+use super::objects::Next;
+use crate::control::{self, NO_PRELOAD};
 use crate::sys::{self, MAP_ANONYMOUS, MAP_PRIVATE, Mapping, PROT_READ_WRITE};
 
+const LIBRARY_PATH: &CStr = if cfg!(program = "clones") { control::CLONES_LIBRARY_PATH } else { control::LIBRARY_PATH };
 const VARIABLE: &[u8] = b"LD_PRELOAD=";
 /// Stands for a variable that was not set at all.
 const UNSET: &[u8] = b"LD_PRELOAD=:";
@@ -26,8 +27,8 @@ pub static EXECVE: Next = Next::new(c"execve");
 pub static EXECVPE: Next = Next::new(c"execvpe");
 pub static EXECVEAT: Next = Next::new(c"execveat");
 pub static FEXECVE: Next = Next::new(c"fexecve");
-pub static POSIX_SPAWN: Next = Next::versioned(c"posix_spawn", c"GLIBC_2.15");
-pub static POSIX_SPAWNP: Next = Next::versioned(c"posix_spawnp", c"GLIBC_2.15");
+pub static POSIX_SPAWN: Next = Next::new(c"posix_spawn");
+pub static POSIX_SPAWNP: Next = Next::new(c"posix_spawnp");
 pub static SYSTEM: Next = Next::new(c"system");
 pub static POPEN: Next = Next::new(c"popen");
 
@@ -74,7 +75,13 @@ unsafe fn undo_addition() {
     }
 }
 
-/// After a `chroot` the library may be gone, and the loader would complain of it.
+/// The variable without the library, if a `chroot` has taken that away. The loader would complain of it.
+fn without_lost_library(entry: &[u8]) -> Option<&[u8]> {
+    let rest = entry.strip_suffix(LIBRARY_PATH.to_bytes()).filter(|_| !sys::is_readable(LIBRARY_PATH))?;
+    Some(rest.strip_suffix(b":").unwrap_or(rest))
+}
+
+/// Whether it has to be added, and can be.
 fn lacks_library<'a>(mut entries: impl Iterator<Item = &'a [u8]> + Clone) -> bool {
     let value = preload_entry(entries.clone()).map_or(&[][..], |(_, entry)| &entry[VARIABLE.len()..]);
     value.split(|byte| b": ".contains(byte)).all(|path| path != LIBRARY_PATH.to_bytes())
@@ -85,7 +92,7 @@ fn lacks_library<'a>(mut entries: impl Iterator<Item = &'a [u8]> + Clone) -> boo
 /// Calls `run` with `words` of room and then the joined `text`, or with None. It does not
 /// allocate, since the caller may be the child of a `vfork`.
 #[inline(never)]
-fn with_text<T>(words: usize, text: &[&[u8]], run: impl FnOnce(Option<(*mut usize, usize)>) -> T) -> T {
+pub fn with_text<T>(words: usize, text: &[&[u8]], run: impl FnOnce(Option<(*mut usize, usize)>) -> T) -> T {
     let bytes = 8 * words + text.iter().map(|part| part.len()).sum::<usize>() + 1;
     let mut stack = [const { MaybeUninit::<usize>::uninit() }; STACK_WORDS];
     let mapping =
@@ -109,7 +116,7 @@ unsafe fn pass_on(next: &Next, [a, b, c, d, e, f]: [usize; 6]) -> usize {
     type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> usize;
     match next.find() {
         // An old libc lacks `execveat`, and a program can only have found ours with `dlsym`.
-        0 => super::mappings::fail(sys::ENOSYS),
+        0 => super::fail(sys::ENOSYS),
         // SAFETY: the caller's promise; spare argument registers are ignored.
         next => unsafe { transmute::<usize, Function>(next)(a, b, c, d, e, f) },
     }
@@ -123,12 +130,14 @@ pub unsafe fn start_program(next: &Next, mut arguments: [usize; 6], position: us
     // SAFETY: the caller's promise. The new list has room for one more entry and the null.
     unsafe {
         let entries = entries(arguments[position] as Strings);
-        if !lacks_library(entries.clone()) {
-            return pass_on(next, arguments);
-        }
         let count = entries.clone().count();
         let (at, chosen) = preload_entry(entries.clone()).unwrap_or((count, UNSET));
-        with_text(count + 2, &[chosen, b" ", LIBRARY_PATH.to_bytes()], |room| {
+        let text: &[&[u8]] = match without_lost_library(chosen) {
+            Some(rest) => &[rest],
+            None if lacks_library(entries.clone()) => &[chosen, b" ", LIBRARY_PATH.to_bytes()],
+            None => return pass_on(next, arguments),
+        };
+        with_text(count + 2, text, |room| {
             if let Some((list, added)) = room {
                 let old = entries.map(|entry| entry.as_ptr() as usize).chain([0, 0]);
                 old.enumerate().for_each(|(number, entry)| list.add(number).write(entry));

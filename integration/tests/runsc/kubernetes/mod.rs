@@ -2,6 +2,8 @@
 //!
 //! A container writes its pod's name when it starts, so a restored pod is known by having another's.
 
+mod replicas;
+
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
@@ -278,9 +280,9 @@ fn twenty_cycles_and_the_removal_leave_nothing_behind() {
     let mut spec = server(SERVE);
     spec["volumes"] = json!([{"name": "data", "emptyDir": {}}]);
     spec["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
-    // runsc keeps one empty network for all sandboxes, and runsnap its leases, its one file of first pages and the digests of images.
+    // runsc keeps one empty network for all sandboxes, and runsnap its leases, its files of first pages and of digests, and a copy of its library.
     let remains = "{ set +e; ps -eo comm= | grep -E 'runsnap|runsc|gvisor|exe'; grep -E 'kubelet/pods|run/containerd' /proc/mounts
-        find /run/containerd/runsc /var/lib/runsnap ! -type d; } | grep -vE 'null-netns|/seats|/first-pages$|/images/'; echo end";
+        find /run/containerd/runsc /var/lib/runsnap ! -type d; } | grep -vE 'null-netns|/seats|/first-pages$|/digests$|/programs/[0-9a-f]+/'; echo end";
     let before = site.run(remains);
     for round in 0..4 {
         std::thread::scope(|scope| {

@@ -1,0 +1,225 @@
+//! Noting, at a checkpoint, the files of images and volumes that the workload has in use.
+//!
+//! They are listed during the save and looked at before the sandbox goes on. What has to be read waits until the
+//! snapshot is published, so that it does not lengthen the pause.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use runsc_hooks::control::{CLONE_FILE, PROGRAMS_DIRECTORY};
+
+use super::usage::{self, Account, Found};
+use super::{ContainerFiles, FileInUse, Usage};
+use crate::context::Context;
+use crate::error::Fallback;
+use crate::host::digests::{self, Digests, Extent, Part};
+use crate::runsc::Runsc;
+use crate::runsc::control::Control;
+use crate::runsc::host_files::{self, Holdings, HostFile};
+use crate::runsc::processes::{self, OpenFiles};
+use crate::runsc::record::Record;
+use crate::runsc::sandbox_settings::{SandboxSettings, flags_of_sandbox};
+use crate::runsc::spec::Spec;
+use crate::sys::MIB;
+use crate::sys::threads::try_each_in_parallel;
+
+/// Of the manifest's 1 MiB.
+const MAX_RECORD_BYTES: usize = 768 << 10;
+/// How much of a database is read whole, since no digest of it lasts.
+const DATA_BUDGET: u64 = 2 << 30;
+/// The same for what has to be read within the pause.
+const VOLATILE_BUDGET: u64 = 64 * MIB as u64;
+const LARGE_FILE: u64 = 16 * MIB as u64;
+
+struct Container {
+    spec: Spec,
+    bundle: PathBuf,
+    file_gofer: i32,
+}
+
+pub struct Recorder {
+    digests: Digests,
+    sandbox: String,
+    sentry_pid: i32,
+    containers: Vec<Container>,
+    holdings: Vec<Holdings>,
+    may_ask: bool,
+    has_host_inodes: bool,
+}
+
+/// The files, some of them still without their digests.
+#[derive(Default)]
+pub struct Draft {
+    files: Vec<ContainerFiles>,
+    /// Each with its container's number and its path.
+    unread: Vec<(usize, String, File)>,
+    pub fallbacks: Vec<Fallback>,
+}
+
+impl Recorder {
+    pub fn new(runsc: &Runsc, control: &Control, id: &str, sentry_pid: i32) -> Self {
+        let (records, flags) = (Record::of_sandbox(runsc, id), flags_of_sandbox(sentry_pid).unwrap_or_default());
+        let containers = Vec::from_iter(records.iter().map(|record| Container {
+            spec: Spec::of_running(&record.bundle_dir),
+            bundle: record.bundle_dir.clone(),
+            file_gofer: record.gofer_pid,
+        }));
+        let settings = Vec::from_iter(containers.iter().map(|container| SandboxSettings::new(&container.spec, &flags)));
+        Self {
+            digests: Digests::open(&runsc.context),
+            sandbox: records.iter().find_map(|record| record.sandbox.as_ref()).map_or(id, |own| &own.id).into(),
+            sentry_pid,
+            may_ask: records.iter().all(|record| processes::may_be_asked(control, &record.id)),
+            has_host_inodes: settings.iter().any(|settings| !settings.virtual_inodes),
+            containers,
+            holdings: Vec::new(),
+        }
+    }
+
+    /// Before the pause of a container that is to end, whose large files would otherwise be read while nothing runs.
+    pub fn read_ahead(&self) {
+        let mapped = std::cell::LazyCell::new(|| host_files::mapped_inodes(self.sentry_pid));
+        let (claimed, mut seen) = (host_files::claimed_inodes(self.sentry_pid), HashSet::new());
+        for link in host_files::descriptors(self.sentry_pid) {
+            if let Ok(metadata) = link.metadata()
+                && metadata.is_file()
+                && metadata.len() >= LARGE_FILE
+                && link.read_link().is_ok_and(|path| path.starts_with(host_files::SENTRY_ROOT))
+                && !claimed.contains(&host_files::identity(&metadata))
+                && mapped.contains(&metadata.ino())
+                && seen.insert(metadata.ino())
+                && let stamp @ Some(_) = digests::stamp(&link, &metadata)
+            {
+                let _ =
+                    self.digests.of_path(&link, &metadata, &Part { stamp, len: metadata.len(), extent: Extent::Whole });
+            }
+        }
+    }
+
+    /// During the save.
+    pub fn list(&mut self) {
+        let file_gofers = Vec::from_iter(self.containers.iter().map(|container| container.file_gofer));
+        self.holdings = host_files::held(self.sentry_pid, &file_gofers);
+    }
+
+    fn held(&self) -> impl Iterator<Item = &HostFile> {
+        self.holdings.iter().flat_map(|holdings| &holdings.files)
+    }
+
+    /// A file in use of a ConfigMap, a Secret or a token, whose directory the kubelet names after the time.
+    pub fn dated_file(&self) -> Option<&Path> {
+        let is_dated = |path: &&Path| path.iter().any(|part| part.as_encoded_bytes().starts_with(b"..20"));
+        self.held().map(|file| file.path.as_path()).filter(is_dated).max()
+    }
+
+    /// After the save, and before the sandbox goes on.
+    pub fn look(&self, control: &Control) -> Draft {
+        let open = (self.may_ask && self.held().any(usage::needs_account)).then(|| OpenFiles::ask(control));
+        let open = open.transpose().inspect_err(|error| tracing::warn!("{error:#}")).ok().flatten();
+        let account = open.map(|open| Account { open, control, sandbox: &self.sandbox });
+        let held = HashSet::from_iter(self.held().filter(|file| !file.is_unlinked).map(|file| file.path.as_path()));
+        let (mut draft, mut room) = (Draft::default(), MAX_RECORD_BYTES);
+        crate::sys::files::raise_open_file_limit();
+        for (Container { spec, bundle, .. }, holdings) in self.containers.iter().zip(&self.holdings) {
+            let (name, in_pod) = (spec.container_name(), spec.is_in_pod());
+            // A restore could not tell which of several containers without a name it has before it.
+            if self.containers.iter().filter(|other| other.spec.is_container(name, in_pod)).count() == 1 {
+                let found = usage::find((spec, bundle), holdings, &held, account.as_ref());
+                let paths = self.describe(found, &mut room, &mut draft);
+                draft.files.push(ContainerFiles { container_name: name.map(String::from), in_pod, paths });
+            }
+        }
+        draft.fallbacks.extend(self.shared_randomness(&held));
+        draft
+    }
+
+    fn describe(&self, mut found: Vec<Found>, room: &mut usize, draft: &mut Draft) -> BTreeMap<String, FileInUse> {
+        let above = HashSet::<PathBuf>::from_iter(found.iter().filter_map(|file| file.name.parent().map(Into::into)));
+        found.retain(|file| file.usage != Usage::Name || !above.contains(&file.name));
+        // What matters most comes first, in case the room runs out.
+        found.sort_by_key(|file| std::cmp::Reverse(file.usage as u8));
+        let lengths = |is_volatile| {
+            let data = found.iter().filter(move |file| file.usage == Usage::Data && file.is_volatile == is_volatile);
+            data.flat_map(|file| file.source.metadata()).map(|metadata| metadata.len())
+        };
+        let of_data = Extent::by_length(lengths(false), DATA_BUDGET);
+        let of_volatile = Extent::by_length(lengths(true), VOLATILE_BUDGET);
+        let mut paths = BTreeMap::new();
+        for (number, Found { name, source, usage, is_volatile }) in found.iter().enumerate() {
+            let Some(name) = name.to_str().filter(|name| !paths.contains_key(*name)) else { continue };
+            let Some(left) = room.checked_sub(serde_json::json!(name).to_string().len() + 256) else {
+                let cause = format!("the workload has so many files in use that {} go unchecked", found.len() - number);
+                let remedy = "see to it that its image and its volumes are the same at a restore";
+                draft.fallbacks.push(Fallback::new("files_unchecked", cause, remedy).warning());
+                break;
+            };
+            *room = left;
+            let mut file = FileInUse { usage: *usage, ..FileInUse::default() };
+            let has_contents = matches!(usage, Usage::Read | Usage::Data);
+            if let Some(metadata) = source.metadata().ok().filter(|metadata| has_contents && metadata.is_file()) {
+                (file.len, file.inode) = (metadata.len(), self.has_host_inodes.then(|| metadata.ino()));
+                file.stamp = digests::stamp(source, &metadata).filter(|_| !is_volatile);
+                if *usage == Usage::Data {
+                    file.extent = if *is_volatile { of_volatile(file.len) } else { of_data(file.len) };
+                }
+                file.digest = match file.stamp {
+                    // Later, nothing would show whether it has changed.
+                    None if *usage == Usage::Data => self.digests.of_path(source, &metadata, &file.part()).ok(),
+                    _ => self.digests.known(&file.part()),
+                };
+                let opened = file.digest.is_none().then(|| digests::open(source).ok()).flatten();
+                draft.unread.extend(opened.map(|opened| (draft.files.len(), name.into(), opened)));
+            }
+            paths.insert(name.into(), file);
+        }
+        paths
+    }
+
+    /// Where it is plain that OpenSSL is in use and our library is not.
+    fn shared_randomness(&self, held: &HashSet<&Path>) -> Option<Fallback> {
+        let is_openssl = |name: &str| name == "node" || (name.starts_with("libcrypto") && name.contains(".so"));
+        let user = held.iter().find(|path| path.file_name().and_then(|name| name.to_str()).is_some_and(is_openssl))?;
+        let cause = format!(
+            "clones will draw the same keys from {}, since the container lacks runsnap's library",
+            user.display()
+        );
+        let remedy =
+            "start it afresh with `runsnap run` or `create`; docs/randomness.md says what keeps the library out";
+        let number = Path::new(PROGRAMS_DIRECTORY).join(CLONE_FILE);
+        (!held.contains(number.as_path())).then(|| Fallback::new("shared_randomness", cause, remedy).warning())
+    }
+}
+
+impl FileInUse {
+    fn part(&self) -> Part {
+        Part { stamp: self.stamp.clone(), len: self.len, extent: self.extent }
+    }
+}
+
+impl Draft {
+    pub fn first_with(&self, usage: Usage) -> Option<&str> {
+        self.files.iter().flat_map(|files| &files.paths).find(|(_, file)| file.usage == usage).map(|(path, _)| &**path)
+    }
+
+    pub fn finish(self, context: &Context) -> Result<Vec<ContainerFiles>> {
+        let (digests, files) = (Digests::open(context), Mutex::new(self.files));
+        try_each_in_parallel(self.unread.into_iter(), digests::THREADS, |(container, path, opened)| {
+            let file = files.lock()[container].paths[&path].clone();
+            // What is only read may grow meanwhile, as a log does.
+            let digest = match digests.compute(&opened, &file.part()) {
+                Ok((digest, is_unchanged)) => (is_unchanged || file.usage == Usage::Read).then_some(digest),
+                Err(error) => {
+                    context.check().map(|()| tracing::warn!("cannot read {path}: {error:#}"))?;
+                    None
+                }
+            };
+            files.lock()[container].paths.insert(path, FileInUse { digest, ..file });
+            Ok(())
+        })?;
+        Ok(files.into_inner())
+    }
+}
