@@ -39,7 +39,9 @@ impl Spec {
     pub fn python(setup: &str) -> Self {
         let answer = "try: code = compile(line, '', 'eval')\n except SyntaxError: code = line\n \
                       print('ok', (exec if code is line else eval)(code), flush=True)";
-        let program = format!("import os, sys\n{setup}\nprint('ready', flush=True)\nfor line in sys.stdin:\n {answer}\nimport signal; signal.pause()");
+        let program = format!(
+            "import os, sys\n{setup}\nprint('ready', flush=True)\nfor line in sys.stdin:\n {answer}\nimport signal; signal.pause()"
+        );
         Self::new(&["/usr/bin/python3", "-c", &program])
     }
 

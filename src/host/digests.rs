@@ -4,9 +4,8 @@
 //! full loses an entry, which costs only another reading.
 
 use std::fs::{File, Metadata};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
@@ -15,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
 
 use crate::context::Context;
-use crate::sys::files::{data_ranges, is_served, open_state_file, random, read_up_to};
+use crate::sys::files::{data_ranges, is_served, open_state_file, path_of, random, read_up_to};
 use crate::sys::threads::try_each_in_parallel;
 use crate::sys::{MIB, PAGE, cores};
 
@@ -68,10 +67,6 @@ pub fn stamp(path: &Path, metadata: &Metadata) -> Option<String> {
 /// It does not wait, whatever has come to lie there.
 pub fn open(path: &Path) -> std::io::Result<File> {
     File::options().read(true).custom_flags(nix::libc::O_NONBLOCK | nix::libc::O_NOCTTY).open(path)
-}
-
-fn path_of(file: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 pub struct Digests {

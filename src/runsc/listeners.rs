@@ -6,18 +6,22 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 
 use anyhow::Result;
+use nix::fcntl::{OFlag, open};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::stat::Mode;
 
 use super::Runsc;
 use super::flags::Flags;
+use crate::sys::files::path_of;
 
 const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/sockets"));
 
 /// For TCP and UDP. The container has to be running.
 pub async fn of(runsc: &Runsc, id: &str) -> Result<Vec<SocketAddr>> {
-    // runsc inherits it.
-    let mut program = File::from(memfd_create("sockets", MFdFlags::empty())?);
-    program.write_all(PROGRAM)?;
+    let mut file = File::from(memfd_create("sockets", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(PROGRAM)?;
+    // runsc inherits it, and wants it read-only.
+    let program = open(&path_of(&file), OFlag::O_RDONLY, Mode::empty())?;
     let flags = Flags::default().with("exec-fd", program.as_raw_fd().to_string()).with("cwd", "/");
     let mut command = runsc.without_log().command("exec", &flags, id);
     command.arg("runsnap-sockets");

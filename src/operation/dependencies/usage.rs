@@ -134,11 +134,20 @@ fn replaced(
     let volumes: HashSet<_> = holdings.files.iter().filter(is_stray).map(|file| &file.mount_point).collect();
     let is_lost = |(path, opening): &(&PathBuf, &Opening)| {
         let volume = holdings.mount_points.iter().filter(|point| path.starts_with(point)).max();
-        let is_of_host = || on_host(spec, bundle, path).is_some_and(|path| path.metadata().map_or(true, |facts| facts.is_file()));
+        let is_of_host =
+            || on_host(spec, bundle, path).is_some_and(|path| path.metadata().map_or(true, |facts| facts.is_file()));
         // A log that has been rotated is only written to.
         let is_log = || opening.flags(account.control, account.sandbox).any(|flags| flags.contains(OFlag::O_WRONLY));
-        volume.is_some_and(|volume| volumes.contains(volume) && volume != *path) && !held.contains(path.as_path()) && is_of_host() && !is_log()
+        volume.is_some_and(|volume| volumes.contains(volume) && volume != *path)
+            && !held.contains(path.as_path())
+            && is_of_host()
+            && !is_log()
     };
-    let found = |name: &PathBuf| Found { name: name.clone(), source: PathBuf::new(), usage: Usage::Replaced, is_volatile: false };
+    let found = |name: &PathBuf| Found {
+        name: name.clone(),
+        source: PathBuf::new(),
+        usage: Usage::Replaced,
+        is_volatile: false,
+    };
     account.open.files.iter().filter(is_lost).map(|(path, _)| found(path)).collect()
 }
