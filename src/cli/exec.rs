@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::AsRawFd;
 
 use anyhow::Result;
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -17,6 +16,7 @@ use crate::runsc::additions::Programs;
 use crate::runsc::flags::Flags;
 use crate::runsc::spec::Spec;
 use crate::runsc::{go_json, wrapper};
+use crate::sys::files::path_of;
 use crate::sys::threads::block_on;
 
 pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
@@ -43,7 +43,7 @@ pub fn run(invocation: &Invocation, words: &[OsString]) -> Result<u8> {
         }
     }
     if let Some(file) = &process {
-        flags = flags.with("process", format!("/proc/self/fd/{}", file.as_raw_fd()));
+        flags = flags.with("process", path_of(file));
     }
     let words: Vec<_> =
         runsc.globals.words().chain(["exec".into()]).chain(flags.words()).chain(rest.to_vec()).collect();

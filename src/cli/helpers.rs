@@ -3,7 +3,6 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek};
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -28,6 +27,7 @@ use crate::runsc::gofer_options::Options;
 use crate::runsc::installation::STOCK_GOFER;
 use crate::runsc::job::{SIDECARS_VARIABLE, connect_to_command};
 use crate::sys::descriptors;
+use crate::sys::files::path_of;
 
 /// runsc's `argv[0]` for its gofer.
 const GOFER_NAME: &str = "runsc-checkpointgofer";
@@ -65,7 +65,7 @@ fn act_as_gofer(words: &[OsString]) -> Result<()> {
     let (socket, mut file) = (UnixStream::from(descriptor("sock-fd")?), File::from(descriptor("gcs-opts-fd")?));
     let log = || descriptor("log-fd").ok().map(File::from);
     let mut work = || {
-        let directory = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?.with_file_name("");
+        let directory = std::fs::read_link(path_of(&file))?.with_file_name("");
         let directory: PathBuf = directory.components().collect();
         let Some(options) = Options::read(&file)? else {
             file.rewind()?;

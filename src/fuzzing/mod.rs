@@ -16,8 +16,9 @@ use crate::remote::Address;
 use crate::runsc::additions::Programs;
 use crate::runsc::completeness::{self, Sample};
 use crate::runsc::flags::Flags;
+use crate::runsc::requests::Packet;
 use crate::runsc::spec::Spec;
-use crate::runsc::{go_json, spec_difference};
+use crate::runsc::{go_json, listeners, spec_difference};
 use crate::store::format::index::Index;
 use crate::store::format::manifest::{self, Manifest};
 pub use streams::streams;
@@ -99,8 +100,9 @@ pub fn spec(bytes: &[u8]) {
     }
 }
 
-/// A spec as a pod's author can shape it.
+/// A spec as a pod's author can shape it, a packet for that pod, or a line about one of its sockets.
 pub fn pod(bytes: &[u8]) {
+    let _ = (Packet::parse(bytes).map(|packet| packet.port), listeners::listener_in(&String::from_utf8_lossy(bytes)));
     let Ok(mut spec) = go_json::parse_spec(bytes).map(Spec) else { return };
     if let Ok(Some(Wish::RestoreFrom(name) | Wish::Snapshot { name, .. })) = Wish::of(&spec) {
         assert_eq!(Path::new(&name).file_name(), Some(name.as_ref()));
@@ -108,6 +110,7 @@ pub fn pod(bytes: &[u8]) {
     if spec.pod().is_some() {
         spec.make_restorable(bytes.len().is_multiple_of(2));
         let _ = (spec.hold_volume("data", "/volume".as_ref()), spec.validated_digest(), spec.environment().count());
+        let _ = spec.shared_by_replicas();
     }
 }
 

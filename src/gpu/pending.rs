@@ -1,4 +1,4 @@
-//! Removing the bundles of interrupted commands, which got no container.
+//! Removing the bundles of interrupted commands, which got no container, and those of an earlier boot.
 
 use std::fs::{self, DirBuilder};
 use std::io;
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::bundle::Bundle;
 use crate::context::Context;
+use crate::host::digests::short_hash;
 use crate::runsc::Runsc;
 use crate::runsc::flags::Flags;
 use crate::runsc::record::Record;
@@ -28,12 +29,19 @@ pub struct Pending {
     _note: tempfile::NamedTempFile,
 }
 
+/// The start of a bundle's name: a mark of the host, and one of its boot.
+fn this_boot() -> [String; 2] {
+    ["hostname", "random/boot_id"]
+        .map(|name| short_hash(fs::read(format!("/proc/sys/kernel/{name}")).unwrap_or_default())[..6].to_owned() + "-")
+}
+
 impl Pending {
     pub fn new(runsc: &Runsc, id: &str) -> Result<Self> {
         let notes = runsc.context.settings().state_directory()?.join("pending");
         DirBuilder::new().recursive(true).mode(0o711).create(&notes)?;
+        let prefix = this_boot().concat();
         let note = until_locked(
-            || tempfile::Builder::new().prefix("").rand_bytes(16).tempfile_in(&notes),
+            || tempfile::Builder::new().prefix(&prefix).rand_bytes(16).tempfile_in(&notes),
             |note| note.as_file(),
         )?;
         serde_json::to_writer(&note, &Purpose { root: std::path::absolute(runsc.root())?, id: id.into() })?;
@@ -44,6 +52,13 @@ impl Pending {
 /// `is_hidden` knows of containers whose record is not in its place.
 pub fn sweep_bundles(context: &Context, is_hidden: fn(&Runsc, &str) -> bool) {
     let Ok(state) = context.settings().state_directory() else { return };
+    // A host that goes down runs no hook.
+    let [host, boot] = this_boot();
+    for entry in fs::read_dir(state.join("bundles")).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().strip_prefix(&host).is_some_and(|rest| !rest.starts_with(&boot)) {
+            let _ = Bundle::at(entry.path()).remove();
+        }
+    }
     for (note, lock) in abandoned(&state.join("pending"), "") {
         let path = state.join("bundles").join(note.file_name().unwrap_or_default());
         let is_used = serde_json::from_reader(io::BufReader::new(&lock)).is_ok_and(|Purpose { root, id }| {

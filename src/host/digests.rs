@@ -59,7 +59,7 @@ pub fn stamp(path: &Path, metadata: &Metadata) -> Option<String> {
     let changed = SystemTime::UNIX_EPOCH.checked_add(Duration::new(seconds, nanoseconds))?;
     let tick = Duration::from_millis(if nanoseconds == 0 { 2000 } else { 10 });
     // The builder of an image such as SquashFS chooses all of these, and whole seconds betray it.
-    let is_chosen = nanoseconds == 0 && (seconds < 1 << 30 || !open(path).is_ok_and(|file| is_served(&file)));
+    let is_chosen = nanoseconds == 0 && (seconds < 1 << 30 || !place(path).is_ok_and(|file| is_served(&file)));
     let text = format!("{} {} {:?} {changed:?}", metadata.ino(), metadata.len(), metadata.modified().ok()?);
     (!is_chosen && !changed.elapsed().is_ok_and(|age| age < tick)).then(|| short_hash(text))
 }
@@ -67,6 +67,18 @@ pub fn stamp(path: &Path, metadata: &Metadata) -> Option<String> {
 /// It does not wait, whatever has come to lie there.
 pub fn open(path: &Path) -> std::io::Result<File> {
     File::options().read(true).custom_flags(nix::libc::O_NONBLOCK | nix::libc::O_NOCTTY).open(path)
+}
+
+fn place(path: &Path) -> std::io::Result<File> {
+    File::options().read(true).custom_flags(nix::libc::O_PATH).open(path)
+}
+
+/// `seen` is what was at that path, which a sandbox may have turned into a link to the host's files since.
+pub fn open_again(path: &Path, seen: &Metadata) -> Result<File> {
+    let place = place(path)?;
+    let now = place.metadata()?;
+    ensure!((now.dev(), now.ino()) == (seen.dev(), seen.ino()), "it has just been replaced");
+    Ok(open(&path_of(&place))?)
 }
 
 pub struct Digests {
@@ -120,19 +132,11 @@ impl Digests {
         self.recall(&part.key()?)
     }
 
-    /// `seen` is what was at that path, which a sandbox may have turned into a link to the host's files since.
     pub fn of_path(&self, path: &Path, seen: &Metadata, part: &Part) -> Result<String> {
-        let read = || {
-            let place = File::options().read(true).custom_flags(nix::libc::O_PATH).open(path)?;
-            let now = place.metadata()?;
-            ensure!((now.dev(), now.ino()) == (seen.dev(), seen.ino()), "it has just been replaced");
-            Ok(self.compute(&open(&path_of(&place))?, part)?.0)
-        };
-        self.known(part).map_or_else(read, Ok)
+        self.known(part).map_or_else(|| self.compute(&open_again(path, seen)?, part), Ok)
     }
 
-    /// Also says whether the file still has the part's stamp.
-    pub fn compute(&self, file: &File, part: &Part) -> Result<(String, bool)> {
+    pub fn compute(&self, file: &File, part: &Part) -> Result<String> {
         let before = file.metadata()?;
         ensure!(before.is_file(), "it is not a regular file");
         let (step, len) = match part.extent {
@@ -162,11 +166,11 @@ impl Digests {
                 self.context.check()
             })
         })?;
-        let time = (!part.extent.is_whole()).then(|| before.mtime());
+        let time = (!part.extent.is_whole()).then(|| (before.mtime(), before.mtime_nsec()));
         let digest = short_hash(format!("{} {time:?} {}", part.len, sum.into_inner()));
         let is_unchanged = part.stamp.is_some() && stamp(&path_of(file), &file.metadata()?) == part.stamp;
         part.key().filter(|_| is_unchanged).and_then(|key| self.remember(&key, &digest));
-        Ok((digest, is_unchanged))
+        Ok(digest)
     }
 }
 
@@ -181,7 +185,7 @@ mod tests {
             let (file, len) = (tempfile::tempfile().unwrap(), 40 * BLOCK + 5);
             if is_sparse { file.set_len(len) } else { file.write_all_at(&vec![0; len as usize], 0) }.unwrap();
             marks.iter().for_each(|position| file.write_all_at(b"x", *position).unwrap());
-            digests.compute(&file, &Part { stamp: None, len, extent: Extent::Whole }).unwrap().0
+            digests.compute(&file, &Part { stamp: None, len, extent: Extent::Whole }).unwrap()
         };
         let (marks, end) = ([7, 17 * BLOCK + 7], 40 * BLOCK + 4);
         assert_eq!(digest(true, &marks), digest(false, &marks));

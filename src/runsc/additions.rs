@@ -1,9 +1,12 @@
 //! What we add to a container's spec: mounts with programs of ours, and an entry in `LD_PRELOAD`.
 
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::{AccessFlags, eaccess};
 use runsc_hooks::control::{
     CLONES_LIBRARY_PATH, EXCHANGE_DIRECTORY, GROUP_TOGGLE, LIBRARY_PATH, NO_PRELOAD, PROGRAMS_DIRECTORY,
 };
@@ -40,15 +43,23 @@ impl Programs {
     pub fn with_library(self, entry: &str) -> Option<String> {
         let (own, library) = (entry.strip_prefix("LD_PRELOAD=")?, self.library());
         Some(match own {
-            "" => format!("{entry}{library}"),
             _ if own.split([':', ' ']).any(|path| path == library) => entry.into(),
+            // In this form the library takes itself out again, for the sake of scripts that test the variable.
+            "" if self == Self::Clones => format!("{entry}: {library}"),
+            _ if self == Self::Clones => format!("{entry} {library}"),
+            "" => format!("{entry}{library}"),
             _ => format!("{entry}:{library}"),
         })
     }
 }
 
-fn lies_on(path: &Path, flag: FsFlags) -> bool {
-    path.ancestors().find_map(|place| statvfs(place).ok()).is_some_and(|facts| facts.flags().contains(flag))
+/// The nearest that exists, at or above a path.
+fn nearest(path: &Path) -> &Path {
+    path.ancestors().find(|place| place.exists()).unwrap_or(path)
+}
+
+fn may_write(directory: &Path) -> bool {
+    eaccess(directory, AccessFlags::W_OK).is_ok()
 }
 
 impl Spec {
@@ -63,14 +74,21 @@ impl Spec {
             return Ok(Some(Programs::Gpu));
         }
         let (place, is_pause) = (Path::new(PROGRAMS_DIRECTORY), self.pod().is_some() && !self.is_in_pod());
-        let point = self.root_in(bundle).join(place.strip_prefix("/")?);
-        // Where the mount would fail the start, or leave a directory in the host's /dev.
-        let has_no_place = self.mount_at(place).is_some()
-            || self.binds(bundle).any(|(destination, _)| place.starts_with(destination))
-            || (!point.exists() && lies_on(&point, FsFlags::ST_RDONLY))
-            || lies_on(state, FsFlags::ST_NOEXEC);
         let is_wanted = self.0["process"].is_object() && !is_pause && !self.declines_library();
-        Ok((is_wanted && !has_no_place).then_some(Programs::Clones))
+        let may_run = statvfs(nearest(state)).is_ok_and(|facts| !facts.flags().contains(FsFlags::ST_NOEXEC));
+        // Otherwise the mount would fail the start, or leave a directory in the host's /dev.
+        let has_place = self.mount_at(place).is_none()
+            && self.binds(bundle).all(|(destination, _)| !place.starts_with(destination))
+            && self.has_mount_point(bundle);
+        Ok((is_wanted && has_place && may_run && may_write(nearest(state))).then_some(Programs::Clones))
+    }
+
+    /// Whether its image has the directory for our mount, or runsc can make that.
+    pub fn has_mount_point(&self, bundle: &Path) -> bool {
+        let point = self.root_in(bundle).join(PROGRAMS_DIRECTORY.trim_start_matches('/'));
+        let is_roots = |facts: Metadata| self.mapped_root().is_none_or(|root| root == facts.uid());
+        let above = nearest(&point);
+        above == point || (may_write(above) && above != Path::new("/dev") && above.metadata().is_ok_and(is_roots))
     }
 
     fn declines_library(&self) -> bool {
@@ -121,6 +139,13 @@ impl Spec {
         Ok(())
     }
 
+    /// Takes out the mount that an export's additions have.
+    pub fn remove_programs(&mut self) {
+        if let Some(Value::Array(mounts)) = self.0.get_mut("mounts") {
+            mounts.retain(|mount| mount["destination"] != PROGRAMS_DIRECTORY);
+        }
+    }
+
     /// Undoes `preload`.
     pub fn unload(&mut self, programs: Programs) {
         let Some(Value::Array(environment)) = self.0.pointer_mut("/process/env") else { return };
@@ -128,7 +153,11 @@ impl Spec {
             let Some(rest) = entry.as_str().and_then(|entry| entry.strip_suffix(&programs.library())) else {
                 return true;
             };
-            rest.strip_suffix(':').map(String::from).map(|own| *entry = own.into()).is_some()
+            rest.strip_suffix(' ')
+                .filter(|own| *own != "LD_PRELOAD=:")
+                .map(String::from)
+                .map(|own| *entry = own.into())
+                .is_some()
         });
     }
 }

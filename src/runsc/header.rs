@@ -32,10 +32,14 @@ impl Header {
         self.metadata.get(key).map(String::as_str)
     }
 
-    /// The saved specs of the containers that have this name in their pod.
-    pub fn specs_named(&self, container_name: Option<&str>) -> impl Iterator<Item = Spec> {
+    pub fn specs(&self) -> impl Iterator<Item = Spec> + use<> {
         let all = self.get("container_specs").and_then(|text| serde_json::from_str::<BTreeMap<String, _>>(text).ok());
-        all.unwrap_or_default().into_values().map(Spec).filter(move |spec| spec.container_name() == container_name)
+        all.unwrap_or_default().into_values().map(Spec)
+    }
+
+    /// Those of the containers that have this name in their pod.
+    pub fn specs_named(&self, container_name: Option<&str>) -> impl Iterator<Item = Spec> {
+        self.specs().filter(move |spec| spec.container_name() == container_name)
     }
 
     /// None if that could be one of several.

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use nix::fcntl::OFlag;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
+use nix::sys::stat::Mode;
 use runsc_hooks::control::{EXCHANGE_DIRECTORY, PROGRAMS_DIRECTORY};
 
+use super::Runsc;
 use super::flags::Flags;
 use super::spec::{Spec, items};
 use crate::sys::process::children;
@@ -60,35 +62,58 @@ pub fn mapped_inodes(sentry_pid: i32) -> HashSet<u64> {
     inodes
 }
 
+/// A place on the host, within an image or a volume.
+pub struct HostPath {
+    source: PathBuf,
+    rest: PathBuf,
+}
+
 /// Where a path in the container lies on the host. None for a place that runsc or we make.
-pub fn on_host(spec: &Spec, bundle: &Path, path: &Path) -> Option<PathBuf> {
+pub fn on_host(spec: &Spec, bundle: &Path, path: &Path) -> Option<HostPath> {
     let places = || items(&spec.0["mounts"]).filter_map(|mount| mount["destination"].as_str().map(Path::new));
     let is_ours = [PROGRAMS_DIRECTORY, EXCHANGE_DIRECTORY].iter().any(|ours| path.starts_with(ours));
-    if is_ours || !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
+    if is_ours || !path.is_absolute() {
         return None;
     }
     let (place, source) = match places().filter(|place| path.starts_with(place)).max() {
         Some(place) => spec.binds(bundle).filter(|(destination, _)| *destination == place).last()?,
         None => (Path::new("/"), spec.root_in(bundle)),
     };
-    Some(below(&source, path.strip_prefix(place).ok()?))
+    Some(HostPath { source, rest: path.strip_prefix(place).ok()?.into() })
 }
 
 /// Without the slash that `join` would leave at the end for an empty `rest`.
-fn below(place: &Path, rest: &Path) -> PathBuf {
+pub fn below(place: &Path, rest: &Path) -> PathBuf {
     place.iter().chain(rest).collect()
 }
 
+impl HostPath {
+    pub fn whole(&self) -> PathBuf {
+        below(&self.source, &self.rest)
+    }
+
+    /// It follows no link within, since the sandbox can make one to any file of the host's.
+    pub fn metadata(&self) -> std::io::Result<Metadata> {
+        if self.rest.as_os_str().is_empty() {
+            return self.source.metadata();
+        }
+        let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
+        let how = OpenHow::new()
+            .flags(flags | OFlag::O_NOFOLLOW)
+            .resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS);
+        fs::File::from(openat2(open(&self.source, flags, Mode::empty())?, &self.rest, how)?).metadata()
+    }
+}
+
 impl HostFile {
-    /// The path by which `on_host` finds it, though a mount's destination may lead through a link. None for what a
-    /// hook has mounted.
-    pub fn name_in(&self, spec: &Spec, bundle: &Path) -> Option<PathBuf> {
+    /// The name by which `on_host` finds it at `path`, though a mount's destination may lead through a link.
+    pub fn name_for(&self, path: &Path, spec: &Spec, bundle: &Path) -> Option<PathBuf> {
         let is_it = |name: &PathBuf| {
-            let found = on_host(spec, bundle, name).and_then(|path| path.metadata().ok());
+            let found = on_host(spec, bundle, name).and_then(|place| place.metadata().ok());
             found.is_some_and(|found| identity(&found) == identity(&self.metadata))
         };
-        let rest = self.path.strip_prefix(&self.mount_point).ok()?;
-        [self.path.clone()].into_iter().chain(spec.binds(bundle).map(|(place, _)| below(place, rest))).find(is_it)
+        let rest = path.strip_prefix(&self.mount_point).ok()?;
+        [path.into()].into_iter().chain(spec.binds(bundle).map(|(place, _)| below(place, rest))).find(is_it)
     }
 }
 
@@ -97,6 +122,8 @@ impl HostFile {
 pub struct Holdings {
     pub files: Vec<HostFile>,
     pub mount_points: Vec<PathBuf>,
+    /// Whether it can write to a directory of the host's, other than those that an engine gives every container.
+    pub may_write: bool,
 }
 
 /// For each container, given by the process that serves its files. Only during a save, when the sentry has closed
@@ -108,6 +135,8 @@ pub fn held(sentry_pid: i32, file_gofers: &[i32]) -> Vec<Holdings> {
         let table = procfs::process::Process::new(*pid).and_then(|gofer| gofer.mountinfo());
         for mount in table.into_iter().flatten() {
             let point = PathBuf::from(mount.mount_point.to_string_lossy().replace("\\040", " "));
+            all[container].may_write |=
+                mount.mount_options.contains_key("rw") && !point.starts_with("/dev") && !point.starts_with("/etc");
             all[container].mount_points.push(point.clone());
             mounts.insert(mount.mnt_id, (container, point));
         }
@@ -150,10 +179,13 @@ pub fn claimed_inodes(sentry_pid: i32) -> HashSet<(u64, u64)> {
     descriptors(sentry_pid).filter_map(claimed).collect()
 }
 
-/// The pid and the id of each sandbox on this host, under whatever `--root`.
-pub fn all_sandboxes() -> impl Iterator<Item = (i32, String)> {
-    procfs::process::all_processes().into_iter().flatten().flatten().filter_map(|process| {
-        let (.., words) = Flags::of_process(process.pid).filter(|(_, verb, _)| verb == "boot")?;
-        Some((process.pid, words.last()?.to_string_lossy().into()))
+/// The pid and the id of each sandbox on this host, under whatever `--root`, but for the one with this id under ours.
+pub fn other_sandboxes(runsc: &Runsc, own: &str) -> impl Iterator<Item = (i32, String)> {
+    procfs::process::all_processes().into_iter().flatten().flatten().filter_map(move |process| {
+        let (globals, _, words) = Flags::of_process(process.pid).filter(|(_, verb, _)| verb == "boot")?;
+        let (id, root) =
+            (words.last()?.to_string_lossy(), globals.value("root").and_then(|root| fs::canonicalize(root).ok()));
+        let is_own = id == own && root.is_none_or(|root| runsc.root().canonicalize().is_ok_and(|ours| ours == root));
+        (!is_own).then(|| (process.pid, id.into()))
     })
 }

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nix::fcntl::OFlag;
 use serde::Deserialize;
 
@@ -62,14 +62,15 @@ pub struct OpenFiles {
     pub working_directories: HashSet<PathBuf>,
 }
 
-/// The sentry asks each open file for its mode, which one that a paused process serves would never tell.
-pub fn may_be_asked(control: &Control, container: &str) -> bool {
-    !control.read_file(container, "/proc/1/mounts").is_ok_and(|mounts| mounts.contains(" fuse"))
-}
-
 impl OpenFiles {
-    /// Only while the sandbox is paused, since a process that exits meanwhile would crash it.
-    pub fn ask(control: &Control) -> Result<Self> {
+    /// Only while the sandbox is paused, since a process that exits meanwhile would crash it. `sandbox` sees all processes.
+    pub fn ask(control: &Control, sandbox: &str) -> Result<Self> {
+        // The sentry asks each open file for its mode, which one that a paused process serves would never tell.
+        for Status { pid } in control.call::<Vec<Status>>("containerManager.Processes", "".into())? {
+            let mounts = control.read_file(sandbox, &format!("/proc/{pid}/mounts")).unwrap_or_default();
+            let is_fuse = |line: &str| line.split(' ').nth(2).is_some_and(|kind| kind.starts_with("fuse"));
+            ensure!(!mounts.lines().any(is_fuse), "a sandbox with a FUSE mount cannot be asked for its open files");
+        }
         let processes: Vec<Process> = control.call("containerManager.ProcfsDump", serde_json::json!({}))?;
         let mut all = Self { files: HashMap::new(), working_directories: HashSet::new() };
         for Process { cwd, root, status, fdlist, maps } in processes {

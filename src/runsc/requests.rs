@@ -20,8 +20,8 @@ const UDP: u8 = 17;
 pub struct Rules {
     /// Besides those below the ephemeral ones.
     served_ports: BTreeSet<u16>,
-    /// Connections that are let through, each by its `Packet::key`.
-    passes: VecDeque<u32>,
+    /// Connections that are let through, each by its `Packet::key`, and single segments by that and their number.
+    passes: VecDeque<(u32, Option<u32>)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,9 +41,9 @@ impl Rules {
         self.served_ports.len() < MAX_LISTED && self.served_ports.insert(port)
     }
 
-    pub fn let_through(&mut self, packet: &Packet) {
+    pub fn let_through(&mut self, packet: &Packet, with_its_connection: bool) {
         self.passes.truncate(MAX_LISTED - 1);
-        self.passes.push_front(packet.key());
+        self.passes.push_front((packet.key(), (!with_its_connection).then_some(packet.sequence)));
     }
 
     /// It keeps either the requests or all other packets.
@@ -53,6 +53,7 @@ impl Rules {
         const PROTOCOL: u32 = 1;
         const LEN: u32 = 2;
         const HEADER_LEN: u32 = 3;
+        const KEY: u32 = 4;
         const SYN_AND_ACK: u32 = 0x12;
         const SYN: u32 = 2;
         let ip = |offset: i32| (libc::SKF_NET_OFF + offset) as u32;
@@ -91,7 +92,19 @@ impl Rules {
             step(BPF_LDX | BPF_MEM, ADDRESS),
             step(BPF_ALU | BPF_XOR | BPF_X, 0),
         ];
-        steps.extend(self.passes.iter().map(|key| jump(BPF_JEQ, *key, Other, Next)));
+        steps.extend(
+            self.passes.iter().filter(|pass| pass.1.is_none()).map(|(key, _)| jump(BPF_JEQ, *key, Other, Next)),
+        );
+        steps.extend([
+            step(BPF_ST, KEY),
+            step(BPF_LDX | BPF_MEM, HEADER_LEN),
+            step(BPF_LD | BPF_W | BPF_IND, ip(4)),
+            step(BPF_LDX | BPF_MEM, KEY),
+            step(BPF_ALU | BPF_XOR | BPF_X, 0),
+        ]);
+        steps.extend(
+            self.passes.iter().filter_map(|(key, sequence)| Some(jump(BPF_JEQ, key ^ (*sequence)?, Other, Next))),
+        );
         steps.extend([step(BPF_LDX | BPF_MEM, HEADER_LEN), step(BPF_LD | BPF_H | BPF_IND, ip(2))]);
         steps.extend(self.served_ports.iter().map(|port| jump(BPF_JEQ, (*port).into(), Served, Next)));
         steps.extend([
@@ -124,6 +137,7 @@ impl Rules {
 pub struct Packet<'a> {
     pub source: SocketAddr,
     pub port: u16,
+    sequence: u32,
     /// Empty if it opens a connection.
     pub data: &'a [u8],
 }
@@ -137,11 +151,11 @@ impl<'a> Packet<'a> {
             }
             _ => ((*bytes.get(8..)?.first_chunk::<16>()?).into(), bytes[6], bytes.get(40..)?),
         };
-        let [a, b, c, d] = *rest.first_chunk()?;
+        let [a, b, c, d, sequence @ ..] = *rest.first_chunk::<8>()?;
         let is_opening = protocol == TCP && rest.get(13)? & 2 != 0;
         let data = rest.get(if protocol == TCP { 4 * usize::from(rest[12] >> 4) } else { 8 }..)?;
         let (source, port) = (SocketAddr::new(address, u16::from_be_bytes([a, b])), u16::from_be_bytes([c, d]));
-        Some(Self { source, port, data: if is_opening { &[] } else { data } })
+        Some(Self { source, port, sequence: u32::from_be_bytes(sequence), data: if is_opening { &[] } else { data } })
     }
 
     /// As the filter computes it.

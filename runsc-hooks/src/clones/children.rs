@@ -6,7 +6,7 @@
 use core::ffi::{CStr, c_char};
 use core::mem::{MaybeUninit, transmute};
 
-use super::objects::Next;
+use super::objects::{self, Next};
 use crate::control::{self, NO_PRELOAD};
 use crate::sys::{self, MAP_ANONYMOUS, MAP_PRIVATE, Mapping, PROT_READ_WRITE};
 
@@ -37,8 +37,11 @@ pub fn start() {
     for next in [&EXECVE, &EXECVPE, &EXECVEAT, &FEXECVE, &POSIX_SPAWN, &POSIX_SPAWNP, &SYSTEM, &POPEN] {
         next.find();
     }
-    // SAFETY: constructors run before the program has threads, and the initial environment is writable.
-    unsafe { undo_addition() };
+    // Go starts programs past libc, so they get the library only from the variable.
+    if objects::find_map(Some).is_some_and(|program| program.function(c"crosscall2").is_none()) {
+        // SAFETY: constructors run before the program has threads, and the initial environment is writable.
+        unsafe { undo_addition() };
+    }
 }
 
 pub fn own_environment() -> Strings {
@@ -66,9 +69,13 @@ unsafe fn undo_addition() {
     // SAFETY: the caller's promise. Both changes stay within the list and its string.
     unsafe {
         let (list, entries) = (environ, entries(own_environment()));
-        let Some((at, entry)) = preload_entry(entries.clone()) else { return };
+        let Some((at, entry)) = preload_entry(entries) else { return };
         match entry.strip_suffix(LIBRARY_PATH.to_bytes()).and_then(|rest| rest.strip_suffix(b" ")) {
-            Some(UNSET) => core::ptr::copy(list.add(at + 1), list.add(at), entries.count() - at),
+            // The list's end stays in its place, since programs look for the auxiliary vector behind that.
+            Some(UNSET) => {
+                core::ptr::copy(list, list.add(1), at);
+                environ = list.add(1);
+            }
             Some(chosen) => *(*list.add(at)).add(chosen.len()) = 0,
             None => {}
         }

@@ -1,5 +1,5 @@
 //! The library that every container gets, so that its clones do not share their random numbers. The GPU's preload
-//! library contains it. docs/internals/randomness.md has the design.
+//! library contains it. docs/internals/dependencies.md has the design.
 //!
 //! It has to load in any image, so it needs nothing but a few of libc's oldest functions.
 

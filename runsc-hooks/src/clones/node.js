@@ -23,14 +23,16 @@ if (process.versions.openssl) {
 
   // Node's own functions are still called, for their checks of the arguments and their timing of the callback.
   if (cachedInt) {
-    crypto.randomInt = function randomInt(...given) {
-      const [min, max, callback] = given[1] === undefined || typeof given[1] === 'function' ? [0, ...given] : given;
+    crypto.randomInt = function randomInt(first, second, third) {
+      const hasMin = second !== undefined && typeof second !== 'function';
+      const [min, max, callback] = hasMin ? [first, second, third] : [0, first, second];
       const draw = () => min + below(max - min);
-      if (typeof callback === 'function') {
-        return cachedInt(min, max, (error) => (error ? callback(error) : callback(error, draw())));
+      if (typeof callback !== 'function') {
+        cachedInt(first, second, third);
+        return draw();
       }
-      cachedInt(...given);
-      return draw();
+      const finish = (error) => (error ? callback(error) : callback(error, draw()));
+      return hasMin ? cachedInt(min, max, finish) : cachedInt(max, finish);
     };
   }
   if (cachedUUID) {

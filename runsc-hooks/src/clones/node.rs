@@ -8,8 +8,16 @@ use crate::control::{NODE_SCRIPT, PROGRAMS_DIRECTORY};
 use crate::sys::{self, File, O_RDONLY, number};
 
 const VARIABLE: &CStr = c"NODE_OPTIONS";
-/// Under options with these words Node may refuse the script, or would build it into a file.
-const OBSTACLES: [&[u8]; 4] = [b"permission", b"-policy", b"-snapshot", b"-config-file"];
+/// Under these options Node may refuse the script, or would build it into a file.
+const OBSTACLES: [&[u8]; 7] = [
+    b"--permission",
+    b"--experimental-permission",
+    b"--experimental-policy",
+    b"--build-snapshot",
+    b"--snapshot-blob",
+    b"--experimental-config-file",
+    b"--experimental-default-config-file",
+];
 
 unsafe extern "C" {
     fn setenv(name: *const c_char, value: *const c_char, replaces: c_int) -> c_int;
@@ -21,22 +29,37 @@ pub fn start() {
     }
 }
 
+fn start_of<'a>(path: core::fmt::Arguments, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    const O_NONBLOCK: usize = 0o4000;
+    let file = File::open(path, O_RDONLY | O_NONBLOCK).ok()?;
+    // At a position, which takes nothing out of a pipe.
+    // SAFETY: the kernel writes within the buffer.
+    let len = unsafe { sys::call(number::PREAD, [file.0, buffer.as_mut_ptr() as usize, buffer.len(), 0]) }.ok()?;
+    Some(&buffer[..len])
+}
+
+/// Whether a file from `--env-file` sets the variable, which Node takes from there only if it is not set.
+fn is_in_env_file(line: &[u8]) -> bool {
+    let mut words = line.split(|byte| b"\0=".contains(byte));
+    let mut paths =
+        core::iter::from_fn(|| words.find(|word| word.starts_with(b"--env-file")).and_then(|_| words.next()));
+    paths.any(|path| {
+        let (mut buffer, name) = ([0; 1 << 16], VARIABLE.to_bytes());
+        let text = str::from_utf8(path).ok().and_then(|path| start_of(format_args!("{path}"), &mut buffer));
+        text.is_some_and(|text| text.windows(name.len()).any(|part| part == name))
+    })
+}
+
 fn add_option() -> Option<()> {
     File::open(format_args!("{PROGRAMS_DIRECTORY}/{NODE_SCRIPT}"), O_RDONLY).ok()?;
-    let (file, mut line) = (File::open(format_args!("/proc/self/cmdline"), O_RDONLY).ok()?, [0u8; 8192]);
-    // SAFETY: the kernel writes within `line`.
-    let len = unsafe { sys::call(number::READ, [file.0, line.as_mut_ptr() as usize, line.len()]) }.ok()?;
+    let mut buffer = [0; 8192];
+    let line = start_of(format_args!("/proc/self/cmdline"), &mut buffer)?;
     // SAFETY: constructors run before the program has threads.
     let mut variables = unsafe { entries(own_environment()) };
     let chosen = variables.find_map(|entry| entry.strip_prefix(VARIABLE.to_bytes())?.strip_prefix(b"="));
-    let chosen = chosen.unwrap_or_default();
-    let is_obstacle = |word: &[u8]| {
-        OBSTACLES
-            .iter()
-            .any(|obstacle| word.starts_with(b"--") && word.windows(obstacle.len()).any(|part| part == *obstacle))
-    };
-    let mut words = line[..len].split(|byte| *byte == 0).chain(chosen.split(|byte| b" \"".contains(byte)));
-    (len < line.len() && !words.any(is_obstacle)).then_some(())?;
+    let chosen = chosen.or_else(|| (!is_in_env_file(line)).then_some(b""))?;
+    let mut words = [line, chosen].into_iter().flat_map(|text| text.split(|byte| b"\0 \"=".contains(byte)));
+    (!words.any(|word| OBSTACLES.contains(&word))).then_some(())?;
     // First, so that the user's own scripts get the new functions. It takes itself out again.
     let text = [b"--require ", PROGRAMS_DIRECTORY.as_bytes(), b"/", NODE_SCRIPT.as_bytes(), b" ", chosen];
     // SAFETY: both strings are NUL-terminated, and libc copies them.

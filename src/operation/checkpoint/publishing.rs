@@ -19,8 +19,9 @@ impl Checkpoint<'_> {
     pub(super) fn start_publishing(&mut self) -> Result<()> {
         self.runsc.context.begin_phase("publish", 0);
         let (writer, mut facts, files) = (self.writer.clone(), self.facts(), std::mem::take(&mut self.findings.files));
+        let must_restore = self.must_restore();
         self.publishing = Some(tokio::task::spawn_blocking(move || {
-            facts.dependencies.files = files.finish(writer.context())?;
+            facts.dependencies.files = files.finish(writer.context(), must_restore)?;
             Ok((writer.publish(facts.for_store()?)?, Instant::now()))
         }));
         Ok(())

@@ -61,11 +61,15 @@ impl Checkpoint<'_> {
                 "the workload has {path} open, which has been replaced or removed on the host, so that no restore can give it the same file"
             );
             let remedy = "have it close that file or open it again";
-            let may_end = !is_validated(&self.container.spec, &self.runsc.globals);
-            ensure!(self.request.leave_running || may_end, Incompatible(format!("{cause}; {remedy}, {OVERRULE}")));
+            ensure!(!self.must_restore(), Incompatible(format!("{cause}; {remedy}, {OVERRULE}")));
             self.findings.fallbacks.push(Fallback::new("file_replaced", cause, remedy).warning());
         }
         self.request.after_save.iter().try_for_each(|judge| judge(self.findings.files.first_with(Usage::Data)))
+    }
+
+    /// Whether the snapshot will be the workload's only copy, and its restore will be checked.
+    pub(super) fn must_restore(&self) -> bool {
+        !self.request.leave_running && is_validated(&self.container.spec, &self.runsc.globals)
     }
 
     /// For when a step between the hook and the save has failed.

@@ -72,7 +72,7 @@ pub fn start(
     let (runsc, id, pid, is_pod) = (runsc.clone(), state.id.clone(), state.pid, spec.pod().is_some());
     let work = Background::spawn("survey", move |_| {
         let control = is_wanted.then(|| Control::connect(&runsc, &id).ok())??;
-        let mut recorder = Recorder::new(&runsc, &control, &id, pid);
+        let mut recorder = Recorder::new(&runsc, &id, pid, ends);
         let limits = Limits::seen_in(&control, &id, pid);
         ends.then(|| recorder.read_ahead());
         let exec_processes = control.call("containerManager.Processes", id.into()).ok().and_then(started_by_exec);

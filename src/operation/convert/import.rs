@@ -12,6 +12,7 @@ use crate::gpu::programs;
 use crate::operation::facts::Facts;
 use crate::runsc::additions::Programs;
 use crate::runsc::completeness::{self, Sample, sample_len};
+use crate::runsc::header::Header;
 use crate::runsc::stock_image;
 use crate::store::{Options, Totals, Writer};
 
@@ -48,10 +49,17 @@ pub fn import(context: &Context, source: &Path, target: &Path, options: Options)
         let stored = writer.add_source(name, &File::open(&path)?, &Default::default());
         stored.inspect_err(|_| writer.discard()).with_context(|| format!("cannot import {}", path.display()))?;
     }
-    let (exported, named) = (source.join(PROGRAMS), header.as_ref().and_then(|header| header.programs(None)));
-    let found = named.filter(|(kind, digest)| programs::digest(*kind, &exported).is_ok_and(|own| own == *digest));
-    found.iter().try_for_each(|(kind, _)| programs::store(*kind, None, &exported, &writer))?;
-    let gpu_hooks = matches!(found, Some((Programs::Gpu, _)));
+    let (exported, mut gpu_hooks) = (source.join(PROGRAMS), false);
+    for spec in header.iter().flat_map(Header::specs) {
+        let found =
+            spec.programs().filter(|(kind, digest)| programs::digest(*kind, &exported).is_ok_and(|own| own == *digest));
+        // The facts of an import are about a container without a name.
+        if let Some((kind, _)) = found.filter(|(kind, _)| *kind == Programs::Clones || spec.container_name().is_none())
+        {
+            programs::store(kind, spec.container_name(), &exported, &writer)?;
+            gpu_hooks |= kind == Programs::Gpu;
+        }
+    }
     let runsc_version = header.as_ref().and_then(|header| header.get("runsc_version")).unwrap_or_default().into();
     context.begin_phase("publish", 0);
     writer.publish(Facts { kind, runsc_version, gpu_hooks, unconfirmed: true, ..Facts::of_this_run() }.for_store()?)

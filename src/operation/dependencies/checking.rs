@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use super::{FileInUse, OVERRULE, Usage};
-use crate::context::Context;
 use crate::error::{Fallback, Incompatible};
 use crate::host::digests::{self, Digests, Part};
 use crate::operation::facts::Facts;
+use crate::runsc::Runsc;
 use crate::runsc::host_files::{self, on_host};
 use crate::runsc::spec::Spec;
 use crate::sys::threads::try_each_in_parallel;
@@ -38,7 +38,7 @@ fn changed(what: String) -> anyhow::Error {
 }
 
 /// `sandbox` is the id of the one that is to be restored, or replaced.
-pub fn check(context: &Context, facts: &Facts, (spec, bundle): (&Spec, &Path), sandbox: &str) -> Result<Passed> {
+pub fn check(runsc: &Runsc, facts: &Facts, (spec, bundle): (&Spec, &Path), sandbox: &str) -> Result<Passed> {
     let older = facts.dependencies.host_files.iter().filter(|_| facts.are_about(spec));
     let older = BTreeMap::from_iter(older.map(|(name, len)| (name, FileInUse { len: *len, ..FileInUse::default() })));
     let recorded = facts.dependencies.files.iter().filter(|files| files.are_about(spec)).flat_map(|files| &files.paths);
@@ -49,21 +49,22 @@ pub fn check(context: &Context, facts: &Facts, (spec, bundle): (&Spec, &Path), s
                 "the workload had {name} open, which had been replaced before the checkpoint; take the snapshot again, {OVERRULE}"
             )));
         }
-        let Some(path) = on_host(spec, bundle, name.as_ref()) else { continue };
-        match path.metadata() {
-            Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => {
+        let Some(place) = on_host(spec, bundle, name.as_ref()) else { continue };
+        let path = place.whole();
+        match place.metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
                 return Err(changed(format!("the workload had {name} open, and {} is gone", path.display())));
             }
             found => candidates.extend(found.map(|metadata| Candidate { name, saved, path, metadata })),
         }
     }
-    let claim = claim_data(&candidates, sandbox)?;
+    let claim = claim_data(runsc, &candidates, sandbox)?;
     let mut unread = Vec::new();
     for candidate in &candidates {
         unread.extend(candidate.part_to_read()?.map(|part| (candidate, part)));
     }
     if !unread.is_empty() {
-        let digests = Digests::open(context);
+        let digests = Digests::open(&runsc.context);
         unread.retain(|(candidate, part)| digests.known(part).is_none_or(|own| Some(own) != candidate.saved.digest));
         try_each_in_parallel(unread.iter(), digests::THREADS, |(candidate, part)| candidate.compare(&digests, part))?;
     }
@@ -127,7 +128,7 @@ impl Candidate<'_> {
 }
 
 /// gVisor keeps a file's locks to itself, so two sandboxes with one database would both write, and overwrite each other.
-fn claim_data(candidates: &[Candidate], sandbox: &str) -> Result<Option<File>> {
+fn claim_data(runsc: &Runsc, candidates: &[Candidate], sandbox: &str) -> Result<Option<File>> {
     let data = Vec::from_iter(candidates.iter().filter(|file| file.saved.usage == Usage::Data));
     let Some(first) = data.iter().find(|file| file.metadata.is_file()) else { return Ok(None) };
     let refuse = |Candidate { name, path, .. }: &Candidate, other: &str| {
@@ -137,11 +138,11 @@ fn claim_data(candidates: &[Candidate], sandbox: &str) -> Result<Option<File>> {
             path.display()
         )))
     };
-    let claim = digests::open(&first.path).ok();
+    let claim = digests::open_again(&first.path, &first.metadata).ok();
     if claim.as_ref().is_some_and(|file| locks::try_lock_whole(file).is_ok_and(|is_ours| !is_ours)) {
         return refuse(first, "another restore");
     }
-    for (pid, id) in host_files::all_sandboxes().filter(|(_, id)| id != sandbox) {
+    for (pid, id) in host_files::other_sandboxes(runsc, sandbox) {
         let theirs = host_files::claimed_inodes(pid);
         if let Some(file) = data.iter().find(|file| theirs.contains(&host_files::identity(&file.metadata))) {
             return refuse(file, &format!("the sandbox {id:?}"));

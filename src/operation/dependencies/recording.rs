@@ -8,28 +8,29 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use runsc_hooks::control::{CLONE_FILE, PROGRAMS_DIRECTORY};
 
-use super::usage::{self, Account, Found};
-use super::{ContainerFiles, FileInUse, Usage};
+use super::usage::{self, Account, Found, View};
+use super::{ContainerFiles, FileInUse, OVERRULE, Usage};
 use crate::context::Context;
-use crate::error::Fallback;
+use crate::error::{Fallback, Incompatible};
 use crate::host::digests::{self, Digests, Extent, Part};
 use crate::runsc::Runsc;
 use crate::runsc::control::Control;
 use crate::runsc::host_files::{self, Holdings, HostFile};
-use crate::runsc::processes::{self, OpenFiles};
+use crate::runsc::processes::OpenFiles;
 use crate::runsc::record::Record;
 use crate::runsc::sandbox_settings::{SandboxSettings, flags_of_sandbox};
 use crate::runsc::spec::Spec;
 use crate::sys::MIB;
+use crate::sys::files::path_of;
 use crate::sys::threads::try_each_in_parallel;
 
 /// Of the manifest's 1 MiB.
 const MAX_RECORD_BYTES: usize = 768 << 10;
-/// How much of a database is read whole, since no digest of it lasts.
+/// How much of a database that goes on is read whole, since no digest of it lasts.
 const DATA_BUDGET: u64 = 2 << 30;
 /// The same for what has to be read within the pause.
 const VOLATILE_BUDGET: u64 = 64 * MIB as u64;
@@ -47,7 +48,8 @@ pub struct Recorder {
     sentry_pid: i32,
     containers: Vec<Container>,
     holdings: Vec<Holdings>,
-    may_ask: bool,
+    /// Whether the container is to end, so that its snapshot will be its only copy.
+    ends: bool,
     has_host_inodes: bool,
 }
 
@@ -61,7 +63,7 @@ pub struct Draft {
 }
 
 impl Recorder {
-    pub fn new(runsc: &Runsc, control: &Control, id: &str, sentry_pid: i32) -> Self {
+    pub fn new(runsc: &Runsc, id: &str, sentry_pid: i32, ends: bool) -> Self {
         let (records, flags) = (Record::of_sandbox(runsc, id), flags_of_sandbox(sentry_pid).unwrap_or_default());
         let containers = Vec::from_iter(records.iter().map(|record| Container {
             spec: Spec::of_running(&record.bundle_dir),
@@ -73,7 +75,7 @@ impl Recorder {
             digests: Digests::open(&runsc.context),
             sandbox: records.iter().find_map(|record| record.sandbox.as_ref()).map_or(id, |own| &own.id).into(),
             sentry_pid,
-            may_ask: records.iter().all(|record| processes::may_be_asked(control, &record.id)),
+            ends,
             has_host_inodes: settings.iter().any(|settings| !settings.virtual_inodes),
             containers,
             holdings: Vec::new(),
@@ -118,17 +120,23 @@ impl Recorder {
 
     /// After the save, and before the sandbox goes on.
     pub fn look(&self, control: &Control) -> Draft {
-        let open = (self.may_ask && self.held().any(usage::needs_account)).then(|| OpenFiles::ask(control));
-        let open = open.transpose().inspect_err(|error| tracing::warn!("{error:#}")).ok().flatten();
+        let open = self.holdings.iter().any(usage::needs_account).then(|| OpenFiles::ask(control, &self.sandbox));
+        let (mut draft, mut room) = (Draft::default(), MAX_RECORD_BYTES);
+        let open = open
+            .transpose()
+            .inspect_err(|error| {
+                draft.fallbacks.push(unchecked(format!("not every file in use can be checked: {error:#}")))
+            })
+            .ok()
+            .flatten();
         let account = open.map(|open| Account { open, control, sandbox: &self.sandbox });
         let held = HashSet::from_iter(self.held().filter(|file| !file.is_unlinked).map(|file| file.path.as_path()));
-        let (mut draft, mut room) = (Draft::default(), MAX_RECORD_BYTES);
         crate::sys::files::raise_open_file_limit();
         for (Container { spec, bundle, .. }, holdings) in self.containers.iter().zip(&self.holdings) {
             let (name, in_pod) = (spec.container_name(), spec.is_in_pod());
             // A restore could not tell which of several containers without a name it has before it.
             if self.containers.iter().filter(|other| other.spec.is_container(name, in_pod)).count() == 1 {
-                let found = usage::find((spec, bundle), holdings, &held, account.as_ref());
+                let found = View { spec, bundle, holdings, held: &held, account: account.as_ref() }.files();
                 let paths = self.describe(found, &mut room, &mut draft);
                 draft.files.push(ContainerFiles { container_name: name.map(String::from), in_pod, paths });
             }
@@ -153,8 +161,7 @@ impl Recorder {
             let Some(name) = name.to_str().filter(|name| !paths.contains_key(*name)) else { continue };
             let Some(left) = room.checked_sub(serde_json::json!(name).to_string().len() + 256) else {
                 let cause = format!("the workload has so many files in use that {} go unchecked", found.len() - number);
-                let remedy = "see to it that its image and its volumes are the same at a restore";
-                draft.fallbacks.push(Fallback::new("files_unchecked", cause, remedy).warning());
+                draft.fallbacks.push(unchecked(cause));
                 break;
             };
             *room = left;
@@ -163,8 +170,13 @@ impl Recorder {
             if let Some(metadata) = source.metadata().ok().filter(|metadata| has_contents && metadata.is_file()) {
                 (file.len, file.inode) = (metadata.len(), self.has_host_inodes.then(|| metadata.ino()));
                 file.stamp = digests::stamp(source, &metadata).filter(|_| !is_volatile);
-                if *usage == Usage::Data {
+                if *usage == Usage::Data && !self.ends {
                     file.extent = if *is_volatile { of_volatile(file.len) } else { of_data(file.len) };
+                }
+                if *is_volatile && !file.extent.is_whole() {
+                    draft
+                        .fallbacks
+                        .push(unchecked(format!("{name} is mapped for writing, and too large to be read in a pause")));
                 }
                 file.digest = match file.stamp {
                     // Later, nothing would show whether it has changed.
@@ -194,6 +206,11 @@ impl Recorder {
     }
 }
 
+fn unchecked(cause: String) -> Fallback {
+    Fallback::new("files_unchecked", cause, "see to it that its image and its volumes are the same at a restore")
+        .warning()
+}
+
 impl FileInUse {
     fn part(&self) -> Part {
         Part { stamp: self.stamp.clone(), len: self.len, extent: self.extent }
@@ -205,18 +222,27 @@ impl Draft {
         self.files.iter().flat_map(|files| &files.paths).find(|(_, file)| file.usage == usage).map(|(path, _)| &**path)
     }
 
-    pub fn finish(self, context: &Context) -> Result<Vec<ContainerFiles>> {
+    /// With `must_restore`, it fails rather than note a file that nothing could ever match.
+    pub fn finish(self, context: &Context, must_restore: bool) -> Result<Vec<ContainerFiles>> {
         let (digests, files) = (Digests::open(context), Mutex::new(self.files));
         try_each_in_parallel(self.unread.into_iter(), digests::THREADS, |(container, path, opened)| {
             let file = files.lock()[container].paths[&path].clone();
+            let read = digests
+                .compute(&opened, &file.part())
+                .inspect_err(|error| tracing::warn!("cannot read {path}: {error:#}"));
+            context.check()?;
+            let now = opened.metadata()?;
             // What is only read may grow meanwhile, as a log does.
-            let digest = match digests.compute(&opened, &file.part()) {
-                Ok((digest, is_unchanged)) => (is_unchanged || file.usage == Usage::Read).then_some(digest),
-                Err(error) => {
-                    context.check().map(|()| tracing::warn!("cannot read {path}: {error:#}"))?;
-                    None
-                }
+            let is_same = digests::stamp(&path_of(&opened), &now).is_some_and(|stamp| Some(stamp) == file.stamp)
+                || (file.usage == Usage::Read
+                    && (now.len() > file.len || (file.stamp.is_none() && now.len() == file.len)));
+            let changed = || {
+                format!(
+                    "{path} has been changed during the checkpoint, so that no restore would find it as the workload knows it; stop whatever else writes to it, {OVERRULE}"
+                )
             };
+            ensure!(is_same || !must_restore, Incompatible(changed()));
+            let digest = read.ok().filter(|_| is_same);
             files.lock()[container].paths.insert(path, FileInUse { digest, ..file });
             Ok(())
         })?;

@@ -1,16 +1,18 @@
 //! Telling, in a paused sandbox, what the workload does with each file that it holds.
 
-use std::collections::HashSet;
-use std::fs;
+use std::cell::LazyCell;
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, Metadata};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::OFlag;
+use runsc_hooks::control::PROGRAMS_DIRECTORY;
 
 use super::Usage;
 use crate::host::digests;
 use crate::runsc::control::Control;
-use crate::runsc::host_files::{Holdings, HostFile, on_host};
+use crate::runsc::host_files::{Holdings, HostFile, identity, on_host};
 use crate::runsc::processes::{OpenFiles, Opening};
 use crate::runsc::spec::Spec;
 
@@ -33,71 +35,23 @@ pub struct Account<'a> {
     pub sandbox: &'a str,
 }
 
+/// One container of that sandbox.
+pub struct View<'a> {
+    pub spec: &'a Spec,
+    pub bundle: &'a Path,
+    pub holdings: &'a Holdings,
+    /// The paths for which any container has a descriptor.
+    pub held: &'a HashSet<&'a Path>,
+    pub account: Option<&'a Account<'a>>,
+}
+
 fn is_open_file(file: &HostFile) -> bool {
-    file.is_open && file.metadata.is_file() && !SETTINGS.iter().any(|path| file.path == Path::new(path))
+    let is_exempt = SETTINGS.iter().chain(&[PROGRAMS_DIRECTORY]).any(|path| file.path.starts_with(path));
+    file.is_open && file.metadata.is_file() && !is_exempt
 }
 
 fn is_on_volume(file: &HostFile) -> bool {
     file.mount_point != Path::new("/")
-}
-
-fn is_postgresql(file: &HostFile) -> bool {
-    file.metadata.is_dir()
-        && ["PG_VERSION", "postmaster.pid"].iter().all(|name| file.link.join(name).symlink_metadata().is_ok())
-}
-
-/// False where the host's view is enough, as for a read-only file of the image.
-pub fn needs_account(file: &HostFile) -> bool {
-    let is_ours = file.path.starts_with(runsc_hooks::control::PROGRAMS_DIRECTORY);
-    (is_open_file(file) && !is_ours && (is_on_volume(file) || file.is_writable)) || is_postgresql(file)
-}
-
-/// `held` has the paths for which any container of the sandbox has a descriptor.
-pub fn find(
-    (spec, bundle): (&Spec, &Path),
-    holdings: &Holdings,
-    held: &HashSet<&Path>,
-    account: Option<&Account>,
-) -> Vec<Found> {
-    let mut found = Vec::new();
-    for file in holdings.files.iter().filter(|file| !file.is_unlinked) {
-        let Some(name) = file.name_in(spec, bundle) else { continue };
-        let opening = account.and_then(|account| account.open.files.get(&file.path));
-        let is_needed = |account: &Account| account.open.working_directories.contains(&file.path);
-        if is_postgresql(file) && account.is_none_or(is_needed) {
-            found.extend(files_of_postgresql(&name, &file.link));
-        }
-        // runsc makes the way to a mount point again, and holds a mounted file whether or not it is in use.
-        let is_of_runsc = holdings.mount_points.iter().any(|point| point.starts_with(&file.path));
-        let usage = match is_open_file(file) && (!is_of_runsc || opening.is_some() || account.is_none()) {
-            false if is_of_runsc => continue,
-            false => Usage::Name,
-            true if !file.is_writable => Usage::Read,
-            true => account.zip(opening).map_or(Usage::Data, |(account, opening)| of_writable(file, account, opening)),
-        };
-        let is_volatile = usage == Usage::Data && opening.is_none_or(|opening| opening.is_mapped_for_writing);
-        found.push(Found { name, source: file.link.clone(), usage, is_volatile });
-    }
-    found.extend(account.into_iter().flat_map(|account| replaced((spec, bundle), holdings, held, account)));
-    found
-}
-
-/// For a file that the workload has had open for writing, now or earlier.
-fn of_writable(file: &HostFile, account: &Account, opening: &Opening) -> Usage {
-    let mut usage = Usage::Read;
-    for flags in opening.flags(account.control, account.sandbox).filter(writes) {
-        // Redis appends to its data.
-        let is_appended = flags.contains(OFlag::O_APPEND) && file.path.extension().is_none_or(|kind| kind != "aof");
-        if !is_appended && (flags.intersects(OFlag::O_RDWR | OFlag::O_APPEND) || !is_text(&file.link)) {
-            return Usage::Data;
-        }
-        usage = Usage::Name;
-    }
-    if opening.is_mapped_for_writing { Usage::Data } else { usage }
-}
-
-fn writes(flags: &OFlag) -> bool {
-    flags.intersects(OFlag::O_WRONLY | OFlag::O_RDWR)
 }
 
 fn is_text(path: &Path) -> bool {
@@ -105,49 +59,177 @@ fn is_text(path: &Path) -> bool {
     digests::open(path).and_then(|file| file.take(4096).read_to_end(&mut start)).is_ok() && !start.contains(&0)
 }
 
-/// An idle server has none of them open, and still knows where its log of transactions ends.
-fn files_of_postgresql(name: &Path, directory: &Path) -> Vec<Found> {
-    // A link could lead out of the volume.
-    let is_plain =
-        |path: &PathBuf| path.ancestors().take(path.iter().count()).all(|part| !directory.join(part).is_symlink());
-    let log = fs::read_dir(directory.join("pg_wal")).into_iter().flatten().flatten();
-    let paths = log.map(|entry| Path::new("pg_wal").join(entry.file_name())).chain(["global/pg_control".into()]);
-    let found = |name, source| Found { name, source, usage: Usage::Data, is_volatile: false };
-    let files = paths.filter(is_plain).filter(|path| directory.join(path).is_file());
-    files
-        .map(|path| found(name.join(&path), directory.join(path)))
-        .chain([found(name.into(), directory.into())])
-        .collect()
+/// False where the host's view is enough, as for read-only files of the image.
+pub fn needs_account(holdings: &Holdings) -> bool {
+    holdings.may_write
+        || holdings.files.iter().any(|file| is_open_file(file) && (is_on_volume(file) || file.is_unlinked))
 }
 
-/// The paths under which the workload has opened a file that the host has since moved or removed. A restore opens
-/// files by those.
-fn replaced(
-    (spec, bundle): (&Spec, &Path),
-    holdings: &Holdings,
-    held: &HashSet<&Path>,
-    account: &Account,
-) -> Vec<Found> {
-    let is_stray = |file: &&HostFile| {
-        is_open_file(file) && is_on_volume(file) && (file.is_unlinked || !account.open.files.contains_key(&file.path))
-    };
-    let volumes: HashSet<_> = holdings.files.iter().filter(is_stray).map(|file| &file.mount_point).collect();
-    let is_lost = |(path, opening): &(&PathBuf, &Opening)| {
-        let volume = holdings.mount_points.iter().filter(|point| path.starts_with(point)).max();
-        let is_of_host =
-            || on_host(spec, bundle, path).is_some_and(|path| path.metadata().map_or(true, |facts| facts.is_file()));
-        // A log that has been rotated is only written to.
-        let is_log = || opening.flags(account.control, account.sandbox).any(|flags| flags.contains(OFlag::O_WRONLY));
-        volume.is_some_and(|volume| volumes.contains(volume) && volume != *path)
-            && !held.contains(path.as_path())
-            && is_of_host()
-            && !is_log()
-    };
-    let found = |name: &PathBuf| Found {
-        name: name.clone(),
-        source: PathBuf::new(),
-        usage: Usage::Replaced,
-        is_volatile: false,
-    };
-    account.open.files.iter().filter(is_lost).map(|(path, _)| found(path)).collect()
+impl Found {
+    fn new(name: PathBuf, source: PathBuf, usage: Usage) -> Self {
+        Self { name, source, usage, is_volatile: false }
+    }
+}
+
+impl View<'_> {
+    pub fn files(&self) -> Vec<Found> {
+        // The sentry has one descriptor for all hard links to a file, which has the first name that it has met.
+        let aliases = LazyCell::new(|| {
+            let unheld = self
+                .account
+                .iter()
+                .flat_map(|account| account.open.files.keys())
+                .filter(|path| !self.held.contains(path.as_path()));
+            HashMap::<_, _>::from_iter(
+                unheld.filter_map(|path| Some((identity(&self.look_up(path)?.1), path.as_path()))),
+            )
+        });
+        let (mut found, mut logs, mut strays) = (Vec::new(), Vec::new(), Vec::new());
+        for file in &self.holdings.files {
+            let is_stray = self.account.is_some()
+                && is_open_file(file)
+                && (file.is_unlinked || self.opening(&file.path).is_none());
+            let alias = is_stray.then(|| aliases.get(&identity(&file.metadata)).copied()).flatten();
+            strays.extend((is_stray && alias.is_none()).then_some(file));
+            let Some(one) =
+                alias.or((!file.is_unlinked).then_some(&file.path)).and_then(|path| self.describe(file, path))
+            else {
+                continue;
+            };
+            if one.usage == Usage::Name && is_open_file(file) { logs.push(one) } else { found.push(one) }
+        }
+        // A store such as LevelDB keeps its newest data in a log, beside the file that it locks.
+        let stores = HashSet::<PathBuf>::from_iter(
+            found.iter().filter(|file| file.usage == Usage::Data).flat_map(|file| file.name.parent().map(Into::into)),
+        );
+        for mut log in logs {
+            let is_numbered =
+                log.name.file_stem().is_some_and(|stem| stem.as_encoded_bytes().iter().all(u8::is_ascii_digit));
+            if log.name.parent().is_some_and(|place| stores.contains(place)) && (is_numbered || !is_text(&log.source)) {
+                log.usage = Usage::Data;
+            }
+            found.push(log);
+        }
+        if let Some(account) = self.account {
+            found.extend(
+                account.open.working_directories.iter().flat_map(|path| self.files_of_postgresql(path)).flatten(),
+            );
+            let lost = account.open.files.iter().filter(|(path, opening)| {
+                self.is_lost(path, &strays) && !self.is_held(path) && !account.is_log(opening)
+            });
+            found.extend(lost.map(|(path, _)| Found::new(path.clone(), PathBuf::new(), Usage::Replaced)));
+        }
+        found
+    }
+
+    fn opening(&self, path: &Path) -> Option<&Opening> {
+        self.account?.open.files.get(path)
+    }
+
+    /// With its path on the host.
+    fn look_up(&self, path: &Path) -> Option<(PathBuf, Metadata)> {
+        on_host(self.spec, self.bundle, path).and_then(|place| Some((place.whole(), place.metadata().ok()?)))
+    }
+
+    /// Whether that leads to a file that the sandbox holds, under whatever name.
+    fn is_held(&self, path: &Path) -> bool {
+        self.look_up(path).is_some_and(|(_, found)| {
+            self.holdings.files.iter().any(|file| identity(&file.metadata) == identity(&found))
+        })
+    }
+
+    /// `path` is the one by which the workload knows it. None for what a restore does not need, or a hook has mounted.
+    fn describe(&self, file: &HostFile, path: &Path) -> Option<Found> {
+        // The source of its mount may have been moved since, or have been swapped for another.
+        let is_of_spec =
+            !is_on_volume(file) || self.spec.binds(self.bundle).any(|(place, _)| place == file.mount_point);
+        let name =
+            file.name_for(path, self.spec, self.bundle).or((is_of_spec && is_open_file(file)).then(|| path.into()))?;
+        // runsc makes the way to a mount point again, and holds a mounted file whether or not it is in use.
+        let is_of_runsc = self.holdings.mount_points.iter().any(|point| point.starts_with(path));
+        let opening = self.opening(path);
+        let usage = match is_open_file(file) && (!is_of_runsc || opening.is_some() || self.account.is_none()) {
+            false if is_of_runsc => return None,
+            false => Usage::Name,
+            true if !file.is_writable => Usage::Read,
+            true => match self.account.zip(opening) {
+                Some((account, opening)) => account.usage_of_writable(file, opening),
+                // Such as a log that the host has rotated.
+                None if file.metadata.len() > 0 && is_text(&file.link) => return None,
+                None => Usage::Data,
+            },
+        };
+        let is_volatile = usage == Usage::Data && opening.is_none_or(|opening| opening.is_mapped_for_writing);
+        Some(Found { is_volatile, ..Found::new(name, file.link.clone(), usage) })
+    }
+
+    /// An idle server has none of them open, and still knows where its log of transactions ends.
+    fn files_of_postgresql(&self, directory: &Path) -> Option<Vec<Found>> {
+        let held = self.holdings.files.iter().find(|file| file.path == directory);
+        let name = held.and_then(|file| file.name_for(directory, self.spec, self.bundle)).unwrap_or(directory.into());
+        ["PG_VERSION", "postmaster.pid"].iter().try_for_each(|mark| self.look_up(&name.join(mark)).map(drop))?;
+        let log = name.join("pg_wal");
+        let log =
+            self.look_up(&log).and_then(|(path, _)| path.read_link().ok()).map_or(log, |target| name.join(target));
+        let segments =
+            self.look_up(&log).filter(|(_, facts)| facts.is_dir()).and_then(|(path, _)| fs::read_dir(path).ok());
+        let files = segments
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| log.join(entry.file_name()))
+            .chain([name.join("global/pg_control")]);
+        let files = files.filter_map(|name| {
+            self.look_up(&name).filter(|(_, facts)| facts.is_file()).map(|(source, _)| (name, source))
+        });
+        Some(
+            files
+                .chain([(name.clone(), PathBuf::new())])
+                .map(|(name, source)| Found::new(name, source, Usage::Data))
+                .collect(),
+        )
+    }
+
+    /// Whether the workload has opened a file at that path which the host has since moved or removed. A restore would
+    /// open what is there now. `strays` are the open files that the sandbox knows by no name that they have.
+    fn is_lost(&self, path: &Path, strays: &[&HostFile]) -> bool {
+        let volume = self.holdings.mount_points.iter().filter(|point| path.starts_with(point)).max();
+        let has_been_moved = |stray: &HostFile| {
+            let is_of_host = || {
+                on_host(self.spec, self.bundle, path)
+                    .is_some_and(|place| place.metadata().map_or(true, |facts| facts.is_file()))
+            };
+            !stray.is_unlinked
+                && is_on_volume(stray)
+                && stray.path != stray.mount_point
+                && Some(&stray.mount_point) == volume
+                && is_of_host()
+        };
+        // The sandbox's account has that character for bytes that are no text.
+        !self.held.contains(path)
+            && !path.to_string_lossy().contains(char::REPLACEMENT_CHARACTER)
+            && strays.iter().any(|stray| (stray.is_unlinked && stray.path == path) || has_been_moved(stray))
+    }
+}
+
+impl Account<'_> {
+    /// For a file that the workload has had open for writing, now or earlier.
+    fn usage_of_writable(&self, file: &HostFile, opening: &Opening) -> Usage {
+        let mut usage = Usage::Read;
+        for flags in
+            opening.flags(self.control, self.sandbox).filter(|flags| flags.intersects(OFlag::O_WRONLY | OFlag::O_RDWR))
+        {
+            // Redis appends to its data.
+            let is_appended = flags.contains(OFlag::O_APPEND) && file.path.extension().is_none_or(|kind| kind != "aof");
+            if !is_appended && (flags.intersects(OFlag::O_RDWR | OFlag::O_APPEND) || !is_text(&file.link)) {
+                return Usage::Data;
+            }
+            usage = Usage::Name;
+        }
+        if opening.is_mapped_for_writing { Usage::Data } else { usage }
+    }
+
+    fn is_log(&self, opening: &Opening) -> bool {
+        opening.flags(self.control, self.sandbox).any(|flags| flags.intersects(OFlag::O_WRONLY | OFlag::O_APPEND))
+    }
 }

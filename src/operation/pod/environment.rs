@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use nix::net::if_::InterfaceFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::runsc::spec::Spec;
@@ -39,7 +40,8 @@ impl Identity {
             .filter(|line| !line.contains("ip6-"))
             .filter_map(|line| line.split_whitespace().next()?.parse().ok());
         let of_node = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| {
-            let address = interface.address?;
+            // kube-proxy's IPVS mode keeps the address of every service on such an interface.
+            let address = interface.address.filter(|_| !interface.flags.contains(InterfaceFlags::IFF_NOARP))?;
             address.as_sockaddr_in().map(|v4| v4.ip().into()).or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
         });
         let text = |address: IpAddr| (!address.is_loopback()).then(|| address.to_string());
@@ -59,7 +61,7 @@ impl Identity {
     }
 
     pub fn masked(&self, text: &str) -> String {
-        self.own.iter().chain(&self.node_addresses).fold(text.into(), |text, word| without_word(&text, word))
+        self.own.iter().fold(text.into(), |text, word| without_word(&text, word))
     }
 
     /// Its host name is cut to 63 characters.
@@ -72,7 +74,8 @@ impl Identity {
         let says = |words: &[&str]| key.split('_').any(|part| words.contains(&&*part.to_uppercase()));
         let is_name = (self.is_own_name(value) && says(&["POD", "PODNAME", "HOSTNAME"]))
             || (self.node_names.iter().any(|name| name == value) && says(&["NODE", "NODENAME", "HOST", "HOSTNAME"]));
-        if is_name || NODE_NAMES.contains(&key) { "*".into() } else { self.masked(value) }
+        let masked = || self.node_addresses.iter().fold(self.masked(value), |text, word| without_word(&text, word));
+        if is_name || NODE_NAMES.contains(&key) { "*".into() } else { masked() }
     }
 }
 

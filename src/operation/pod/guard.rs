@@ -1,8 +1,9 @@
 //! Keeping requests from outside away from a pod until its snapshot is taken, or each replica would carry them out again.
 //!
 //! A filter drops them, so that their senders try again a moment later. Probes must get through, or the kubelet would
-//! kill the pod. So a second socket hears what is dropped, and lets the connection of a probe pass from then on.
+//! kill the pod. So a second socket hears what is dropped, and lets a probe pass when it is sent again.
 
+use std::collections::HashSet;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -24,15 +25,20 @@ use crate::runsc::sandbox_settings::flags_of_sandbox;
 use crate::sys::packet_filter;
 use crate::sys::threads::Background;
 
-/// How long senders may have to try while the pod is not warm.
+/// How long senders may have to try while the pod is not warm, and once it is.
 const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE_WHEN_WARM: Duration = Duration::from_secs(45);
 /// Requests with these only ask how the pod is.
 const OBSERVERS: [&str; 4] = ["kube-probe/", "prometheus/", "elb-healthchecker/", "googlehc/"];
+const MAX_STRANGERS: usize = 4096;
+const OVERDUE: &str = "requests came from outside and could not wait any longer, and each replica would carry them out \
+                       again; give the pod a readinessProbe that passes only some time after it is warm";
 const KUBELETS: [&str; 4] = ["kubelet", "k3s", "kubelite", "hyperkube"];
 
 /// Requests are let in when this is dropped.
 pub struct Guard {
-    state: Arc<Mutex<Option<State>>>,
+    /// None for a pod that nothing can reach, and None within once they are.
+    state: Option<Arc<Mutex<Option<State>>>>,
     _listening: Option<Background<()>>,
 }
 
@@ -41,6 +47,7 @@ struct State {
     rules: Rules,
     /// The first and the last time in the latest run of dropped requests.
     held: Option<(Instant, Instant)>,
+    patience: Duration,
 }
 
 /// None for a pod that nothing can reach.
@@ -65,11 +72,11 @@ pub fn admit_requests(runsc: &Runsc, pod: &Pod) {
 impl Guard {
     pub fn start(runsc: &Runsc, pod: &Pod) -> Result<Self> {
         let Some((sockets, rules)) = hold_requests(runsc, pod)? else {
-            return Ok(Self { state: Arc::default(), _listening: None });
+            return Ok(Self { state: None, _listening: None });
         };
         let filter = rules.filter(true);
-        let state = Arc::new(Mutex::new(Some(State { sockets, rules, held: None })));
-        let mut guard = Self { state: state.clone(), _listening: None };
+        let state = Arc::new(Mutex::new(Some(State { sockets, rules, held: None, patience: PATIENCE })));
+        let mut guard = Self { state: Some(state.clone()), _listening: None };
         let namespace = format!("/proc/{}/ns/net", pod.sentry_pid(runsc).context("the pod's sandbox has ended")?);
         let open =
             || Ok(socket(AddressFamily::Packet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, SockProtocol::EthAll)?);
@@ -77,49 +84,76 @@ impl Guard {
         packet_filter::set(&tap, Some(&filter))?;
         setsockopt(&tap, sockopt::ReceiveTimeout, &TimeVal::new(0, 100_000))?;
         guard._listening = Some(Background::spawn("guard", move |stop| {
-            let mut bytes = [0; 2048];
+            let (mut bytes, mut strangers) = ([0; 2048], HashSet::new());
             while !stop.is_cancelled() && state.lock().is_some() {
                 let packet = recv(tap.as_raw_fd(), &mut bytes, MsgFlags::empty()).ok();
-                if let Some(packet) = packet.and_then(|len| Packet::parse(&bytes[..len])) {
-                    let is_harmless = !packet.data.is_empty() && (is_observers(packet.data) || is_kubelets(&packet));
-                    state.lock().iter_mut().for_each(|state| state.hear(&tap, &packet, is_harmless));
-                }
+                let Some(packet) = packet.and_then(|len| Packet::parse(&bytes[..len])) else { continue };
+                let is_new = !packet.data.is_empty() && !strangers.contains(&packet.source);
+                let sender = match packet.data {
+                    data if is_observers(data) => Sender::Observer,
+                    _ if is_new && is_kubelets(&packet) => Sender::Kubelet,
+                    _ => Sender::Client,
+                };
+                (strangers.len() > MAX_STRANGERS).then(|| strangers.clear());
+                strangers.extend((is_new && sender == Sender::Client).then_some(packet.source));
+                state.lock().take_if(|state| !state.hear(&tap, &packet, sender));
             }
         })?);
         Ok(guard)
     }
 
-    /// Whether somebody has been trying for longer than a pod may keep them waiting.
-    pub fn is_overdue(&self) -> bool {
-        self.state.lock().as_ref().and_then(|state| state.held).is_some_and(|(first, last)| last - first > PATIENCE)
+    pub fn note_warmth(&self) {
+        self.state
+            .iter()
+            .for_each(|state| state.lock().iter_mut().for_each(|state| state.patience = PATIENCE_WHEN_WARM));
     }
 
-    /// For another thread.
-    pub fn opener(&self) -> impl Fn() + Send + Sync + use<> {
+    /// Fails if requests have been let in, because somebody had been trying for longer than a pod may keep them waiting.
+    pub fn check(&self) -> Result<()> {
+        ensure!(self.state.as_ref().is_none_or(|state| state.lock().is_some()), OVERDUE);
+        Ok(())
+    }
+
+    /// For another thread. It lets requests in, and fails as `check` would have.
+    pub fn opener(&self) -> impl Fn() -> Result<()> + Send + Sync + use<> {
         let state = self.state.clone();
-        move || drop(state.lock().take().map(|state| state.sockets.set_filter(None)))
+        move || state.iter().try_for_each(|state| state.lock().take().map(drop).context(OVERDUE))
     }
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        self.opener()();
+        let _ = self.opener()();
     }
 }
 
+impl Drop for State {
+    fn drop(&mut self) {
+        let _ = self.sockets.set_filter(None);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Sender {
+    Kubelet,
+    /// Its connection may be a proxy's, and carry a client's request next.
+    Observer,
+    Client,
+}
+
 impl State {
-    fn hear(&mut self, tap: &OwnedFd, packet: &Packet, is_harmless: bool) {
-        if is_harmless {
-            self.rules.let_through(packet);
+    /// False if requests cannot be held any longer.
+    fn hear(&mut self, tap: &OwnedFd, packet: &Packet, sender: Sender) -> bool {
+        if sender != Sender::Client {
+            self.rules.let_through(packet, sender == Sender::Kubelet);
         } else if !(packet.data.is_empty() && self.rules.serve(packet.port)) {
-            let (now, run) = (Instant::now(), self.held.filter(|(_, last)| last.elapsed() < 2 * PATIENCE));
-            return self.held = Some((run.map_or(now, |(first, _)| first), now));
+            // A sender doubles its pauses.
+            let run = self.held.filter(|(_, last)| last.elapsed() < 2 * self.patience);
+            let (first, _) = self.held.insert((run.map_or(Instant::now(), |(first, _)| first), Instant::now()));
+            return first.elapsed() < self.patience;
         }
-        // If these fail, the sender goes on trying until it is overdue.
-        let _ = self
-            .sockets
-            .set_filter(Some(&self.rules.filter(false)))
-            .map(|()| packet_filter::set(tap, Some(&self.rules.filter(true))));
+        self.sockets.set_filter(Some(&self.rules.filter(false))).is_ok()
+            && packet_filter::set(tap, Some(&self.rules.filter(true))).is_ok()
     }
 }
 
@@ -130,6 +164,10 @@ fn is_observers(data: &[u8]) -> bool {
 
 /// A probe over TLS or gRPC is known only by the process that has its other end.
 fn is_kubelets(packet: &Packet) -> bool {
+    // Only an address of the node's own can be bound.
+    if std::net::UdpSocket::bind((packet.source.ip(), 0)).is_err() {
+        return false;
+    }
     let sockets = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
     let mut ends =
         sockets.filter(|socket| socket.local_address == packet.source && socket.remote_address.port() == packet.port);

@@ -48,7 +48,13 @@ pub struct Contents {
 }
 
 fn is_of_kind(source: &Path, kinds: &[&str]) -> bool {
-    source.iter().filter_map(|part| part.to_str()?.strip_prefix("kubernetes.io~")).any(|kind| kinds.contains(&kind))
+    // That of a `subPath` is `POD/volume-subpaths/VOLUME/CONTAINER/NUMBER`.
+    let part_of = source.ancestors().nth(2).filter(|volume| volume.with_file_name("").ends_with("volume-subpaths"));
+    kinds.iter().map(|kind| format!("kubernetes.io~{kind}")).any(|plugin| {
+        let whole =
+            |volume: &Path| Some(volume.ancestors().nth(2)?.join("volumes").join(&plugin).join(volume.file_name()?));
+        source.iter().any(|part| *part == *plugin) || part_of.and_then(whole).is_some_and(|volume| volume.exists())
+    })
 }
 
 /// Those of a service account's token.

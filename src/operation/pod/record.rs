@@ -51,6 +51,9 @@ pub struct Container {
     /// Whether it has been skipped, and has to run after all if the pod starts cold.
     #[serde(default)]
     pub is_owed: bool,
+    /// The helper that it waits in.
+    #[serde(default)]
+    pub starter: Option<Process>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,9 +68,9 @@ pub struct Pod {
     /// A digest of the rest of the pause container's spec, with the pod's limits.
     #[serde(default)]
     pub(super) sandbox_settings: String,
-    /// The process that is to take its snapshot, and that one's start time.
+    /// The helper that is to take its snapshot.
     #[serde(default)]
-    pub(super) taker: Option<(i32, u64)>,
+    pub(super) taker: Option<Process>,
     /// The sources of the `emptyDir` volumes that the sandbox holds.
     pub(super) volumes: Vec<PathBuf>,
     /// The one that it is restored from, or that has fitted so far.
@@ -78,6 +81,20 @@ pub struct Pod {
     pub(super) changed: SystemTime,
     #[serde(skip)]
     pub(super) directory: PathBuf,
+}
+
+/// A pid, with the start time that tells it from a later one.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Process(i32, Option<u64>);
+
+impl Process {
+    pub fn of(pid: i32) -> Self {
+        Self(pid, start_time(pid))
+    }
+
+    pub fn lives(self) -> bool {
+        self.1.is_some() && start_time(self.0) == self.1
+    }
 }
 
 impl Container {
@@ -175,10 +192,10 @@ impl Pod {
         Ok(fs::create_dir_all(self.directory.join(id)).map(|()| self.directory.join(id))?)
     }
 
-    /// Where an init container's image stays mounted while it is owed. That is outside the pod's directory, which is
-    /// removed with all that is in it.
+    /// Where an init container's image stays mounted while it is owed. That is outside the directory of all pods, whose
+    /// files are trusted, and are removed with all that is in them.
     pub(super) fn kept_root(&self, id: &str) -> PathBuf {
-        self.directory.with_file_name(format!("{id}.root"))
+        self.directory.parent().unwrap_or(&self.directory).with_file_name("runsnap-roots").join(id)
     }
 
     pub(super) fn let_go_of_root(&self, id: &str) {

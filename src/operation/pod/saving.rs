@@ -89,7 +89,7 @@ pub async fn check_for_snapshot(runsc: &Runsc, state: &State, spec: &Spec) -> Re
         bail!("the pod's container {:?} is not running; try again when it is", missing.member.name);
     }
     if state.status == Status::Running && is_validated(spec, &runsc.globals) {
-        check_listeners(runsc, &pod).await?;
+        check_listeners(runsc, &pod, spec).await?;
     }
     let (mut shape, digests) = (pod.shape(), Digests::open(&runsc.context));
     for (member, Container { inputs, .. }) in shape.containers.iter_mut().zip(&pod.containers) {
@@ -100,13 +100,15 @@ pub async fn check_for_snapshot(runsc: &Runsc, state: &State, spec: &Spec) -> Re
     Ok(Some(shape))
 }
 
-/// Libraries such as PyTorch's bind a port of gVisor's choosing to that address, beside a server that listens on all.
-async fn check_listeners(runsc: &Runsc, pod: &Pod) -> Result<()> {
-    const GRPC_PORT: u16 = 50051;
+/// Engines for GPUs bind ports of gVisor's choosing to that address for themselves, beside a server on all addresses.
+async fn check_listeners(runsc: &Runsc, pod: &Pod, spec: &Spec) -> Result<()> {
     let Some(network) = Network::of(&Control::connect(runsc, &pod.sandbox)?)? else { return Ok(()) };
     let all = listeners::of(runsc, &pod.sandbox).await.context("cannot list the pod's sockets")?;
-    let has_server = all.iter().any(|listener| listener.ip().is_unspecified());
-    let is_chosen = |port| port < FIRST_EPHEMERAL_PORT || port == GRPC_PORT || !has_server;
+    let is_engine = spec.has_gpus(&runsc.globals) && all.iter().any(|listener| listener.ip().is_unspecified());
+    // With gRPC's usual port.
+    let named = format!("{} 50051", spec.0["process"]);
+    let is_named = |port: u16| named.split(|c: char| !c.is_ascii_digit()).any(|number| number == port.to_string());
+    let is_chosen = |port| !is_engine || port < FIRST_EPHEMERAL_PORT || is_named(port);
     match all.iter().find(|listener| network.addresses.contains(&listener.ip()) && is_chosen(listener.port())) {
         Some(listener) => bail!(Incompatible(format!(
             "the pod listens on {listener}, its own address, where no replica would answer; have it listen on all addresses"

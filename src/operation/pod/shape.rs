@@ -21,8 +21,8 @@ use crate::runsc::limits::Limits;
 use crate::runsc::sandbox_settings::SandboxSettings;
 use crate::runsc::spec::Spec;
 
-/// For a container's image, and again for its volumes. The kubelet waits two minutes for a start.
-const READING_TIME: Duration = Duration::from_secs(40);
+/// For a container's image and its volumes, which get a sixth more if the image has taken it all. The kubelet waits two minutes for a start.
+const READING_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Shape {
@@ -69,11 +69,11 @@ impl Member {
     /// With what is in its mounts now.
     pub async fn of(runsc: &Runsc, pod: &Pod, spec: &Spec, bundle: &Path) -> Result<(Self, Inputs, Contents)> {
         let (digests, root) = (Digests::open(&runsc.context), spec.root_in(bundle));
-        let deadline = || Deadline(Some(Instant::now() + READING_TIME));
+        let deadline = Deadline(Some(Instant::now() + READING_TIME));
         let mut inputs = Inputs { layers: image::layers_of(&root), ..Inputs::default() };
         let read_image = |_| match inputs.layers.is_empty() {
-            true => image::contents_of(&digests, &root, deadline()),
-            false => image::contents(&digests, &inputs.layers, deadline()),
+            true => image::contents_of(&digests, &root, deadline),
+            false => image::contents(&digests, &inputs.layers, deadline),
         };
         let mut member = Self {
             name: spec.container_name().unwrap_or_default().into(),
@@ -104,7 +104,7 @@ impl Member {
                 "the command of {:?} has {word}, which no other pod will have; have the program find that out itself",
                 member.name
             )),
-            None => inputs.mounts.read(&digests, deadline()),
+            None => inputs.mounts.read(&digests, Deadline(deadline.0.max(Some(Instant::now() + READING_TIME / 6)))),
         };
         member.volumes = contents.as_ref().ok().map(Contents::digest);
         inputs.obstacle = contents.as_ref().err().map(|error| format!("{error:#}"));

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow};
 
 use super::annotations::{RESTORE_FROM, Wish};
 use super::catalog::{self, Catalog};
-use super::record::{Container, Pod, Progress, Setbacks, Stage, kubelet_directory};
+use super::record::{Container, Pod, Process, Progress, Setbacks, Stage, kubelet_directory};
 use super::restoring::{
     admit, blame_snapshot, choose, complaint, give_up, note_stall, restore_container, saved_member, shape_of,
 };
@@ -26,13 +26,14 @@ use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
 use crate::runsc::wrapper::{self, Streams};
 use crate::runsc::{Runsc, Status};
-use crate::sys::process::start_time;
 
 pub(super) const POLL: Duration = Duration::from_millis(20);
 /// For the next container of a pod that is being restored. The kubelet may be waiting for one that cannot run yet.
 const LONGEST_GAP: Duration = Duration::from_secs(45);
-/// For the `start` of a container behind init containers that run late. The kubelet waits two minutes.
-const LONGEST_START: Duration = Duration::from_secs(75);
+/// The same while a container is taken for running, which a liveness probe kills after 30 seconds by default.
+const LONGEST_WAIT: Duration = Duration::from_secs(20);
+/// For the `start` of a container behind init containers that run late. The kubelet waits two minutes, for `create` too.
+const LONGEST_START: Duration = Duration::from_secs(40);
 
 /// What becomes of one of the shim's calls.
 pub enum Answer {
@@ -49,8 +50,9 @@ pub async fn create(runsc: &Runsc, id: &str, mut spec: Spec, bundle: &Path, pid_
     }
     let Some(pod) = spec.pod().and_then(|pod| Pod::of(runsc, pod.sandbox)) else { return Ok(Answer::PassOn) };
     spec.write(bundle)?;
-    let (mut member, inputs, contents) = Member::of(runsc, &pod, &spec, bundle).await?;
+    // First, so that the time for reading an image is not taken for a stall.
     let (_lock, mut pod) = Pod::lock(runsc, &pod.sandbox)?;
+    let (mut member, inputs, contents) = Member::of(runsc, &pod, &spec, bundle).await?;
     check_volumes(runsc, &pod, &spec)?;
     if pod.stage == Stage::Deferred {
         decide(runsc, &mut pod, &member).await?;
@@ -61,7 +63,7 @@ pub async fn create(runsc: &Runsc, id: &str, mut spec: Spec, bundle: &Path, pid_
     }
     let (is_skipped, is_owed) = (member.is_init, member.is_init && pod.stage == Stage::Deferred);
     let progress = if is_skipped { Progress::Skipping } else { Progress::Created };
-    pod.add(Container { id: id.into(), member, progress, inputs, is_owed })?;
+    pod.add(Container { id: id.into(), member, progress, inputs, is_owed, starter: None })?;
     if matches!(pod.wish, Some(Wish::Snapshot { .. })) {
         settled::note_at_start(&pod, id, &contents)?;
     }
@@ -156,7 +158,7 @@ async fn start_cold(runsc: &Runsc, pod: &mut Pod) -> Result<()> {
     let _ = guard::hold_requests(runsc, pod);
     let taker = pod.save().and_then(|()| taking::spawn(runsc, &pod.sandbox));
     let pid = taker.inspect_err(|_| guard::admit_requests(runsc, pod))?;
-    pod.taker = Some((pid, start_time(pid).unwrap_or(0)));
+    pod.taker = Some(Process::of(pid));
     pod.save()
 }
 
@@ -187,8 +189,8 @@ pub async fn start(runsc: &Runsc, id: &str) -> Result<Answer> {
         container.progress = Progress::Skipped;
         pod.save()?;
     } else if has_to_wait {
-        container.progress = Progress::Waiting;
-        pod.save().and_then(|()| waiting::spawn(runsc, id)).inspect_err(|_| pod.end_sandbox(runsc))?;
+        (container.progress, container.starter) = (Progress::Waiting, Some(waiting::spawn(runsc, id)?));
+        pod.save().inspect_err(|_| pod.end_sandbox(runsc))?;
         drop(lock);
         if stage != Stage::Deferred {
             let _ = tokio::time::timeout(LONGEST_START, waiting::until_started(runsc, id)).await;
@@ -232,7 +234,10 @@ pub async fn wait_for_sandbox(runsc: &Runsc, id: &str) -> Result<Answer> {
     loop {
         runsc.context.note_progress();
         let Some(pod) = Pod::running(runsc, id) else { return Ok(killed(id)) };
-        let is_late = pod.changed.elapsed().is_ok_and(|gap| gap > LONGEST_GAP);
+        let has_waiting = pod.stage == Stage::Deferred
+            && pod.containers.iter().any(|container| container.progress == Progress::Waiting);
+        let longest_gap = if has_waiting { LONGEST_WAIT } else { LONGEST_GAP };
+        let is_late = pod.changed.elapsed().is_ok_and(|gap| gap > longest_gap);
         let failure = match pod.stage {
             Stage::Cold => return outlast_taker(runsc, id).await.map(|()| Answer::PassOn),
             Stage::Deferred if pod.snapshot.is_some() && !pod.containers.is_empty() && is_late => {
@@ -268,8 +273,7 @@ pub async fn wait_for_sandbox(runsc: &Runsc, id: &str) -> Result<Answer> {
 /// A taker that is killed must not leave the pod cut off.
 async fn outlast_taker(runsc: &Runsc, id: &str) -> Result<()> {
     let Ok((_, pod)) = Pod::lock(runsc, id) else { return Ok(()) };
-    let lives = |(pid, began)| start_time(pid) == Some(began);
-    while pod.taker.is_some_and(lives) && pod.sentry_pid(runsc).is_some() {
+    while pod.taker.is_some_and(Process::lives) && pod.sentry_pid(runsc).is_some() {
         runsc.context.note_progress();
         tokio::time::sleep(5 * POLL).await;
     }
@@ -297,7 +301,7 @@ pub fn answer(runsc: &Runsc, mut pod: Pod, verb: &str, id: &str) -> Answer {
             // The kubelet kills a container whose hook or startup probe has failed.
             let _ =
                 progress.and(pod.sentry_pid(runsc)).map(|_| blame_snapshot(&pod, Some(note_stall(&pod).to_string())));
-            pod.end_sandbox(runsc);
+            waiting::give_up(runsc, &pod);
             Answer::Done(None)
         }
         ("delete", None) if id == pod.sandbox => {

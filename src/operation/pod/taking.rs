@@ -16,8 +16,10 @@ use super::record::{Container, Pod, Setbacks};
 use super::restoring::STALL;
 use super::saving::{check_for_snapshot, container_to_save};
 use super::settled::Volumes;
+use super::tree::Deadline;
 use crate::disk::Restrictions;
 use crate::error::{Damage, Fallback};
+use crate::host::digests::Digests;
 use crate::operation::checkpoint::{self, Request};
 use crate::operation::helper;
 use crate::remote::{self, Access, Address, Which};
@@ -73,6 +75,10 @@ async fn await_warmth(runsc: &Runsc, sandbox: &str, guard: &Guard) -> Result<Opt
         if let Some(obstacle) = pod.containers.iter().find_map(|container| container.inputs.obstacle.clone()) {
             bail!(obstacle);
         }
+        // A kubelet cannot wait for a large image to be read, and neither can requests later on.
+        for container in pod.containers.iter().filter(|container| container.member.image_contents.is_none()) {
+            image::contents(&Digests::open(&runsc.context), &container.inputs.layers, Deadline(None))?;
+        }
         let is_warm = match &pod.wish {
             _ if pod.containers.iter().any(Container::is_behind) => false,
             _ if pod.changed.elapsed().is_ok_and(|age| age < SETTLING_TIME) => false,
@@ -87,14 +93,11 @@ async fn await_warmth(runsc: &Runsc, sandbox: &str, guard: &Guard) -> Result<Opt
                 runsc.run(read).await.is_ok()
             }
         };
+        guard.check()?;
         if is_warm {
+            guard.note_warmth();
             return Ok(Some(pod));
         }
-        ensure!(
-            !guard.is_overdue(),
-            "requests came from outside before the pod was warm, and each replica would carry them out again; give it \
-             a readinessProbe that passes only once it is warm"
-        );
     }
 }
 
@@ -156,7 +159,7 @@ fn take(runsc: &Runsc, pod: &Pod, guard: Guard) -> Result<&'static str> {
         let scratch = std::fs::create_dir_all(&state).and_then(|()| Scratch::new(&state))?;
         // Not the scratch directory itself, whose lock is taken.
         let snapshot = scratch.path().join("snapshot");
-        save(&runsc, id, &snapshot, &guard, volumes)?;
+        save(&runsc, id, &snapshot, &guard).and_then(|()| volumes.check_again())?;
         // What a pod has left that died in the middle of its upload.
         if !catalog.remove(&path, Which::Unfinished)? {
             return Ok("another pod has taken the snapshot");
@@ -169,7 +172,9 @@ fn take(runsc: &Runsc, pod: &Pod, guard: Guard) -> Result<&'static str> {
             &Access::from_environment(context)?,
         )?;
     } else {
-        save(&runsc, id, &location, &guard, volumes)?;
+        save(&runsc, id, &location, &guard)?;
+        // Until it is gone, it fits only a pod that finds the volumes as they were.
+        volumes.check_again().inspect_err(|_| drop(catalog.remove(&path, Which::Any)))?;
     }
     catalog.trim(&path)?;
     find()?.map(|_| "the snapshot was taken").context(too_large)
@@ -194,15 +199,15 @@ fn is_damaged(catalog: &Catalog, location: &Path) -> Result<bool> {
     }
 }
 
-fn save(runsc: &Runsc, id: String, directory: &Path, guard: &Guard, volumes: Volumes) -> Result<()> {
+fn save(runsc: &Runsc, id: String, directory: &Path, guard: &Guard) -> Result<()> {
     let open = guard.opener();
     let judge = move |data: Option<&str>| {
-        open();
+        open()?;
         match data {
             Some(path) => bail!(
                 "the pod writes to {path} in place, which two pods must not share; have it close that until it is warm"
             ),
-            None => volumes.check_again(),
+            None => Ok(()),
         }
     };
     let request = Request::left_running(&runsc.context, id, directory.into())?;

@@ -11,7 +11,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount};
 
-use super::record::{Container, Pod, Progress, Stage};
+use super::record::{Container, Pod, Process, Progress, Stage};
 use super::starting::{POLL, start_now};
 use crate::operation::create::Plan;
 use crate::operation::helper;
@@ -37,16 +37,28 @@ pub(super) fn keep_for_later(pod: &Pod, id: &str, mut spec: Spec, bundle: &Path)
     spec.write(&pod.directory_of(id)?)
 }
 
-pub(super) fn spawn(runsc: &Runsc, id: &str) -> Result<()> {
+pub(super) fn spawn(runsc: &Runsc, id: &str) -> Result<Process> {
     let inherit = Stdio::inherit;
     helper::spawn_with(NAME, runsc, id, None, |command| command.stdin(inherit()).stdout(inherit()).stderr(inherit()))
-        .map(drop)
+        .map(|helper| Process::of(helper.pid))
         .context("cannot start the process that holds the container's streams")
 }
 
 /// False if the sandbox has ended first.
 pub(super) async fn until_started(runsc: &Runsc, id: &str) -> bool {
-    poll(runsc, id, |pod| !pod.is_waiting(id)).await.is_some()
+    let is_left = |container: &Container| container.id == id && !container.starter.is_some_and(Process::lives);
+    poll(runsc, id, |pod| !pod.is_waiting(id) || pod.containers.iter().any(is_left)).await;
+    // Anew, since the helper may have done its work just before it ended.
+    Pod::running(runsc, id).is_some_and(|pod| {
+        pod.is_waiting(id).then(|| give_up(runsc, &pod));
+        !pod.is_waiting(id)
+    })
+}
+
+/// Ends the sandbox. After a cold start, the kubelet starts all containers of the next one itself, and sees what fails.
+pub(super) fn give_up(runsc: &Runsc, pod: &Pod) {
+    let _ = (pod.stage == Stage::Cold).then(|| pod.note_setback(|setbacks| setbacks.starts_cold = true));
+    pod.end_sandbox(runsc);
 }
 
 async fn poll(runsc: &Runsc, id: &str, is_due: impl Fn(&Pod) -> bool) -> Option<Pod> {
@@ -67,12 +79,10 @@ pub fn run(words: &[OsString]) -> Result<()> {
             pod.stage != Stage::Deferred && pod.before(&id).all(|other| other.progress != Progress::Waiting)
         };
         block_on(async {
+            // Once the `start` that has made us is done with the pod's record.
+            drop(Pod::lock(&runsc, &id)?);
             let Some(pod) = poll(&runsc, &id, is_next).await else { return Ok(()) };
-            start(&runsc, &pod, &id).await.inspect_err(|_| {
-                // In the next sandbox the kubelet sees the failure itself.
-                let _ = pod.note_setback(|setbacks| setbacks.starts_cold |= pod.stage == Stage::Cold);
-                pod.end_sandbox(&runsc);
-            })
+            start(&runsc, &pod, &id).await.inspect_err(|_| give_up(&runsc, &pod))
         })
     })
 }

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use runsc_hooks::control::PROGRAMS_DIRECTORY;
 
 use super::Target;
@@ -81,7 +81,7 @@ pub fn by_header(
     let Some((kind, digest)) = header.and_then(|header| header.programs(container)) else { return Ok(None) };
     // As with the additions of an export.
     let has_own = spec.mount_at(PROGRAMS_DIRECTORY.as_ref()).is_some() && Bundle::open(&target.bundle).is_none();
-    if kind == Programs::Clones && has_own {
+    if kind == Programs::Clones && has_own && target.existing.is_some() {
         return Ok(None);
     }
     let exported = image.join(crate::operation::convert::PROGRAMS);
@@ -103,8 +103,17 @@ fn add(
     let Ok(spec) = &target.spec else { return Ok(None) };
     let Some(state) = &target.existing else {
         let saved = header.filter(|_| kind == Programs::Gpu).and_then(|header| header.spec(spec.container_name()));
-        return Bundle::create(runsc, &target.id, (spec.clone(), kind), saved.as_ref(), &target.bundle, install)
-            .map(Some);
+        let (mut spec, root) = (spec.clone(), spec.root_in(&target.bundle));
+        let no_place = || {
+            format!(
+                "the image was saved with a mount at {PROGRAMS_DIRECTORY}, which cannot be made in {}; add that directory to it",
+                root.display()
+            )
+        };
+        ensure!(kind == Programs::Gpu || spec.has_mount_point(&target.bundle), Incompatible(no_place()));
+        // With the mount of an export, all clones would have one number.
+        spec.remove_programs();
+        return Bundle::create(runsc, &target.id, (spec, kind), saved.as_ref(), &target.bundle, install).map(Some);
     };
     super::require_unstarted(state)?;
     let has_them = spec.programs().is_some_and(|(own, _)| own == kind);

@@ -39,7 +39,7 @@ pub async fn check(
     refuse(&snapshot.path, obstacle.or_else(|| of_container(spec?)))?;
     let Some(spec) = spec.filter(|spec| is_validated(spec, &runsc.globals)) else { return Ok(Passed::default()) };
     let sandbox = spec.cri("sandbox-id").unwrap_or(&target.id);
-    checking::check(&runsc.context, facts, (spec, &target.bundle), sandbox)
+    checking::check(runsc, facts, (spec, &target.bundle), sandbox)
         .with_context(|| format!("cannot restore {}", snapshot.path.display()))
 }
 
