@@ -109,8 +109,6 @@ pub fn store_libraries(runsc: &Runsc, id: &str, writer: &Writer) -> Result<()> {
             store(Programs::Clones, spec.container_name(), &bundle.programs(), writer)?;
         }
     }
-    // Any child of ours ends the files that can only be appended to.
-    (!writer.may_write_early()).then(|| writer.end_open_packs());
     Ok(())
 }
 

@@ -69,7 +69,7 @@ fn an_attached_container_ends_with_status_0_and_does_no_work_past_its_snapshot()
 #[test]
 fn a_signal_ends_an_attached_restore_as_it_ends_runsc() {
     let testbed = testbed();
-    let original = start(&testbed, "");
+    let original = start_bare(&testbed, "");
     succeed(&mut original.checkpoint_command(Tool::Runsc, &testbed.path("stock"), &["--leave-running"])).unwrap();
     original.snapshot(&testbed.path("ours"), &[]).unwrap();
     let [stock, ours] = [(Tool::Runsc, "stock"), (Tool::Runsnap, "ours")].map(|(tool, image)| {
@@ -117,7 +117,7 @@ fn dockers_spelling_works_and_a_paused_container_stays_paused() {
 #[test]
 fn stock_images_are_restored_and_flate_gives_one_with_a_warning() {
     let testbed = testbed();
-    let mut original = start(&testbed, "--dense 8");
+    let mut original = start_bare(&testbed, "--dense 8");
     let (expected, plain, flate) = (original.confirm("check").unwrap(), testbed.path("plain"), testbed.path("flate"));
     succeed(&mut original.checkpoint_command(Tool::Runsc, &plain, &["--leave-running"])).unwrap();
     fails(

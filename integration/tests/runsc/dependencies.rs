@@ -184,6 +184,51 @@ own = open('/data/own', 'w+'); os.remove('/data/own'); open('/data/own', 'w').cl
 }
 
 #[test]
+fn hard_links_and_rotated_logs_are_no_obstacle_but_a_replaced_mount_and_a_stores_log_are() {
+    let testbed = testbed();
+    let setup = "with open('/data/cached', 'w') as file: file.write('text')
+os.link('/data/cached', '/data/installed'); os.mkdir('/data/store')
+installed, mounted, log = open('/data/installed'), open('/mounted'), open('/data/app.log', 'a+', buffering=1)
+lock, journal = open('/data/store/LOCK', 'w+'), open('/data/store/000003.log', 'w', buffering=1)
+print('line', file=log)";
+    let (spec, data) = with_volume(&testbed, Spec::python(setup));
+    fs::write(testbed.path("mounted"), "old").unwrap();
+    let mut original = testbed.start(Tool::Runsnap, &spec.bind(testbed.path("mounted"), "/mounted", "ro")).unwrap();
+    fs::rename(data.join("app.log"), data.join("app.log.1")).and(fs::write(data.join("app.log"), "")).unwrap();
+    assert_eq!(own_fallbacks(&original.snapshot(&testbed.path("snapshot"), &["--leave-running"]).unwrap()), [""; 0]);
+    value(&mut original, "print('put', file=journal)");
+    fails(&mut rollback(&testbed, &testbed.path("snapshot"), &original.id), 121, &["000003.log"]);
+
+    replace_keeping_its_time(&testbed.path("mounted"), b"new");
+    fails(&mut original.checkpoint_command(Tool::Runsnap, &testbed.path("last"), &[]), 121, &["/mounted", "replaced"]);
+    let bundle = original.bundle.clone();
+    drop(original);
+    ["cached", "app.log.1"].iter().for_each(|name| fs::remove_file(data.join(name)).unwrap());
+    fs::write(testbed.path("mounted"), "old").and(fs::write(data.join("store/000003.log"), "")).unwrap();
+    assert_eq!(value(&mut restore(&testbed, &bundle), "installed.read(), mounted.read()"), "('text', 'old')");
+}
+
+#[test]
+fn files_are_checked_under_runscs_other_ways_of_serving_them() {
+    for flag in ["--directfs=false", "--overlay2=none", "--overlay2=all:memory", "--file-access-mounts=exclusive"] {
+        let mut testbed = testbed();
+        // Without directfs the sandbox runs as nobody, who must reach runsc.
+        testbed.use_own_runsc().unwrap();
+        testbed.globals.push(flag.into());
+        let (spec, data) = with_volume(&testbed, Spec::python(&format!("{DATABASE}\nfile = open('/data/text')")));
+        fs::write(data.join("text"), "old").unwrap();
+        let original = testbed.start(Tool::Runsnap, &spec).unwrap();
+        let (bundle, snapshot) = (original.bundle.clone(), testbed.path("snapshot"));
+        assert_eq!(own_fallbacks(&original.snapshot(&snapshot, &[]).unwrap()), [""; 0], "{flag}");
+        drop(original);
+        fs::write(data.join("text"), "new").unwrap();
+        refused(&testbed, &snapshot, &bundle, &["/data/text"]);
+        fs::write(data.join("text"), "old").map(|()| copy_anew(&data)).unwrap();
+        assert_eq!(value(&mut restore(&testbed, &bundle), "file.read(), add()"), "('old', 1)", "{flag}");
+    }
+}
+
+#[test]
 fn every_byte_of_a_model_of_100_gb_counts_and_a_copy_of_it_restores() {
     let testbed = testbed();
     let (path, len) = (testbed.path("model"), 100_000_000_000);

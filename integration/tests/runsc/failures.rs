@@ -39,7 +39,7 @@ fn unusable_directories_are_refused_before_the_workload_is_touched() {
 #[test]
 fn a_gpu_sandbox_without_cuda_checkpoint_is_refused() {
     let testbed = testbed();
-    let mut sandbox = start(&testbed, "");
+    let mut sandbox = start_bare(&testbed, "");
     // No sandbox with GPUs starts on a host without one, so the spec gains its device afterwards.
     let mut spec = Spec::workload("");
     spec.0["linux"]["devices"] = serde_json::json!([{"path": "/dev/nvidiactl"}]);

@@ -84,7 +84,7 @@ fn a_save_that_fails_or_cannot_fit_is_not_published() {
 fn plain_runsc_restores_a_prepared_snapshot_unless_it_has_gpu_buffers() {
     let testbed = with_hook();
     let (plain, gpu) = (
-        start(&testbed, "--dense 8"),
+        start_bare(&testbed, "--dense 8"),
         testbed.start(Tool::Runsnap, &gpu_spec(&testbed, "--fake-gpu 16", KNOWN_DRIVER)).unwrap(),
     );
     plain.snapshot(&testbed.path("plain"), &[]).unwrap();

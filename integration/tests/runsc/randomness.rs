@@ -98,6 +98,19 @@ for name in 'lib', 'lib64', 'usr': os.makedirs('/jail/' + name); subprocess.chec
     crate::portability::stops_no_kind_of_program(&testbed, library.as_ref());
 }
 
+#[test]
+fn a_script_does_not_see_the_variable_and_a_host_that_went_down_keeps_no_bundle() {
+    let testbed = testbed();
+    let script = "echo ready; echo ok ${LD_PRELOAD-unset} $(grep -c -m 1 librunsnap-clones /proc/self/maps); sleep 99";
+    let mut sandbox = testbed.start(Tool::Runsnap, &Spec::new(&["/bin/bash", "-c", script])).unwrap();
+    assert_eq!(sandbox.read().unwrap(), "ok unset 1");
+    let own = sandbox.state().unwrap()["bundle"].as_str().unwrap().to_owned();
+    let earlier = format!("{}-boot00-x", own.rsplitn(3, '-').last().unwrap());
+    succeed(Command::new("cp").args(["-r", &own, &earlier])).unwrap();
+    drop(start(&testbed, ""));
+    assert_eq!(runsnap_integration::files_in(&testbed.path("state/bundles")), [own]);
+}
+
 /// They need Node, Java, Go and nginx, and `scripts/test` skips tests by this name.
 mod real_programs {
     use super::*;

@@ -83,7 +83,7 @@ fn another_runsc_or_processor_is_named() {
 #[test]
 fn a_spec_is_refused_exactly_where_runsc_refuses_it() {
     let mut testbed = testbed();
-    let (original, snapshot, stock) = (start(&testbed, ""), testbed.path("snapshot"), testbed.path("stock"));
+    let (original, snapshot, stock) = (start_bare(&testbed, ""), testbed.path("snapshot"), testbed.path("stock"));
     succeed(&mut original.checkpoint_command(Tool::Runsc, &stock, &["--leave-running"])).unwrap();
     original.snapshot(&snapshot, &[]).unwrap();
     drop(original);

@@ -20,6 +20,11 @@ pub fn start<'a>(testbed: &'a Testbed, flags: &str) -> Sandbox<'a> {
     testbed.start(Tool::Runsnap, &Spec::workload(flags)).unwrap()
 }
 
+/// Without any addition, so that plain runsc can restore it with the same bundle.
+pub fn start_bare<'a>(testbed: &'a Testbed, flags: &str) -> Sandbox<'a> {
+    testbed.start(Tool::Runsnap, &Spec::workload(flags).variable("RUNSNAP_PRELOAD", "off")).unwrap()
+}
+
 pub fn status(sandbox: &Sandbox) -> String {
     sandbox.state().unwrap()["status"].as_str().unwrap().into()
 }

@@ -229,9 +229,6 @@ impl<'a> Checkpoint<'a> {
         if container.has_hook {
             writer.keep_no_wiped_pages();
         }
-        if request.kind == Kind::Sandbox {
-            gpu::programs::store_libraries(&runsc, &container.state.id, &writer)?;
-        }
         let memory = if request.kind == Kind::Sandbox { Memory::open(container.state.pid).map(Arc::new) } else { None };
         // A hook may be there to free memory.
         if let (Some(memory), false) = (&memory, container.has_hook) {

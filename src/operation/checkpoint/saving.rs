@@ -10,7 +10,9 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use super::events::Events;
 use super::{Checkpoint, hook};
 use crate::error::{ErrorKind, Fallback, Incompatible};
+use crate::gofer::Kind;
 use crate::gofer::save::Save;
+use crate::gpu::programs;
 use crate::operation::dependencies::{OVERRULE, Usage};
 use crate::operation::journal::PendingUndo;
 use crate::runsc::call::Killed;
@@ -51,7 +53,10 @@ impl Checkpoint<'_> {
             Some(held) => held.go_on(Ok(())).await,
             None => self.start_save(None)?.await,
         };
-        self.judge_save(outcome).await?;
+        // Only now, since a write before the pause would wait for other restores.
+        let has_libraries = outcome.is_ok() && self.request.kind == Kind::Sandbox;
+        let stored = has_libraries.then(|| programs::store_libraries(&self.runsc, &self.container.state.id, &self.writer));
+        self.judge_save(outcome).await.and(stored.transpose())?;
         self.findings = self.survey.finish()?;
         if let Some(path) = self.findings.dated_file.as_ref().map(|path| path.display()) {
             bail!("the pod has {path} in use, whose directory no other pod will have; have the application close it");

@@ -113,9 +113,9 @@ pub fn compression(testbed: &Testbed, options: &Options, storage: &Storage, tabl
 
 /// Stock is run both with and without O_DIRECT, and its better time of each round counts.
 pub fn clones(testbed: &Testbed, options: &Options, storage: &Storage, table: &mut Table) -> Result<()> {
-    let original = testbed.start(Tool::Runsnap, &Spec::workload(&format!("--dense {}", options.size / CLONES)))?;
-    let (stock, ours) = (storage.path("stock"), storage.path("ours"));
-    stock::checkpoint(&original, &stock, storage, false, &["--leave-running"])?;
+    let spec = Spec::workload(&format!("--dense {}", options.size / CLONES));
+    let (original, stock, ours) = (testbed.start(Tool::Runsnap, &spec)?, storage.path("stock"), storage.path("ours"));
+    stock::checkpoint(&testbed.start(Tool::Runsc, &spec)?, &stock, storage, false, &[])?;
     original.snapshot(&ours, &[])?;
     for (measure, warm) in
         [("8 clones, cold, until all answer (s)", false), ("8 clones, warm, until all answer (s)", true)]

@@ -11,6 +11,7 @@ mod measuring;
 mod overheads;
 mod pods;
 mod remote;
+mod safeguards;
 mod shapes;
 mod stock;
 mod storage;
@@ -65,6 +66,8 @@ enum Scenario {
     Scale,
     /// dense through plain runsc's hook, and a verb that is only passed on
     Wrapping,
+    /// What checking files costs a restore, and what fresh randomness costs a program
+    Safeguards,
     /// Sixteen checkpoints at once, and a restore during four
     Crowd,
     /// push and pull beside rclone, with a local S3 server
@@ -196,6 +199,7 @@ fn measure(scenario: Scenario, options: &Options, storages: &[Storage], table: &
         Scenario::Clones => return on_each(incremental::clones),
         Scenario::Scale => return on_each(overheads::scale),
         Scenario::Wrapping => return on_each(overheads::wrapping),
+        Scenario::Safeguards => return on_each(safeguards::checks).and_then(|()| on_each(safeguards::randomness)),
         Scenario::Crowd => return on_each(crowd::checkpoints).and_then(|()| on_each(crowd::restore_among_checkpoints)),
         Scenario::Transfer => return on_each(remote::transfer),
         Scenario::Streaming => return on_each(remote::streaming),

@@ -182,7 +182,7 @@ impl Trial<'_, '_> {
             [files_in(&self.testbed.path("root/runsnap")), files_in(&self.testbed.path("tmp"))].concat(),
             [] as [PathBuf; 0]
         );
-        assert_eq!(files_in(&self.testbed.path("state/bundles")).len(), 1);
+        assert_eq!(files_in(&self.testbed.path("state/bundles")).len(), 3);
         self.testbed.report("verify", reference).unwrap();
     }
 }
