@@ -11,6 +11,7 @@ use runsc_hooks::control::{EXCHANGE_DIRECTORY, PROGRAMS_DIRECTORY};
 
 use super::Runsc;
 use super::flags::Flags;
+use super::sandbox_settings::flags_of_sandbox;
 use super::spec::{Spec, items};
 use crate::sys::process::children;
 
@@ -141,6 +142,10 @@ pub fn held(sentry_pid: i32, file_gofers: &[i32]) -> Vec<Holdings> {
             mounts.insert(mount.mnt_id, (container, point));
         }
     }
+    // Without directfs, the gofer holds the places, and gives the sentry only files that it has opened.
+    let has_places =
+        flags_of_sandbox(sentry_pid).is_none_or(|flags| !flags.has("directfs") || flags.is_set("directfs"));
+    let of_places = if has_places { OFlag::O_PATH | OFlag::O_NONBLOCK } else { OFlag::O_PATH };
     // By its mount, since a file of the host's, such as an overlay's, may have a path that begins in the same way.
     let describe = |link: PathBuf| {
         let target = fs::read_link(&link).ok()?;
@@ -150,7 +155,7 @@ pub fn held(sentry_pid: i32, file_gofers: &[i32]) -> Vec<Holdings> {
         let (flags, metadata) = (flags_in(&facts)?, link.metadata().ok()?);
         let former = path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map(PathBuf::from);
         let file = HostFile {
-            is_open: !flags.intersects(OFlag::O_PATH | OFlag::O_NONBLOCK),
+            is_open: !flags.intersects(of_places),
             is_writable: flags.intersects(OFlag::O_WRONLY | OFlag::O_RDWR),
             is_unlinked: former.is_some(),
             path: former.unwrap_or(path),

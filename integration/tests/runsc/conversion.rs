@@ -74,7 +74,8 @@ fn stock_runsc_restores_an_export_with_the_gpu_hooks_that_it_lists() {
 /// By the command in the manual.
 fn with_additions(testbed: &Testbed, spec: &Spec, export: &Path) -> PathBuf {
     let (page, bundle) = (crate::manual::read("docs/integrations.md"), testbed.bundle(spec).unwrap());
-    let command = page.lines().find(|line| line.starts_with("jq ")).unwrap().replace("/images/warm", export.to_str().unwrap());
+    let command =
+        page.lines().find(|line| line.starts_with("jq ")).unwrap().replace("/images/warm", export.to_str().unwrap());
     succeed(Command::new("sh").args(["-ec", &command]).current_dir(&bundle)).unwrap();
     bundle
 }
@@ -88,7 +89,8 @@ fn an_image_with_the_library_restores_under_runsnap_and_with_its_additions_under
     original.snapshot(&snapshot, &[]).unwrap();
     succeed(testbed.command(Tool::Runsnap, "export").args([&snapshot, &export])).unwrap();
     let added = with_additions(&testbed, &spec, &export);
-    let draw = |tool, image, bundle| testbed.restore(tool, image, bundle, &[]).unwrap().confirm("ssl.RAND_bytes(16)").unwrap();
+    let draw =
+        |tool, image, bundle| testbed.restore(tool, image, bundle, &[]).unwrap().confirm("ssl.RAND_bytes(16)").unwrap();
     let of_stock = [&stock; 2].map(|image| draw(Tool::Runsnap, image, &original.bundle));
     let of_export = [Tool::Runsc, Tool::Runsnap, Tool::Runsnap].map(|tool| draw(tool, &export, &added));
     assert_eq!(HashSet::<String>::from_iter(of_stock.into_iter().chain(of_export)).len(), 5);

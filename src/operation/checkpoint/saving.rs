@@ -55,7 +55,8 @@ impl Checkpoint<'_> {
         };
         // Only now, since a write before the pause would wait for other restores.
         let has_libraries = outcome.is_ok() && self.request.kind == Kind::Sandbox;
-        let stored = has_libraries.then(|| programs::store_libraries(&self.runsc, &self.container.state.id, &self.writer));
+        let stored =
+            has_libraries.then(|| programs::store_libraries(&self.runsc, &self.container.state.id, &self.writer));
         self.judge_save(outcome).await.and(stored.transpose())?;
         self.findings = self.survey.finish()?;
         if let Some(path) = self.findings.dated_file.as_ref().map(|path| path.display()) {

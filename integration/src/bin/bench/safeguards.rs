@@ -32,7 +32,9 @@ files = [file('/volume/model', {})] + [file(f'/volume/{{number}}', 0.1) for numb
         storage::remove(&image)?;
         add(measure, Tool::Runsnap, seconds(|| original.snapshot(&image, &["--leave-running"]))?.0);
     }
-    let restore = |flags| Ok::<_, anyhow::Error>(seconds(|| answer_from(testbed, Tool::Runsnap, &image, &original, flags, "1"))?.0);
+    let restore = |flags| {
+        Ok::<_, anyhow::Error>(seconds(|| answer_from(testbed, Tool::Runsnap, &image, &original, flags, "1"))?.0)
+    };
     for place in ["the same files", "a copy"] {
         if place == "a copy" {
             let script = r#"mv "$0" "$0.old"; cp -r "$0.old" "$0"; sync"#;
@@ -73,7 +75,11 @@ UUIDS = 'c = require(`crypto`); t = performance.now(); for (n = 0; n < 1e5; n++)
             let answer = clones[usize::from(tool == Tool::Runsc)].confirm(question)?;
             table.add(["clone", "", measure], tool, answer[3..].parse()?);
         }
-        table.add(["clone", "", "starting a container (ms)"], tool, 1e3 * seconds(|| testbed.start(tool, &Spec::workload("")))?.0);
+        table.add(
+            ["clone", "", "starting a container (ms)"],
+            tool,
+            1e3 * seconds(|| testbed.start(tool, &Spec::workload("")))?.0,
+        );
     }
     Ok(())
 }
