@@ -14,7 +14,8 @@ fn main() {
     build(HOOKS, "tool", "bin", &[&["-Wl,--wrap=__libc_start_main"], &GPU_LIBRARIES[..]].concat());
     // Our own calls of `memcpy` must not be bound to whatever else is preloaded.
     build(HOOKS, "preload", "cdylib", &[&["-Wl,-Bsymbolic"], &GPU_LIBRARIES[..]].concat());
-    build(HOOKS, "clones", "cdylib", &["-Wl,-Bsymbolic", "-lc"]);
+    // Each segment costs every program's start under gVisor a quarter of a millisecond.
+    build(HOOKS, "clones", "cdylib", &["-Wl,-Bsymbolic,-z,norelro,-z,noseparate-code", "-nostartfiles", "-lc"]);
     build("runsc-hooks/sockets.rs", "sockets", "bin", &["-nostdlib", "-static", "-no-pie"]);
 }
 

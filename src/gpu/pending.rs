@@ -31,8 +31,9 @@ pub struct Pending {
 
 /// The start of a bundle's name: a mark of the host, and one of its boot.
 fn this_boot() -> [String; 2] {
-    ["hostname", "random/boot_id"]
-        .map(|name| short_hash(fs::read(format!("/proc/sys/kernel/{name}")).unwrap_or_default())[..6].to_owned() + "-")
+    let host = nix::sys::utsname::uname().map(|names| names.nodename().to_string_lossy().into_owned());
+    [&host.unwrap_or_default(), crate::sys::boot_id().unwrap_or_default()]
+        .map(|text| short_hash(text)[..6].to_owned() + "-")
 }
 
 impl Pending {

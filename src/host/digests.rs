@@ -9,6 +9,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
+use nix::sys::stat::{major, minor};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
@@ -16,7 +17,7 @@ use twox_hash::XxHash3_128;
 use crate::context::Context;
 use crate::sys::files::{data_ranges, is_served, open_state_file, path_of, random, read_up_to};
 use crate::sys::threads::try_each_in_parallel;
-use crate::sys::{MIB, PAGE, cores};
+use crate::sys::{MIB, PAGE, boot_id, cores};
 
 const PAGES: u64 = 2048;
 const BLOCK: u64 = MIB as u64;
@@ -59,9 +60,19 @@ pub fn stamp(path: &Path, metadata: &Metadata) -> Option<String> {
     let changed = SystemTime::UNIX_EPOCH.checked_add(Duration::new(seconds, nanoseconds))?;
     let tick = Duration::from_millis(if nanoseconds == 0 { 2000 } else { 10 });
     // The builder of an image such as SquashFS chooses all of these, and whole seconds betray it.
-    let is_chosen = nanoseconds == 0 && (seconds < 1 << 30 || !place(path).is_ok_and(|file| is_served(&file)));
-    let text = format!("{} {} {:?} {changed:?}", metadata.ino(), metadata.len(), metadata.modified().ok()?);
-    (!is_chosen && !changed.elapsed().is_ok_and(|age| age < tick)).then(|| short_hash(text))
+    let is_served = || seconds >= 1 << 30 && place(path).is_ok_and(|file| is_served(&file));
+    let medium =
+        if nanoseconds == 0 { medium_of(metadata).or_else(|| is_served().then(String::new))? } else { String::new() };
+    let text = format!("{} {} {:?} {changed:?} {medium}", metadata.ino(), metadata.len(), metadata.modified().ok()?);
+    (!changed.elapsed().is_ok_and(|age| age < tick)).then(|| short_hash(text))
+}
+
+/// Names what is in a file's block device, for as long as that stays attached.
+fn medium_of(metadata: &Metadata) -> Option<String> {
+    let device = format!("/sys/dev/block/{}:{}", major(metadata.dev()), minor(metadata.dev()));
+    let number =
+        ["diskseq", "../diskseq"].iter().find_map(|name| std::fs::read_to_string(format!("{device}/{name}")).ok())?;
+    Some(format!("{} {device} {number}", boot_id()?))
 }
 
 /// It does not wait, whatever has come to lie there.

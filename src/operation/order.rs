@@ -15,9 +15,8 @@ pub struct Uptime {
 
 impl Uptime {
     pub fn now() -> Option<Self> {
-        let read = |path| std::fs::read_to_string(path).ok();
-        let seconds: f64 = read("/proc/uptime")?.split(' ').next()?.parse().ok()?;
-        Some(Self { boot: read("/proc/sys/kernel/random/boot_id")?.trim().into(), ms: (seconds * 1e3) as u64 })
+        let seconds: f64 = std::fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()?;
+        Some(Self { boot: crate::sys::boot_id()?.into(), ms: (seconds * 1e3) as u64 })
     }
 }
 

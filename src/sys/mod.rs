@@ -29,6 +29,8 @@ mod system_calls;
 pub mod threads;
 pub mod units;
 
+use std::sync::LazyLock;
+
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;
 pub const PAGE: usize = 4 * KIB;
@@ -37,4 +39,11 @@ pub const HUGE_PAGE: usize = 2 * MIB;
 /// The cores that this process may use, after affinity and CPU quota.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// It is new each time that the host starts.
+pub fn boot_id() -> Option<&'static str> {
+    static ID: LazyLock<Option<String>> =
+        LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok());
+    ID.as_deref().map(str::trim)
 }

@@ -82,3 +82,14 @@ fn real_gpu_memory_comes_back_in_a_pod() {
         gpu_pod_comes_back(&testbed, &spec, &[], 600);
     });
 }
+
+#[test]
+fn a_pod_that_was_saved_without_the_library_restores_into_containers_that_have_it() {
+    let (testbed, spec) = (testbed(), Spec::workload("--dense 8"));
+    let (mut original, mut clone) = (Pod::new(&testbed, "original"), Pod::new(&testbed, "clone"));
+    let mut workload = original.start(pause(), &spec.clone().variable("RUNSNAP_PRELOAD", "off"));
+    let expected = workload.expect_ready().and_then(|()| workload.confirm("check")).unwrap();
+    original.snapshot("original", "state/snapshots/team/warm", &[]);
+    let mut workload = clone.start(pause().annotate("dev.runsnap.restore-from", "warm"), &spec);
+    assert_eq!(workload.confirm("check").unwrap(), expected);
+}

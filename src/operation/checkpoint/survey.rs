@@ -74,7 +74,7 @@ pub fn start(
         let control = is_wanted.then(|| Control::connect(&runsc, &id).ok())??;
         let mut recorder = Recorder::new(&runsc, &id, pid, ends);
         let limits = Limits::seen_in(&control, &id, pid);
-        ends.then(|| recorder.read_ahead());
+        recorder.read_ahead();
         let exec_processes = control.call("containerManager.Processes", id.into()).ok().and_then(started_by_exec);
         let _ = counts_pages.then(|| control.call::<IgnoredAny>("Usage.Collect", serde_json::json!({"Full": true})));
         drop(asking);

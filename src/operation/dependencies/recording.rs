@@ -3,6 +3,7 @@
 //! They are listed during the save and looked at before the sandbox goes on. What has to be read waits until the
 //! snapshot is published, so that it does not lengthen the pause.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use runsc_hooks::control::{CLONE_FILE, PROGRAMS_DIRECTORY};
+use tokio_util::sync::CancellationToken;
 
 use super::usage::{self, Account, Found, View};
 use super::{ContainerFiles, FileInUse, OVERRULE, Usage};
@@ -26,7 +28,7 @@ use crate::runsc::sandbox_settings::{SandboxSettings, flags_of_sandbox};
 use crate::runsc::spec::Spec;
 use crate::sys::MIB;
 use crate::sys::files::path_of;
-use crate::sys::threads::try_each_in_parallel;
+use crate::sys::threads::{Background, try_each_in_parallel};
 
 /// Of the manifest's 1 MiB.
 const MAX_RECORD_BYTES: usize = 768 << 10;
@@ -35,6 +37,7 @@ const DATA_BUDGET: u64 = 2 << 30;
 /// The same for what has to be read within the pause.
 const VOLATILE_BUDGET: u64 = 64 * MIB as u64;
 const LARGE_FILE: u64 = 16 * MIB as u64;
+const READ_BEFORE_PAUSE: u64 = 8 << 30;
 
 struct Container {
     spec: Spec,
@@ -51,6 +54,7 @@ pub struct Recorder {
     /// Whether the container is to end, so that its snapshot will be its only copy.
     ends: bool,
     has_host_inodes: bool,
+    reading: Option<Background<()>>,
 }
 
 /// The files, some of them still without their digests.
@@ -59,6 +63,7 @@ pub struct Draft {
     files: Vec<ContainerFiles>,
     /// Each with its container's number and its path.
     unread: Vec<(usize, String, File)>,
+    reading: Option<Background<()>>,
     pub fallbacks: Vec<Fallback>,
 }
 
@@ -79,27 +84,37 @@ impl Recorder {
             has_host_inodes: settings.iter().any(|settings| !settings.virtual_inodes),
             containers,
             holdings: Vec::new(),
+            reading: None,
         }
     }
 
-    /// Before the pause of a container that is to end, whose large files would otherwise be read while nothing runs.
-    pub fn read_ahead(&self) {
-        let mapped = std::cell::LazyCell::new(|| host_files::mapped_inodes(self.sentry_pid));
-        let (claimed, mut seen) = (host_files::claimed_inodes(self.sentry_pid), HashSet::new());
-        for link in host_files::descriptors(self.sentry_pid) {
-            if let Ok(metadata) = link.metadata()
-                && metadata.is_file()
-                && metadata.len() >= LARGE_FILE
-                && link.read_link().is_ok_and(|path| path.starts_with(host_files::SENTRY_ROOT))
-                && !claimed.contains(&host_files::identity(&metadata))
-                && mapped.contains(&metadata.ino())
-                && seen.insert(metadata.ino())
-                && let stamp @ Some(_) = digests::stamp(&link, &metadata)
-            {
-                let _ =
-                    self.digests.of_path(&link, &metadata, &Part { stamp, len: metadata.len(), extent: Extent::Whole });
-            }
-        }
+    /// Begins on the large files that are mapped, beside the save. A container that is to end waits for a model's
+    /// worth of them, which would otherwise be read while nothing runs.
+    pub fn read_ahead(&mut self) {
+        let (pid, digests) = (self.sentry_pid, Digests::open(&self.digests.context));
+        let (mapped, mut seen) = (LazyCell::new(|| host_files::mapped_inodes(pid)), HashSet::new());
+        let claimed = LazyCell::new(|| host_files::claimed_inodes(pid));
+        let unread = |link: PathBuf| {
+            let facts = link.metadata().ok().filter(|facts| facts.is_file() && facts.len() >= LARGE_FILE)?;
+            link.read_link().ok().filter(|path| path.starts_with(host_files::SENTRY_ROOT))?;
+            let part = Part { stamp: Some(digests::stamp(&link, &facts)?), len: facts.len(), extent: Extent::Whole };
+            let is_due = digests.known(&part).is_none()
+                && !claimed.contains(&host_files::identity(&facts))
+                && mapped.contains(&facts.ino());
+            (is_due && seen.insert(facts.ino()))
+                .then(|| digests::open_again(&link, &facts).ok())?
+                .map(|file| (file, part))
+        };
+        let files = Vec::from_iter(host_files::descriptors(pid).filter_map(unread));
+        let is_awaited = self.ends && files.iter().map(|(_, part)| part.len).sum::<u64>() > READ_BEFORE_PAUSE;
+        let read = move |stop: &CancellationToken| {
+            let one = |(file, part): &(File, Part)| {
+                if stop.is_cancelled() { Ok(()) } else { digests.compute(file, part).map(drop) }
+            };
+            drop(try_each_in_parallel(files.iter(), digests::THREADS, one));
+        };
+        self.reading = Background::spawn("read-ahead", read).ok();
+        let _ = self.reading.take_if(|_| is_awaited).map(Background::finish);
     }
 
     /// During the save.
@@ -119,7 +134,7 @@ impl Recorder {
     }
 
     /// After the save, and before the sandbox goes on.
-    pub fn look(&self, control: &Control) -> Draft {
+    pub fn look(mut self, control: &Control) -> Draft {
         let open = self.holdings.iter().any(usage::needs_account).then(|| OpenFiles::ask(control, &self.sandbox));
         let (mut draft, mut room) = (Draft::default(), MAX_RECORD_BYTES);
         let open = open
@@ -142,6 +157,7 @@ impl Recorder {
             }
         }
         draft.fallbacks.extend(self.shared_randomness(&held));
+        draft.reading = self.reading.take();
         draft
     }
 
@@ -224,11 +240,13 @@ impl Draft {
 
     /// With `must_restore`, it fails rather than note a file that nothing could ever match.
     pub fn finish(self, context: &Context, must_restore: bool) -> Result<Vec<ContainerFiles>> {
+        self.reading.map(Background::finish).transpose()?;
         let (digests, files) = (Digests::open(context), Mutex::new(self.files));
         try_each_in_parallel(self.unread.into_iter(), digests::THREADS, |(container, path, opened)| {
             let file = files.lock()[container].paths[&path].clone();
             let read = digests
-                .compute(&opened, &file.part())
+                .known(&file.part())
+                .map_or_else(|| digests.compute(&opened, &file.part()), Ok)
                 .inspect_err(|error| tracing::warn!("cannot read {path}: {error:#}"));
             context.check()?;
             let now = opened.metadata()?;

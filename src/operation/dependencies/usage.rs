@@ -7,7 +7,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::OFlag;
-use runsc_hooks::control::PROGRAMS_DIRECTORY;
+use runsc_hooks::control::{EXCHANGE_DIRECTORY, PROGRAMS_DIRECTORY};
 
 use super::Usage;
 use crate::host::digests;
@@ -46,7 +46,8 @@ pub struct View<'a> {
 }
 
 fn is_open_file(file: &HostFile) -> bool {
-    let is_exempt = SETTINGS.iter().chain(&[PROGRAMS_DIRECTORY]).any(|path| file.path.starts_with(path));
+    let is_exempt =
+        SETTINGS.iter().chain(&[PROGRAMS_DIRECTORY, EXCHANGE_DIRECTORY]).any(|path| file.path.starts_with(path));
     file.is_open && file.metadata.is_file() && !is_exempt
 }
 

@@ -27,11 +27,12 @@ files = [file('/volume/model', {})] + [file(f'/volume/{{number}}', 0.1) for numb
         options.size
     );
     let original = testbed.start(Tool::Runsnap, &Spec::python(&setup).bind(&volume, "/volume", "rw"))?;
+    nix::unistd::sync();
     let mut add = |measure: &str, side, time| table.add(["files", &storage.name, measure], side, time);
-    for measure in ["a checkpoint that reads them (s)", "the next checkpoint (s)"] {
-        storage::remove(&image)?;
-        add(measure, Tool::Runsnap, seconds(|| original.snapshot(&image, &["--leave-running"]))?.0);
-    }
+    let checkpoint = || seconds(|| original.snapshot(&image, &["--leave-running"]));
+    add("a checkpoint that reads them (s)", Tool::Runsnap, checkpoint()?.0);
+    storage::remove(&image)?;
+    add("the next checkpoint (s)", Tool::Runsnap, checkpoint()?.0);
     let restore = |flags| {
         Ok::<_, anyhow::Error>(seconds(|| answer_from(testbed, Tool::Runsnap, &image, &original, flags, "1"))?.0)
     };
