@@ -53,10 +53,15 @@ impl Pending {
 /// `is_hidden` knows of containers whose record is not in its place.
 pub fn sweep_bundles(context: &Context, is_hidden: fn(&Runsc, &str) -> bool) {
     let Ok(state) = context.settings().state_directory() else { return };
-    // A host that goes down runs no hook.
-    let [host, boot] = this_boot();
+    // A host that goes down runs no hook. A container may show us a boot of its own, so the time has to agree.
+    let ([host, boot], uptime) = (this_boot(), nix::sys::sysinfo::sysinfo().map(|facts| facts.uptime()));
     for entry in fs::read_dir(state.join("bundles")).into_iter().flatten().flatten() {
-        if entry.file_name().to_string_lossy().strip_prefix(&host).is_some_and(|rest| !rest.starts_with(&boot)) {
+        let is_older = || {
+            entry.metadata().ok()?.modified().ok()?.elapsed().ok().zip(uptime.ok()).map(|(age, uptime)| age > uptime)
+        };
+        if entry.file_name().to_string_lossy().strip_prefix(&host).is_some_and(|rest| !rest.starts_with(&boot))
+            && is_older() == Some(true)
+        {
             let _ = Bundle::at(entry.path()).remove();
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, Metadata};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
@@ -67,6 +67,8 @@ pub fn mapped_inodes(sentry_pid: i32) -> HashSet<u64> {
 pub struct HostPath {
     source: PathBuf,
     rest: PathBuf,
+    /// Whether it is on a volume to which the container may write.
+    pub is_writable: bool,
 }
 
 /// Where a path in the container lies on the host. None for a place that runsc or we make.
@@ -80,7 +82,8 @@ pub fn on_host(spec: &Spec, bundle: &Path, path: &Path) -> Option<HostPath> {
         Some(place) => spec.binds(bundle).filter(|(destination, _)| *destination == place).last()?,
         None => (Path::new("/"), spec.root_in(bundle)),
     };
-    Some(HostPath { source, rest: path.strip_prefix(place).ok()?.into() })
+    let is_writable = spec.mount_at(place).is_some_and(|mount| items(&mount["options"]).all(|option| option != "ro"));
+    Some(HostPath { source, rest: path.strip_prefix(place).ok()?.into(), is_writable })
 }
 
 /// Without the slash that `join` would leave at the end for an empty `rest`.
@@ -94,15 +97,25 @@ impl HostPath {
     }
 
     /// It follows no link within, since the sandbox can make one to any file of the host's.
+    fn open(&self, flags: OFlag) -> std::io::Result<fs::File> {
+        let source = open(&self.source, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
+        let how = OpenHow::new().flags(flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC);
+        Ok(openat2(source, &self.rest, how.resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS))?
+            .into())
+    }
+
     pub fn metadata(&self) -> std::io::Result<Metadata> {
-        if self.rest.as_os_str().is_empty() {
-            return self.source.metadata();
-        }
-        let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
-        let how = OpenHow::new()
-            .flags(flags | OFlag::O_NOFOLLOW)
-            .resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS);
-        fs::File::from(openat2(open(&self.source, flags, Mode::empty())?, &self.rest, how)?).metadata()
+        if self.rest.as_os_str().is_empty() { self.source.metadata() } else { self.open(OFlag::O_PATH)?.metadata() }
+    }
+
+    /// An empty file, unless another restore has just made it.
+    pub fn create(&self, [user, group, mode]: [u32; 3]) -> std::io::Result<()> {
+        let file = match self.open(OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL) {
+            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => return Ok(()),
+            file => file?,
+        };
+        file.set_permissions(fs::Permissions::from_mode(mode & 0o666))?;
+        std::os::unix::fs::fchown(&file, Some(user), Some(group))
     }
 }
 

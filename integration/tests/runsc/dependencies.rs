@@ -131,7 +131,7 @@ fn a_database_is_moved_but_never_shared_or_left_behind() {
 }
 
 #[test]
-fn a_log_may_grow_and_a_file_that_was_written_and_is_now_read_may_be_shared() {
+fn a_log_may_grow_or_be_missing_and_a_file_that_was_written_and_is_now_read_may_be_shared() {
     let testbed = testbed();
     let setup = "import mmap
 with open('/data/model', 'wb') as file: file.write(bytes(9000) + b'weights')
@@ -145,6 +145,11 @@ log(); tail = open('/data/a.log')";
     original.snapshot(&snapshot, &["--leave-running"]).unwrap();
     value(&mut original, "log()");
     fs::write(data.join("other"), "").unwrap();
+    let (elsewhere, mut spec) = (testbed.path("elsewhere"), spec.clone());
+    fs::create_dir(&elsewhere).and_then(|()| fs::copy(data.join("model"), elsewhere.join("model"))).unwrap();
+    spec.0["mounts"].as_array_mut().unwrap().last_mut().unwrap()["source"] = json!(elsewhere);
+    value(&mut restore(&testbed, &testbed.bundle(&spec).unwrap()), "log()");
+    assert_eq!(lines(&elsewhere.join("a.log")), ["line"]);
     succeed(&mut verb(&testbed, "fork", &[&id, "copy"])).unwrap();
     let answer =
         with_pipes(&mut rollback(&testbed, &snapshot, &id)).confirm("log(), model[9000:], tail.read()").unwrap();

@@ -107,6 +107,7 @@ fn a_script_does_not_see_the_variable_and_a_host_that_went_down_keeps_no_bundle(
     let own = sandbox.state().unwrap()["bundle"].as_str().unwrap().to_owned();
     let earlier = format!("{}-boot00-x", own.rsplitn(3, '-').last().unwrap());
     succeed(Command::new("cp").args(["-r", &own, &earlier])).unwrap();
+    succeed(Command::new("touch").args(["-d", "@0", &earlier])).unwrap();
     drop(start(&testbed, ""));
     assert_eq!(runsnap_integration::files_in(&testbed.path("state/bundles")), [own]);
 }

@@ -37,12 +37,16 @@ fn changed(what: String) -> anyhow::Error {
     Incompatible(format!("{what}; put back the image or the volume as it was at the checkpoint, {OVERRULE}")).into()
 }
 
+fn gone(name: &str, path: &Path) -> anyhow::Error {
+    changed(format!("the workload had {name} open, and {} is gone", path.display()))
+}
+
 /// `sandbox` is the id of the one that is to be restored, or replaced.
 pub fn check(runsc: &Runsc, facts: &Facts, (spec, bundle): (&Spec, &Path), sandbox: &str) -> Result<Passed> {
     let older = facts.dependencies.host_files.iter().filter(|_| facts.are_about(spec));
     let older = BTreeMap::from_iter(older.map(|(name, len)| (name, FileInUse { len: *len, ..FileInUse::default() })));
     let recorded = facts.dependencies.files.iter().filter(|files| files.are_about(spec)).flat_map(|files| &files.paths);
-    let mut candidates = Vec::new();
+    let (mut candidates, mut missing_logs) = (Vec::new(), Vec::new());
     for (name, saved) in recorded.chain(older.iter().map(|(name, file)| (*name, file))) {
         if saved.usage == Usage::Replaced {
             bail!(Incompatible(format!(
@@ -52,9 +56,10 @@ pub fn check(runsc: &Runsc, facts: &Facts, (spec, bundle): (&Spec, &Path), sandb
         let Some(place) = on_host(spec, bundle, name.as_ref()) else { continue };
         let path = place.whole();
         match place.metadata() {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                return Err(changed(format!("the workload had {name} open, and {} is gone", path.display())));
-            }
+            Err(error) if error.kind() == ErrorKind::NotFound => match saved.owner.filter(|_| place.is_writable) {
+                Some(owner) => missing_logs.push((name, place, owner)),
+                None => return Err(gone(name, &path)),
+            },
             found => candidates.extend(found.map(|metadata| Candidate { name, saved, path, metadata })),
         }
     }
@@ -67,6 +72,10 @@ pub fn check(runsc: &Runsc, facts: &Facts, (spec, bundle): (&Spec, &Path), sandb
         let digests = Digests::open(&runsc.context);
         unread.retain(|(candidate, part)| digests.known(part).is_none_or(|own| Some(own) != candidate.saved.digest));
         try_each_in_parallel(unread.iter(), digests::THREADS, |(candidate, part)| candidate.compare(&digests, part))?;
+    }
+    // As on another node. runsc would fail to open it.
+    for (name, place, owner) in missing_logs {
+        place.create(owner).map_err(|_| gone(name, &place.whole()))?;
     }
     let moved = candidates.iter().find(|file| file.saved.inode.is_some_and(|inode| inode != file.metadata.ino()));
     let fallback = moved.map(|Candidate { name, .. }| {

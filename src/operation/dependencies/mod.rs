@@ -70,14 +70,19 @@ pub struct FileInUse {
     /// If the workload has seen the host's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inode: Option<u64>,
+    /// For a log: its user, its group and its mode.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<[u32; 3]>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Usage {
-    /// It only has to exist, as does a directory or a log.
+    /// It only has to exist, as does a directory.
     #[default]
     Name,
+    /// It is only added to, so an empty one will do.
+    Log,
     /// It must begin with the same bytes.
     Read,
     /// It is changed in place, as a database is. It must be the same, and no other sandbox's.

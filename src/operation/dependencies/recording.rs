@@ -182,6 +182,9 @@ impl Recorder {
             };
             *room = left;
             let mut file = FileInUse { usage: *usage, ..FileInUse::default() };
+            if *usage == Usage::Log {
+                file.owner = source.metadata().ok().map(|facts| [facts.uid(), facts.gid(), facts.mode()]);
+            }
             let has_contents = matches!(usage, Usage::Read | Usage::Data);
             if let Some(metadata) = source.metadata().ok().filter(|metadata| has_contents && metadata.is_file()) {
                 (file.len, file.inode) = (metadata.len(), self.has_host_inodes.then(|| metadata.ino()));

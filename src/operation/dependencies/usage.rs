@@ -97,7 +97,7 @@ impl View<'_> {
             else {
                 continue;
             };
-            if one.usage == Usage::Name && is_open_file(file) { logs.push(one) } else { found.push(one) }
+            if one.usage == Usage::Log { logs.push(one) } else { found.push(one) }
         }
         // A store such as LevelDB keeps its newest data in a log, beside the file that it locks.
         let stores = HashSet::<PathBuf>::from_iter(
@@ -225,7 +225,7 @@ impl Account<'_> {
             if !is_appended && (flags.intersects(OFlag::O_RDWR | OFlag::O_APPEND) || !is_text(&file.link)) {
                 return Usage::Data;
             }
-            usage = Usage::Name;
+            usage = Usage::Log;
         }
         if opening.is_mapped_for_writing { Usage::Data } else { usage }
     }

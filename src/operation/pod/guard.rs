@@ -25,7 +25,7 @@ use crate::runsc::sandbox_settings::flags_of_sandbox;
 use crate::sys::packet_filter;
 use crate::sys::threads::Background;
 
-/// How long senders may have to try while the pod is not warm, and once it is.
+/// How long a request may have to wait while the pod is not warm, and once it is.
 const PATIENCE: Duration = Duration::from_secs(10);
 const PATIENCE_WHEN_WARM: Duration = Duration::from_secs(45);
 /// Requests with these only ask how the pod is.
@@ -45,8 +45,8 @@ pub struct Guard {
 struct State {
     sockets: PacketSockets,
     rules: Rules,
-    /// The first and the last time in the latest run of dropped requests.
-    held: Option<(Instant, Instant)>,
+    /// When the first request was dropped.
+    held: Option<Instant>,
     patience: Duration,
 }
 
@@ -86,6 +86,7 @@ impl Guard {
         guard._listening = Some(Background::spawn("guard", move |stop| {
             let (mut bytes, mut strangers) = ([0; 2048], HashSet::new());
             while !stop.is_cancelled() && state.lock().is_some() {
+                state.lock().take_if(|state| state.held.is_some_and(|since| since.elapsed() > state.patience));
                 let packet = recv(tap.as_raw_fd(), &mut bytes, MsgFlags::empty()).ok();
                 let Some(packet) = packet.and_then(|len| Packet::parse(&bytes[..len])) else { continue };
                 let is_new = !packet.data.is_empty() && !strangers.contains(&packet.source);
@@ -108,7 +109,7 @@ impl Guard {
             .for_each(|state| state.lock().iter_mut().for_each(|state| state.patience = PATIENCE_WHEN_WARM));
     }
 
-    /// Fails if requests have been let in, because somebody had been trying for longer than a pod may keep them waiting.
+    /// Fails if requests have been let in, because one had waited for too long.
     pub fn check(&self) -> Result<()> {
         ensure!(self.state.as_ref().is_none_or(|state| state.lock().is_some()), OVERDUE);
         Ok(())
@@ -142,15 +143,13 @@ enum Sender {
 }
 
 impl State {
-    /// False if requests cannot be held any longer.
+    /// False if the filters could not be changed.
     fn hear(&mut self, tap: &OwnedFd, packet: &Packet, sender: Sender) -> bool {
         if sender != Sender::Client {
             self.rules.let_through(packet, sender == Sender::Kubelet);
         } else if !(packet.data.is_empty() && self.rules.serve(packet.port)) {
-            // A sender doubles its pauses.
-            let run = self.held.filter(|(_, last)| last.elapsed() < 2 * self.patience);
-            let (first, _) = self.held.insert((run.map_or(Instant::now(), |(first, _)| first), Instant::now()));
-            return first.elapsed() < self.patience;
+            self.held.get_or_insert_with(Instant::now);
+            return true;
         }
         self.sockets.set_filter(Some(&self.rules.filter(false))).is_ok()
             && packet_filter::set(tap, Some(&self.rules.filter(true))).is_ok()

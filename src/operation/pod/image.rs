@@ -65,13 +65,19 @@ pub fn layers_of(root: &Path) -> Vec<PathBuf> {
             .lines()
             .map(|line| line.split(' ').collect::<Vec<_>>())
             .rfind(|fields| fields.get(1).is_some_and(|point| root == Path::new(point)))?;
-        let layers = fields.get(3)?.split(',').find_map(|option| option.strip_prefix("lowerdir="))?;
-        layers
-            .split(':')
-            .map(|layer| Some(PathBuf::from(layer)).filter(|layer| layer.is_absolute() && layer.is_dir()))
-            .collect::<Option<Vec<_>>>()
+        layers_in(fields.get(3)?).into_iter().map(|layer| layer.is_dir().then_some(layer)).collect::<Option<Vec<_>>>()
     };
     find().unwrap_or_default()
+}
+
+/// Where there are many, containerd names them from the directory that has the upper one's own directory too.
+fn layers_in(options: &str) -> Vec<PathBuf> {
+    let values = |names: &'static [&str]| {
+        options.split(',').filter_map(|option| option.split_once('=').filter(|(name, _)| names.contains(name)))
+    };
+    let base =
+        values(&["upperdir"]).find_map(|(_, upper)| Path::new(upper).ancestors().nth(2)).unwrap_or(Path::new("/"));
+    values(&["lowerdir", "lowerdir+"]).flat_map(|(_, layers)| layers.split(':')).map(|layer| base.join(layer)).collect()
 }
 
 fn add_files(context: &Context, root: &Path, hasher: &mut blake3::Hasher) -> std::io::Result<()> {
@@ -97,4 +103,19 @@ fn add_files(context: &Context, root: &Path, hasher: &mut blake3::Hasher) -> std
         context.note_progress();
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn layers_are_found_in_every_spelling() {
+        for lower in ["lowerdir=/s/2/fs:/s/1/fs", "lowerdir=2/fs:1/fs", "lowerdir+=/s/2/fs,lowerdir+=/s/1/fs"] {
+            assert_eq!(
+                layers_in(&format!("rw,{lower},upperdir=/s/3/fs,workdir=/s/3/work")),
+                ["/s/2/fs", "/s/1/fs"].map(Path::new)
+            );
+        }
+    }
 }
