@@ -1,9 +1,12 @@
 //! The files of images and volumes for which a sandbox holds descriptors, as the host sees them.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, Metadata};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
 use nix::sys::stat::Mode;
@@ -63,27 +66,47 @@ pub fn mapped_inodes(sentry_pid: i32) -> HashSet<u64> {
     inodes
 }
 
-/// A place on the host, within an image or a volume.
-pub struct HostPath {
-    source: PathBuf,
-    rest: PathBuf,
-    /// Whether it is on a volume to which the container may write.
-    pub is_writable: bool,
+/// An image or a volume.
+struct Source {
+    path: PathBuf,
+    is_writable: bool,
+    opened: OnceCell<nix::Result<OwnedFd>>,
 }
 
-/// Where a path in the container lies on the host. None for a place that runsc or we make.
-pub fn on_host(spec: &Spec, bundle: &Path, path: &Path) -> Option<HostPath> {
-    let places = || items(&spec.0["mounts"]).filter_map(|mount| mount["destination"].as_str().map(Path::new));
-    let is_ours = [PROGRAMS_DIRECTORY, EXCHANGE_DIRECTORY].iter().any(|ours| path.starts_with(ours));
-    if is_ours || !path.is_absolute() {
-        return None;
+/// A place on the host, within an image or a volume.
+pub struct HostPath {
+    source: Rc<Source>,
+    rest: PathBuf,
+}
+
+/// A container's mounts, the deepest first, read once for all its files. runsc or we make those without a source.
+pub struct Mounts<'a>(Vec<(&'a Path, Option<Rc<Source>>)>);
+
+impl<'a> Mounts<'a> {
+    pub fn of(spec: &'a Spec, bundle: &Path) -> Self {
+        let source = |place, path| {
+            let is_writable =
+                spec.mount_at(place).is_some_and(|mount| items(&mount["options"]).all(|option| option != "ro"));
+            Rc::new(Source { path, is_writable, opened: OnceCell::new() })
+        };
+        let binds = HashMap::<_, _>::from_iter(spec.binds(bundle));
+        let places = items(&spec.0["mounts"]).filter_map(|mount| mount["destination"].as_str().map(Path::new));
+        let places = BTreeMap::from_iter(places.map(|at| (at, binds.get(at).map(|path| source(at, path.clone())))));
+        let ours = [PROGRAMS_DIRECTORY, EXCHANGE_DIRECTORY].map(|place| (Path::new(place), None));
+        let root = (Path::new("/"), Some(source(Path::new("/"), spec.root_in(bundle))));
+        Self(ours.into_iter().chain(places.into_iter().rev()).chain([root]).collect())
     }
-    let (place, source) = match places().filter(|place| path.starts_with(place)).max() {
-        Some(place) => spec.binds(bundle).filter(|(destination, _)| *destination == place).last()?,
-        None => (Path::new("/"), spec.root_in(bundle)),
-    };
-    let is_writable = spec.mount_at(place).is_some_and(|mount| items(&mount["options"]).all(|option| option != "ro"));
-    Some(HostPath { source, rest: path.strip_prefix(place).ok()?.into(), is_writable })
+
+    pub fn of_volumes(&self) -> impl Iterator<Item = &Path> {
+        self.0.iter().filter(|(place, source)| source.is_some() && place.parent().is_some()).map(|(place, _)| *place)
+    }
+
+    /// Where a path in the container lies on the host.
+    pub fn on_host(&self, path: &Path) -> Option<HostPath> {
+        let (rest, source) =
+            self.0.iter().find_map(|(place, source)| Some((path.strip_prefix(place).ok()?, source)))?;
+        Some(HostPath { source: source.clone().filter(|_| path.is_absolute())?, rest: rest.into() })
+    }
 }
 
 /// Without the slash that `join` would leave at the end for an empty `rest`.
@@ -93,19 +116,30 @@ pub fn below(place: &Path, rest: &Path) -> PathBuf {
 
 impl HostPath {
     pub fn whole(&self) -> PathBuf {
-        below(&self.source, &self.rest)
+        below(&self.source.path, &self.rest)
+    }
+
+    /// Whether it is on a volume to which the container may write.
+    pub fn is_writable(&self) -> bool {
+        self.source.is_writable
     }
 
     /// It follows no link within, since the sandbox can make one to any file of the host's.
     fn open(&self, flags: OFlag) -> std::io::Result<fs::File> {
-        let source = open(&self.source, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
+        let Source { path, opened, .. } = &*self.source;
+        let source = opened.get_or_init(|| open(path, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()));
+        let source = source.as_ref().map_err(|error| *error)?;
         let how = OpenHow::new().flags(flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC);
         Ok(openat2(source, &self.rest, how.resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS))?
             .into())
     }
 
     pub fn metadata(&self) -> std::io::Result<Metadata> {
-        if self.rest.as_os_str().is_empty() { self.source.metadata() } else { self.open(OFlag::O_PATH)?.metadata() }
+        if self.rest.as_os_str().is_empty() {
+            self.source.path.metadata()
+        } else {
+            self.open(OFlag::O_PATH)?.metadata()
+        }
     }
 
     /// An empty file, unless another restore has just made it.
@@ -121,13 +155,13 @@ impl HostPath {
 
 impl HostFile {
     /// The name by which `on_host` finds it at `path`, though a mount's destination may lead through a link.
-    pub fn name_for(&self, path: &Path, spec: &Spec, bundle: &Path) -> Option<PathBuf> {
+    pub fn name_for(&self, path: &Path, mounts: &Mounts) -> Option<PathBuf> {
         let is_it = |name: &PathBuf| {
-            let found = on_host(spec, bundle, name).and_then(|place| place.metadata().ok());
+            let found = mounts.on_host(name).and_then(|place| place.metadata().ok());
             found.is_some_and(|found| identity(&found) == identity(&self.metadata))
         };
         let rest = path.strip_prefix(&self.mount_point).ok()?;
-        [path.into()].into_iter().chain(spec.binds(bundle).map(|(place, _)| below(place, rest))).find(is_it)
+        [path.into()].into_iter().chain(mounts.of_volumes().map(|place| below(place, rest))).find(is_it)
     }
 }
 

@@ -13,7 +13,7 @@ use crate::error::{Fallback, Incompatible};
 use crate::host::digests::{self, Digests, Part};
 use crate::operation::facts::Facts;
 use crate::runsc::Runsc;
-use crate::runsc::host_files::{self, on_host};
+use crate::runsc::host_files::{self, Mounts};
 use crate::runsc::spec::Spec;
 use crate::sys::threads::try_each_in_parallel;
 use crate::sys::{PAGE, locks};
@@ -47,16 +47,17 @@ pub fn check(runsc: &Runsc, facts: &Facts, (spec, bundle): (&Spec, &Path), sandb
     let older = BTreeMap::from_iter(older.map(|(name, len)| (name, FileInUse { len: *len, ..FileInUse::default() })));
     let recorded = facts.dependencies.files.iter().filter(|files| files.are_about(spec)).flat_map(|files| &files.paths);
     let (mut candidates, mut missing_logs) = (Vec::new(), Vec::new());
+    let mounts = Mounts::of(spec, bundle);
     for (name, saved) in recorded.chain(older.iter().map(|(name, file)| (*name, file))) {
         if saved.usage == Usage::Replaced {
             bail!(Incompatible(format!(
                 "the workload had {name} open, which had been replaced before the checkpoint; take the snapshot again, {OVERRULE}"
             )));
         }
-        let Some(place) = on_host(spec, bundle, name.as_ref()) else { continue };
+        let Some(place) = mounts.on_host(name.as_ref()) else { continue };
         let path = place.whole();
         match place.metadata() {
-            Err(error) if error.kind() == ErrorKind::NotFound => match saved.owner.filter(|_| place.is_writable) {
+            Err(error) if error.kind() == ErrorKind::NotFound => match saved.owner.filter(|_| place.is_writable()) {
                 Some(owner) => missing_logs.push((name, place, owner)),
                 None => return Err(gone(name, &path)),
             },

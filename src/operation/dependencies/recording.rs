@@ -151,7 +151,13 @@ impl Recorder {
             let (name, in_pod) = (spec.container_name(), spec.is_in_pod());
             // A restore could not tell which of several containers without a name it has before it.
             if self.containers.iter().filter(|other| other.spec.is_container(name, in_pod)).count() == 1 {
-                let found = View { spec, bundle, holdings, held: &held, account: account.as_ref() }.files();
+                let found = View {
+                    mounts: host_files::Mounts::of(spec, bundle),
+                    holdings,
+                    held: &held,
+                    account: account.as_ref(),
+                }
+                .files();
                 let paths = self.describe(found, &mut room, &mut draft);
                 draft.files.push(ContainerFiles { container_name: name.map(String::from), in_pod, paths });
             }

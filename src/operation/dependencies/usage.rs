@@ -12,9 +12,8 @@ use runsc_hooks::control::{EXCHANGE_DIRECTORY, PROGRAMS_DIRECTORY};
 use super::Usage;
 use crate::host::digests;
 use crate::runsc::control::Control;
-use crate::runsc::host_files::{Holdings, HostFile, identity, on_host};
+use crate::runsc::host_files::{Holdings, HostFile, Mounts, identity};
 use crate::runsc::processes::{OpenFiles, Opening};
-use crate::runsc::spec::Spec;
 
 /// Engines mount these for each container, and programs read them again when they change.
 const SETTINGS: [&str; 4] = ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/dev/termination-log"];
@@ -37,8 +36,7 @@ pub struct Account<'a> {
 
 /// One container of that sandbox.
 pub struct View<'a> {
-    pub spec: &'a Spec,
-    pub bundle: &'a Path,
+    pub mounts: Mounts<'a>,
     pub holdings: &'a Holdings,
     /// The paths for which any container has a descriptor.
     pub held: &'a HashSet<&'a Path>,
@@ -129,7 +127,7 @@ impl View<'_> {
 
     /// With its path on the host.
     fn look_up(&self, path: &Path) -> Option<(PathBuf, Metadata)> {
-        on_host(self.spec, self.bundle, path).and_then(|place| Some((place.whole(), place.metadata().ok()?)))
+        self.mounts.on_host(path).and_then(|place| Some((place.whole(), place.metadata().ok()?)))
     }
 
     /// Whether that leads to a file that the sandbox holds, under whatever name.
@@ -142,10 +140,8 @@ impl View<'_> {
     /// `path` is the one by which the workload knows it. None for what a restore does not need, or a hook has mounted.
     fn describe(&self, file: &HostFile, path: &Path) -> Option<Found> {
         // The source of its mount may have been moved since, or have been swapped for another.
-        let is_of_spec =
-            !is_on_volume(file) || self.spec.binds(self.bundle).any(|(place, _)| place == file.mount_point);
-        let name =
-            file.name_for(path, self.spec, self.bundle).or((is_of_spec && is_open_file(file)).then(|| path.into()))?;
+        let is_of_spec = !is_on_volume(file) || self.mounts.of_volumes().any(|place| place == file.mount_point);
+        let name = file.name_for(path, &self.mounts).or((is_of_spec && is_open_file(file)).then(|| path.into()))?;
         // runsc makes the way to a mount point again, and holds a mounted file whether or not it is in use.
         let is_of_runsc = self.holdings.mount_points.iter().any(|point| point.starts_with(path));
         let opening = self.opening(path);
@@ -167,7 +163,7 @@ impl View<'_> {
     /// An idle server has none of them open, and still knows where its log of transactions ends.
     fn files_of_postgresql(&self, directory: &Path) -> Option<Vec<Found>> {
         let held = self.holdings.files.iter().find(|file| file.path == directory);
-        let name = held.and_then(|file| file.name_for(directory, self.spec, self.bundle)).unwrap_or(directory.into());
+        let name = held.and_then(|file| file.name_for(directory, &self.mounts)).unwrap_or(directory.into());
         ["PG_VERSION", "postmaster.pid"].iter().try_for_each(|mark| self.look_up(&name.join(mark)).map(drop))?;
         let log = name.join("pg_wal");
         let log =
@@ -197,8 +193,7 @@ impl View<'_> {
         let volume = self.holdings.mount_points.iter().filter(|point| path.starts_with(point)).max();
         let has_been_moved = |stray: &HostFile| {
             let is_of_host = || {
-                on_host(self.spec, self.bundle, path)
-                    .is_some_and(|place| place.metadata().map_or(true, |facts| facts.is_file()))
+                self.mounts.on_host(path).is_some_and(|place| place.metadata().map_or(true, |facts| facts.is_file()))
             };
             !stray.is_unlinked
                 && is_on_volume(stray)
