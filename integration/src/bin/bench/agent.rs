@@ -88,6 +88,8 @@ fn copies(
         ("rollback", "rollback", &[&image, &copy], "down_seconds"),
         ("fork --parent", "fork", &[&parent, &original.id, &copy], "checkpoint_seconds"),
     ];
+    // A copy ends when its input does, and the next command must find it running.
+    let mut conversations = Vec::new();
     for (round, (name, verb, words, part)) in (0..=options.rounds).flat_map(|round| runs.map(|run| (round, run))) {
         storage::make_cold(snapshot)?;
         warm_free_memory(MEMORY)?;
@@ -102,6 +104,7 @@ fn copies(
         let (began, mut child) = (Instant::now(), command.spawn()?);
         let mut conversation = Conversation::with(&mut child)?;
         let answer = conversation.confirm("result").map(|_| began.elapsed().as_secs_f64());
+        conversations.push(conversation);
         child.wait()?;
         if name != "fork" || answer.is_err() {
             succeed(testbed.command(Tool::Runsc, "delete").args(["--force", &copy]))?;
