@@ -300,7 +300,7 @@ fn behind_containers_that_are_unchanged_a_new_version_starts_cold_at_its_first_t
     site.delete_pods();
     site.await_output(
         "",
-        "echo left: $(ls /run/containerd/runsc/k8s.io/runsnap-pods; grep runsnap-pods /proc/mounts) none",
+        "echo left: $(ls /run/containerd/runsc/k8s.io/runsnap-pods; grep -E 'runsnap-(pods|roots)' /proc/mounts) none",
         "left: none",
     );
 }
