@@ -2,10 +2,10 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use crate::sys::files::committed_bytes;
+use crate::sys::files::identity;
 
 const MAIN_MEMORY: &str = "/memfd:runsc-memory (deleted)";
 /// How the names begin of the files that hold what is written to an overlay, in its root or in another directory.
@@ -35,7 +35,7 @@ impl Memory {
             OVERLAY_FILES.iter().any(|start| name.starts_with(start))
         };
         let mut seen = std::collections::HashSet::new();
-        let is_new = |file: &File| file.metadata().is_ok_and(|metadata| seen.insert((metadata.dev(), metadata.ino())));
+        let is_new = |file: &File| file.metadata().is_ok_and(|metadata| seen.insert(identity(&metadata)));
         Some(Self([main].into_iter().chain(open(is_overlay).filter(is_new)).collect()))
     }
 

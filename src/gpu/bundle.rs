@@ -55,7 +55,7 @@ pub fn user_bundle(flags: &Flags) -> io::Result<PathBuf> {
 
 /// The bundle that a container was started from, before any additions.
 pub fn user_bundle_of(state: &State) -> Result<PathBuf> {
-    let Some(bundle) = Bundle::of(state)?.or_else(|| Bundle::open(&state.bundle)) else {
+    let Some(bundle) = Bundle::of_either_kind(state)? else {
         return Ok(state.bundle.clone());
     };
     let noted = fs::read_to_string(bundle.path.join(MARKER)).ok().filter(|path| !path.is_empty());
@@ -147,6 +147,11 @@ impl Bundle {
             )
         };
         Self::open(&state.bundle).with_context(gone).map(Some)
+    }
+
+    /// The same, or that of a container with only the library for clones.
+    pub fn of_either_kind(state: &State) -> Result<Option<Self>> {
+        Ok(Self::of(state)?.or_else(|| Self::open(&state.bundle)))
     }
 
     /// Those of all the containers with GPU hooks on this host.

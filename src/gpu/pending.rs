@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use super::bundle::Bundle;
 use crate::context::Context;
-use crate::host::digests::short_hash;
 use crate::runsc::Runsc;
 use crate::runsc::flags::Flags;
 use crate::runsc::record::Record;
 use crate::sys::leftovers::{abandoned, until_locked};
+use crate::sys::short_hash;
 
 /// The container that a bundle is being made for.
 #[derive(Serialize, Deserialize)]

@@ -10,13 +10,13 @@ use runsc_hooks::control::{CLONE_FILE, CLONES_LIBRARY, DROP_IN, GROUP_TOGGLE, LI
 use super::bundle::{Bundle, archived_programs};
 use crate::context::Context;
 use crate::error::{Damage, Incompatible};
-use crate::host::digests::short_hash;
 use crate::runsc::Runsc;
 use crate::runsc::additions::Programs;
 use crate::runsc::record::Record;
 use crate::runsc::spec::Spec;
 use crate::store::{Snapshot, Writer};
 use crate::sys::files::{install_program, random};
+use crate::sys::short_hash;
 
 const MAX_LEN: u64 = 64 << 20;
 const TOOL_BYTES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tool"));

@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
 
 use crate::context::Context;
-use crate::sys::files::{data_ranges, is_served, open_state_file, path_of, random, read_up_to};
+use crate::sys::files::{data_ranges, identity, is_served, open_place, open_state_file, path_of, random, read_up_to};
 use crate::sys::threads::try_each_in_parallel;
-use crate::sys::{MIB, PAGE, boot_id, cores};
+use crate::sys::{MIB, PAGE, boot_id, cores, short_hash};
 
 const PAGES: u64 = 2048;
 const BLOCK: u64 = MIB as u64;
@@ -49,10 +49,6 @@ impl Extent {
     }
 }
 
-pub fn short_hash(bytes: impl AsRef<[u8]>) -> String {
-    blake3::hash(bytes.as_ref()).to_hex()[..32].into()
-}
-
 /// Stays the same for as long as the file does. It leaves out the device, which differs between two mounts of one
 /// volume. None if the file's times could stay the same through a change.
 pub fn stamp(path: &Path, metadata: &Metadata) -> Option<String> {
@@ -60,7 +56,7 @@ pub fn stamp(path: &Path, metadata: &Metadata) -> Option<String> {
     let changed = SystemTime::UNIX_EPOCH.checked_add(Duration::new(seconds, nanoseconds))?;
     let tick = Duration::from_millis(if nanoseconds == 0 { 2000 } else { 10 });
     // The builder of an image such as SquashFS chooses all of these, and whole seconds betray it.
-    let is_served = || seconds >= 1 << 30 && place(path).is_ok_and(|file| is_served(&file));
+    let is_served = || seconds >= 1 << 30 && open_place(path).is_ok_and(|file| is_served(&file));
     let medium =
         if nanoseconds == 0 { medium_of(metadata).or_else(|| is_served().then(String::new))? } else { String::new() };
     let text = format!("{} {} {:?} {changed:?} {medium}", metadata.ino(), metadata.len(), metadata.modified().ok()?);
@@ -80,15 +76,10 @@ pub fn open(path: &Path) -> std::io::Result<File> {
     File::options().read(true).custom_flags(nix::libc::O_NONBLOCK | nix::libc::O_NOCTTY).open(path)
 }
 
-fn place(path: &Path) -> std::io::Result<File> {
-    File::options().read(true).custom_flags(nix::libc::O_PATH).open(path)
-}
-
 /// `seen` is what was at that path, which a sandbox may have turned into a link to the host's files since.
 pub fn open_again(path: &Path, seen: &Metadata) -> Result<File> {
-    let place = place(path)?;
-    let now = place.metadata()?;
-    ensure!((now.dev(), now.ino()) == (seen.dev(), seen.ino()), "it has just been replaced");
+    let place = open_place(path)?;
+    ensure!(identity(&place.metadata()?) == identity(seen), "it has just been replaced");
     Ok(open(&path_of(&place))?)
 }
 
@@ -135,7 +126,7 @@ impl Digests {
         let ((page, position, key), digest) = (self.page_for(key)?, u128::from_str_radix(digest, 16).ok()?);
         let entries = page.as_chunks::<32>().0;
         let free = entries.iter().position(|entry| *entry == [0; 32] || entry.starts_with(&key));
-        let slot = free.unwrap_or(usize::from(random::<1>().ok()?[0]) % entries.len()) as u64;
+        let slot = free.or_else(|| Some(usize::from(random::<1>().ok()?[0]) % entries.len()))? as u64;
         self.table.as_ref()?.write_all_at([key, digest.to_le_bytes()].as_flattened(), position + 32 * slot).ok()
     }
 

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{BufReader, Read, Seek};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +15,7 @@ use serde_json::{Value, json};
 use super::Runsc;
 use super::record::Record;
 use crate::sys::descriptors;
-use crate::sys::files::path_of;
+use crate::sys::files::{open_place, path_of};
 
 /// The sentry is untrusted. The largest real reply lists the mappings of all its processes.
 const MAX_REPLY: u64 = 256 << 20;
@@ -36,8 +35,7 @@ impl Control {
         let sandbox = Record::exact(runsc, id).and_then(|record| record.read()?.sandbox);
         let path = sandbox.with_context(|| format!("runsc has no sandbox for {id:?}"))?.control_socket_path;
         // By a descriptor, since the path may be too long for a socket's address.
-        let place = File::options().read(true).custom_flags(nix::libc::O_PATH).open(&path);
-        let socket = place.and_then(|place| UnixStream::connect(path_of(&place)));
+        let socket = open_place(&path).and_then(|place| UnixStream::connect(path_of(&place)));
         let socket = socket.with_context(|| format!("cannot reach the sandbox at {}", path.display()))?;
         socket.set_read_timeout(Some(2 * runsc.context.stall_limit()?))?;
         Ok(Self(socket))

@@ -16,6 +16,7 @@ use super::Runsc;
 use super::flags::Flags;
 use super::sandbox_settings::flags_of_sandbox;
 use super::spec::{Spec, items};
+use crate::sys::files::identity;
 use crate::sys::process::children;
 
 /// Where the sentry sees the container's root.
@@ -33,10 +34,6 @@ pub struct HostFile {
     pub is_writable: bool,
     /// Whether `path` has been removed, or leads to another file now.
     pub is_unlinked: bool,
-}
-
-pub fn identity(metadata: &Metadata) -> (u64, u64) {
-    (metadata.dev(), metadata.ino())
 }
 
 /// From a descriptor's `fdinfo`.
@@ -80,13 +77,12 @@ pub struct HostPath {
 }
 
 /// A container's mounts, the deepest first, read once for all its files. runsc or we make those without a source.
-pub struct Mounts<'a>(Vec<(&'a Path, Option<Rc<Source>>)>);
+pub struct MountSources<'a>(Vec<(&'a Path, Option<Rc<Source>>)>);
 
-impl<'a> Mounts<'a> {
+impl<'a> MountSources<'a> {
     pub fn of(spec: &'a Spec, bundle: &Path) -> Self {
         let source = |place, path| {
-            let is_writable =
-                spec.mount_at(place).is_some_and(|mount| items(&mount["options"]).all(|option| option != "ro"));
+            let is_writable = spec.has_writable_mount(place);
             Rc::new(Source { path, is_writable, opened: OnceCell::new() })
         };
         let binds = HashMap::<_, _>::from_iter(spec.binds(bundle));
@@ -155,7 +151,7 @@ impl HostPath {
 
 impl HostFile {
     /// The name by which `on_host` finds it at `path`, though a mount's destination may lead through a link.
-    pub fn name_for(&self, path: &Path, mounts: &Mounts) -> Option<PathBuf> {
+    pub fn name_for(&self, path: &Path, mounts: &MountSources) -> Option<PathBuf> {
         let is_it = |name: &PathBuf| {
             let found = mounts.on_host(name).and_then(|place| place.metadata().ok());
             found.is_some_and(|found| identity(&found) == identity(&self.metadata))

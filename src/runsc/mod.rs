@@ -31,6 +31,8 @@ pub mod wrapper;
 
 use crate::context::Context;
 use crate::error::ErrorKind;
+use crate::sys::files::identity;
+use crate::sys::short_hash;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -77,7 +79,6 @@ impl Runsc {
             _ => vec![name.to_owned()],
         };
         // runsnap may itself be installed under the name runsc.
-        let identity = |metadata: &std::fs::Metadata| (metadata.dev(), metadata.ino());
         let own = std::fs::metadata(settings.program()).ok().as_ref().map(identity);
         let is_usable = |path: &PathBuf| {
             path.metadata().is_ok_and(|metadata| {
@@ -233,7 +234,7 @@ impl Runsc {
             std::io::BufRead::lines(processors).map_while(Result::ok).find(|line| line.starts_with("flags"))?;
         let file = self.path.metadata().ok()?;
         let text = format!("{} {} {} {features}", file.len(), file.mtime(), file.mtime_nsec());
-        Some(blake3::hash(text.as_bytes()).to_hex()[..32].into())
+        Some(short_hash(text))
     }
 
     /// Fails if this runsc is too old.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::additions::Programs;
 use super::spec::{Spec, items, push};
+use crate::sys::short_hash;
 
 /// It has the pod's UID, and runsc wants every annotation of its own unchanged at a restore.
 const CGROUP_PARENT: &str = "dev.gvisor.spec.cgroup-parent";
@@ -121,7 +122,7 @@ impl Spec {
         });
         hints.sort_by_key(|(key, _)| *key);
         let all = json!([super::spec_difference::digest(self), self.0["linux"]["seccomp"], devices, hints]);
-        blake3::hash(all.to_string().as_bytes()).to_hex()[..32].into()
+        short_hash(all.to_string())
     }
 }
 

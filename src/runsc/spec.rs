@@ -160,6 +160,10 @@ impl Spec {
         items(&self.0["mounts"]).rfind(|mount| mount["destination"].as_str().map(Path::new) == Some(destination))
     }
 
+    pub fn has_writable_mount(&self, destination: &Path) -> bool {
+        self.mount_at(destination).is_some_and(|mount| items(&mount["options"]).all(|option| option != "ro"))
+    }
+
     /// False for a new network namespace that no hook can add to before the container starts.
     pub fn may_get_interfaces(&self) -> bool {
         let is_new = items(&self.0["linux"]["namespaces"]).any(|namespace| namespace["type"] == "network");

@@ -9,6 +9,7 @@ use runsc_hooks::control::{EXCHANGE_DIRECTORY, PROGRAMS_DIRECTORY};
 use serde_json::{Map, Value, json};
 
 use super::spec::{Spec, items};
+use crate::sys::short_hash;
 
 /// Each field that must match, as a pointer, and whether its order is free.
 const FIELDS: [(&str, bool); 19] = [
@@ -94,7 +95,7 @@ fn has_no_repeats(spec: &Spec) -> bool {
 
 /// The same for two specs that do not differ in what is compared.
 pub fn digest(spec: &Spec) -> String {
-    blake3::hash(json!([comparable(spec), mounts(spec)]).to_string().as_bytes()).to_hex()[..32].into()
+    short_hash(json!([comparable(spec), mounts(spec)]).to_string())
 }
 
 fn shown(value: &Value) -> String {

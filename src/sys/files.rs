@@ -1,6 +1,6 @@
 //! File operations that the standard library lacks.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -16,6 +16,16 @@ use nix::unistd::{Whence, lseek};
 /// One by which it can be opened again.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// Holds what is at that path, without opening it for any use.
+pub fn open_place(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(nix::libc::O_PATH).open(path)
+}
+
+/// The same for all names of one file.
+pub fn identity(metadata: &Metadata) -> (u64, u64) {
+    (metadata.dev(), metadata.ino())
 }
 
 pub fn is_on_tmpfs(file: &File) -> bool {

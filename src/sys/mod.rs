@@ -47,3 +47,8 @@ pub fn boot_id() -> Option<&'static str> {
         LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok());
     ID.as_deref().map(str::trim)
 }
+
+/// 128 bits of its BLAKE3, in hexadecimal.
+pub fn short_hash(bytes: impl AsRef<[u8]>) -> String {
+    blake3::hash(bytes.as_ref()).to_hex()[..32].into()
+}

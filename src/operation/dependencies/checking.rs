@@ -13,8 +13,9 @@ use crate::error::{Fallback, Incompatible};
 use crate::host::digests::{self, Digests, Part};
 use crate::operation::facts::Facts;
 use crate::runsc::Runsc;
-use crate::runsc::host_files::{self, Mounts};
+use crate::runsc::host_files::{self, MountSources};
 use crate::runsc::spec::Spec;
+use crate::sys::files::identity;
 use crate::sys::threads::try_each_in_parallel;
 use crate::sys::{PAGE, locks};
 
@@ -47,7 +48,7 @@ pub fn check(runsc: &Runsc, facts: &Facts, (spec, bundle): (&Spec, &Path), sandb
     let older = BTreeMap::from_iter(older.map(|(name, len)| (name, FileInUse { len: *len, ..FileInUse::default() })));
     let recorded = facts.dependencies.files.iter().filter(|files| files.are_about(spec)).flat_map(|files| &files.paths);
     let (mut candidates, mut missing_logs) = (Vec::new(), Vec::new());
-    let mounts = Mounts::of(spec, bundle);
+    let mounts = MountSources::of(spec, bundle);
     for (name, saved) in recorded.chain(older.iter().map(|(name, file)| (*name, file))) {
         if saved.usage == Usage::Replaced {
             bail!(Incompatible(format!(
@@ -154,7 +155,7 @@ fn claim_data(runsc: &Runsc, candidates: &[Candidate], sandbox: &str) -> Result<
     }
     for (pid, id) in host_files::other_sandboxes(runsc, sandbox) {
         let theirs = host_files::claimed_inodes(pid);
-        if let Some(file) = data.iter().find(|file| theirs.contains(&host_files::identity(&file.metadata))) {
+        if let Some(file) = data.iter().find(|file| theirs.contains(&identity(&file.metadata))) {
             return refuse(file, &format!("the sandbox {id:?}"));
         }
     }

@@ -5,7 +5,7 @@
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashSet};
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -27,7 +27,7 @@ use crate::runsc::record::Record;
 use crate::runsc::sandbox_settings::{SandboxSettings, flags_of_sandbox};
 use crate::runsc::spec::Spec;
 use crate::sys::MIB;
-use crate::sys::files::path_of;
+use crate::sys::files::{identity, path_of};
 use crate::sys::threads::{Background, try_each_in_parallel};
 
 /// Of the manifest's 1 MiB.
@@ -91,21 +91,25 @@ impl Recorder {
     /// Begins on the large files that are mapped, beside the save. A container that is to end waits for a model's
     /// worth of them, which would otherwise be read while nothing runs.
     pub fn read_ahead(&mut self) {
-        let (pid, digests) = (self.sentry_pid, Digests::open(&self.digests.context));
+        let pid = self.sentry_pid;
         let (mapped, mut seen) = (LazyCell::new(|| host_files::mapped_inodes(pid)), HashSet::new());
         let claimed = LazyCell::new(|| host_files::claimed_inodes(pid));
         let unread = |link: PathBuf| {
             let facts = link.metadata().ok().filter(|facts| facts.is_file() && facts.len() >= LARGE_FILE)?;
             link.read_link().ok().filter(|path| path.starts_with(host_files::SENTRY_ROOT))?;
             let part = Part { stamp: Some(digests::stamp(&link, &facts)?), len: facts.len(), extent: Extent::Whole };
-            let is_due = digests.known(&part).is_none()
-                && !claimed.contains(&host_files::identity(&facts))
+            let is_due = self.digests.known(&part).is_none()
+                && !claimed.contains(&identity(&facts))
                 && mapped.contains(&facts.ino());
             (is_due && seen.insert(facts.ino()))
                 .then(|| digests::open_again(&link, &facts).ok())?
                 .map(|file| (file, part))
         };
         let files = Vec::from_iter(host_files::descriptors(pid).filter_map(unread));
+        if files.is_empty() {
+            return;
+        }
+        let digests = Digests::open(&self.digests.context);
         let is_awaited = self.ends && files.iter().map(|(_, part)| part.len).sum::<u64>() > READ_BEFORE_PAUSE;
         let read = move |stop: &CancellationToken| {
             let one = |(file, part): &(File, Part)| {
@@ -152,7 +156,7 @@ impl Recorder {
             // A restore could not tell which of several containers without a name it has before it.
             if self.containers.iter().filter(|other| other.spec.is_container(name, in_pod)).count() == 1 {
                 let found = View {
-                    mounts: host_files::Mounts::of(spec, bundle),
+                    mounts: host_files::MountSources::of(spec, bundle),
                     holdings,
                     held: &held,
                     account: account.as_ref(),
@@ -192,7 +196,7 @@ impl Recorder {
                 file.owner = source.metadata().ok().map(|facts| [facts.uid(), facts.gid(), facts.mode()]);
             }
             let has_contents = matches!(usage, Usage::Read | Usage::Data);
-            if let Some(metadata) = source.metadata().ok().filter(|metadata| has_contents && metadata.is_file()) {
+            if let Some(metadata) = has_contents.then(|| source.metadata().ok()).flatten().filter(Metadata::is_file) {
                 (file.len, file.inode) = (metadata.len(), self.has_host_inodes.then(|| metadata.ino()));
                 file.stamp = digests::stamp(source, &metadata).filter(|_| !is_volatile);
                 if *usage == Usage::Data && !self.ends {

@@ -12,8 +12,9 @@ use runsc_hooks::control::{EXCHANGE_DIRECTORY, PROGRAMS_DIRECTORY};
 use super::Usage;
 use crate::host::digests;
 use crate::runsc::control::Control;
-use crate::runsc::host_files::{Holdings, HostFile, Mounts, identity};
+use crate::runsc::host_files::{Holdings, HostFile, MountSources};
 use crate::runsc::processes::{OpenFiles, Opening};
+use crate::sys::files::identity;
 
 /// Engines mount these for each container, and programs read them again when they change.
 const SETTINGS: [&str; 4] = ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/dev/termination-log"];
@@ -36,7 +37,7 @@ pub struct Account<'a> {
 
 /// One container of that sandbox.
 pub struct View<'a> {
-    pub mounts: Mounts<'a>,
+    pub mounts: MountSources<'a>,
     pub holdings: &'a Holdings,
     /// The paths for which any container has a descriptor.
     pub held: &'a HashSet<&'a Path>,

@@ -9,7 +9,8 @@ use anyhow::{Context as _, Result};
 
 use super::tree::{self, Deadline};
 use crate::context::Context;
-use crate::host::digests::{Digests, short_hash};
+use crate::host::digests::Digests;
+use crate::sys::short_hash;
 
 /// Of the names, sizes and times of all files, which are the same on every node. Only before runsc has used the root.
 pub fn outline(digests: &Digests, root: &Path) -> Result<String> {

@@ -13,9 +13,11 @@ use serde_json::{Value, json};
 use super::annotations::IGNORE_PATHS;
 use super::environment::Identity;
 use super::tree::{self, Deadline};
-use crate::host::digests::{Digests, short_hash};
-use crate::runsc::host_files::identity;
+use crate::host::digests::Digests;
+use crate::runsc::host_files::below;
 use crate::runsc::spec::Spec;
+use crate::sys::files::identity;
+use crate::sys::short_hash;
 
 const MAX_FILES: usize = 100_000;
 /// How much of a volume is read whole. Its larger files are known by samples and by their times.
@@ -76,13 +78,10 @@ impl Mounts {
                 && !is_last_words
                 && !is_of_kind(source, &["empty-dir"])
         };
-        let mounts = spec.binds(bundle).filter(counts).map(|(destination, source)| {
-            let options = spec.mount_at(destination).and_then(|mount| mount["options"].as_array());
-            Mount {
-                is_read_only: options.is_some_and(|options| options.contains(&"ro".into())),
-                destination: destination.into(),
-                source,
-            }
+        let mounts = spec.binds(bundle).filter(counts).map(|(destination, source)| Mount {
+            is_read_only: !spec.has_writable_mount(destination),
+            destination: destination.into(),
+            source,
         });
         let tokens = spec.mount_sources().filter(|source| is_of_kind(source, &["projected"]));
         let mut claims = tokens.filter_map(|source| claims_in(&fs::read_to_string(source.join("token")).ok()?));
@@ -112,8 +111,7 @@ impl Mounts {
         let root = Some(mount.source.join(CURRENT))
             .filter(|root| is_kubelets && root.is_dir())
             .unwrap_or(mount.source.clone());
-        let inside =
-            |path: &Path| PathBuf::from_iter(mount.destination.iter().chain(path.strip_prefix(&root).unwrap_or(path)));
+        let inside = |path: &Path| below(&mount.destination, path.strip_prefix(&root).unwrap_or(path));
         let is_wanted = |path: &Path| !self.ignored.iter().any(|ignored| inside(path).starts_with(ignored));
         let listing = tree::list(&digests.context, &root, MAX_FILES, deadline, is_wanted)?;
         let is_personal =

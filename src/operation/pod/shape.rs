@@ -20,6 +20,7 @@ use crate::runsc::Runsc;
 use crate::runsc::limits::Limits;
 use crate::runsc::sandbox_settings::SandboxSettings;
 use crate::runsc::spec::Spec;
+use crate::sys::short_hash;
 
 /// For a container's image and its volumes, which get a sixth more if the image has taken it all. The kubelet waits two minutes for a start.
 const READING_TIME: Duration = Duration::from_secs(60);
@@ -62,7 +63,7 @@ pub struct Inputs {
 }
 
 pub fn digest(value: &impl Serialize) -> String {
-    blake3::hash(json!(value).to_string().as_bytes()).to_hex()[..16].into()
+    short_hash(json!(value).to_string())[..16].into()
 }
 
 impl Member {

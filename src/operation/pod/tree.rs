@@ -11,7 +11,8 @@ use nix::sys::statfs::{self, statfs};
 use parking_lot::Mutex;
 
 use crate::context::Context;
-use crate::host::digests::{self, Digests, Extent, Part, short_hash};
+use crate::host::digests::{self, Digests, Extent, Part};
+use crate::sys::short_hash;
 use crate::sys::threads::try_each_in_parallel;
 
 /// Each by its path on the host.

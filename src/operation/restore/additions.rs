@@ -117,7 +117,7 @@ fn add(
     };
     super::require_unstarted(state)?;
     let has_them = spec.programs().is_some_and(|(own, _)| own == kind);
-    let Some(bundle) = Bundle::of(state)?.or_else(|| Bundle::open(&state.bundle)).filter(|_| has_them) else {
+    let Some(bundle) = Bundle::of_either_kind(state)?.filter(|_| has_them) else {
         let (what, remedy) = match kind {
             Programs::Gpu => ("GPU hooks", format!("with the annotation {CHOICE_ANNOTATION}=on")),
             Programs::Clones => ("runsnap's library", "with `runsnap create` and the saved spec".into()),
