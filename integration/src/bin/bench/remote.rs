@@ -20,8 +20,8 @@ fn testbed_at(port: u16) -> Result<Testbed> {
     Ok(testbed)
 }
 
-fn start<'a>(testbed: &'a Testbed, options: &Options) -> Result<Sandbox<'a>> {
-    testbed.start(Tool::Runsnap, &Spec::workload(&format!("--dense {}", options.size / 4)))
+fn start<'a>(testbed: &'a Testbed, tool: Tool, options: &Options) -> Result<Sandbox<'a>> {
+    testbed.start(tool, &Spec::workload(&format!("--dense {}", options.size / 4)))
 }
 
 /// rclone takes the stock column. Its download is synced, as ours is.
@@ -29,7 +29,7 @@ pub fn transfer(_: &Testbed, options: &Options, storage: &Storage, table: &mut T
     let s3 = S3::start()?;
     let (testbed, [image, child, copy]) =
         (testbed_at(s3.port)?, ["image", "child", "far/copy"].map(|name| storage.path(name)));
-    let mut sandbox = start(&testbed, options)?;
+    let mut sandbox = start(&testbed, Tool::Runsnap, options)?;
     sandbox.snapshot(&image, &["--leave-running"])?;
     for (round, tool) in options.turns() {
         let key = format!("bucket/{round}-{tool:?}/image");
@@ -72,7 +72,7 @@ pub fn streaming(_: &Testbed, options: &Options, storage: &Storage, table: &mut 
         let (testbed, image) = (testbed_at(port)?, storage.path("image"));
         for (round, side) in options.turns() {
             // Each in a prefix of its own, where a push finds no relatives.
-            let (sandbox, key) = (start(&testbed, options)?, format!("bucket/{port}-{round}-{side:?}"));
+            let (sandbox, key) = (start(&testbed, Tool::Runsnap, options)?, format!("bucket/{port}-{round}-{side:?}"));
             let (url, mut time) = (format!("s3://{key}/image"), 0.0);
             let mut command = sandbox.checkpoint_command(Tool::Runsnap, url.as_ref(), &[]);
             if side == Tool::Runsc {
@@ -169,7 +169,8 @@ pub fn fuse(testbed: &Testbed, options: &Options, table: &mut Table) -> Result<(
     let (s3, point) = (S3::start()?, testbed.path("mount"));
     let mount = || s3.mount(&point, &[]).inspect(|_| nix::unistd::sync());
     for (round, tool) in options.turns() {
-        let (sandbox, image, mounted) = (start(testbed, options)?, point.join(format!("{round}-{tool:?}")), mount()?);
+        let (sandbox, image, mounted) =
+            (start(testbed, tool, options)?, point.join(format!("{round}-{tool:?}")), mount()?);
         let (checkpoint, ()) = seconds(|| {
             succeed(&mut sandbox.checkpoint_command(tool, &image, &[]))?;
             if tool == Tool::Runsc { storage::make_durable(&image) } else { Ok(()) }
