@@ -179,7 +179,7 @@ fn replicas_share_a_snapshot_with_the_downward_api_a_cache_and_their_logs_left_o
         ("ON_NODE", "spec.nodeName"),
     ];
     let script = format!(
-        "echo model >/cache/model; hostname >/cache/user; while :; do date; sleep 0.1; done >>/logs/log & {SERVE}"
+        "echo model >/cache/model; hostname >/cache/user; while :; do date; sleep 2; done >>/logs/log & {SERVE}"
     );
     let spec = with(server(&script), "env", fields.iter().map(|(name, path)| from_field(name, path)).collect());
     let items = ["name", "annotations"]
