@@ -9,7 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,11 @@ use crate::sys::process::start_time;
 /// and then an `Entry`.
 const RECORD: &str = "record";
 const CALLS: &str = "calls";
+/// The pid of the process that last took the lock.
+const HOLDER: &str = "holder";
+/// A child that a killed holder was just starting has its locks, until that child's program begins.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_millis(5);
 /// Its time is that of runsc's record after our pause, or 0 before. A later change is somebody else's.
 const PAUSED: &str = "paused";
 /// Exists while the sandbox's network may have to be let through again.
@@ -89,6 +94,11 @@ fn read_entry(journal: &Path) -> Option<Entry> {
     serde_json::from_slice(fs::read(journal.join(RECORD)).ok()?.get(1..)?).ok()
 }
 
+fn holder_has_died(journal: &Path) -> bool {
+    let holder = fs::read_to_string(journal.join(HOLDER)).ok().and_then(|pid| pid.parse().ok());
+    holder.is_some_and(|pid| start_time(pid).is_none())
+}
+
 impl Journal {
     pub fn lock(runsc: &Runsc, state: &State) -> Result<Self> {
         let path = all_journals(runsc).join(state.pid.to_string());
@@ -126,6 +136,7 @@ impl Journal {
     }
 
     pub(super) fn try_lock(path: &Path, sandbox: i32) -> io::Result<Option<Self>> {
+        let began = Instant::now();
         loop {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
             let lock = match File::open(path) {
@@ -133,11 +144,17 @@ impl Journal {
                 lock => lock?,
             };
             if !locks::try_lock_whole(&lock)? {
-                return Ok(None);
+                if !holder_has_died(path) || began.elapsed() > RELEASE_TIMEOUT {
+                    return Ok(None);
+                }
+                std::thread::sleep(POLL);
+                continue;
             }
             // Its last holder removes it before letting go.
             if lock.metadata()?.nlink() > 0 {
                 File::options().append(true).create(true).open(path.join(CALLS))?;
+                // A full disk must not prevent a recovery.
+                let _ = fs::write(path.join(HOLDER), std::process::id().to_string());
                 let call_lock = Arc::new(CallLock::new(path.join(CALLS)));
                 let has_inherited = path.join(RECORD).exists().into();
                 return Ok(Some(Self {
@@ -248,7 +265,7 @@ impl Journal {
     pub async fn await_calls(&self, runsc: &Runsc, timeout: Duration) {
         let _wait = Wait::for_command(&runsc.context, "a runsc command of the last checkpoint", timeout);
         while !self.call_lock.is_idle() {
-            tokio::time::sleep(Duration::from_millis(5)).await;
+            tokio::time::sleep(POLL).await;
         }
     }
 

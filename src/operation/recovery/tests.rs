@@ -134,3 +134,13 @@ fn a_checkpoint_that_was_taken_over_can_neither_block_nor_disturb_the_next() {
     drop(stalled);
     assert!(next.entry().is_some() && open(&directory).is_none());
 }
+
+#[test]
+fn a_lock_that_outlasts_its_killed_holder_is_waited_for() {
+    let directory = tempfile::tempdir().unwrap();
+    // The `sleep` stands for a child that has yet to start its program.
+    let script = "mkdir journal; exec 9<journal; flock 9; printf $$ >journal/holder; sleep 0.3 &";
+    assert!(std::process::Command::new("sh").args(["-ec", script]).current_dir(&directory).status().unwrap().success());
+    let journal = open(&directory);
+    assert!(journal.is_some() && open(&directory).is_none());
+}
