@@ -107,8 +107,8 @@ fn a_chain_meets_damage_anywhere_within_one_lap() {
             let outcome = write(child.path(), child_of(parent.path(), false), &[("a", &memory)]);
             outcome.map(|_| parent = child).err()
         };
-        // Each step reads at least 2 MiB, or the rest of a pack.
-        let error = (0..12 + index.packs.len()).find_map(step).expect("no step has met the damage");
+        // A read takes whole chunks up to 2 MiB, so any two steps read more than that, or the rest of a pack.
+        let error = (0..24 + index.packs.len()).find_map(step).expect("no step has met the damage");
         assert!(error.is::<Damage>(), "{error:#}");
     }
 }
