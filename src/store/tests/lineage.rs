@@ -105,6 +105,10 @@ fn a_chain_meets_damage_anywhere_within_one_lap() {
         let step = |_| {
             let child = scratch();
             let outcome = write(child.path(), child_of(parent.path(), false), &[("a", &memory)]);
+            if outcome.is_ok() {
+                let ancestry = Snapshot::open(&Context::default(), child.path()).unwrap().manifest.ancestry;
+                assert_ne!(ancestry.unscrubbed_chunks, 0, "a lap has ended without meeting the damage");
+            }
             outcome.map(|_| parent = child).err()
         };
         // A read takes whole chunks up to 2 MiB, so any two steps read more than that, or the rest of a pack.
