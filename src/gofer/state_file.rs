@@ -46,6 +46,8 @@ impl StateFile {
 
     fn store(&self, source: &dyn Source, ranges: &[Range<u64>], stream: &mut Stream) -> Result<()> {
         ensure!(stream.len() < MAX_LEN, "{} has grown beyond the limit of 1 TiB", self.name);
+        // The sentry saves its state and its pages side by side, so either may be the first that we see of the pause.
+        self.writer.mark();
         let layout = self.writer.scan(source, ranges, 1, &CancellationToken::new())?;
         for range in ranges {
             layout.append(range.clone(), stream);

@@ -10,34 +10,57 @@ impl SaveObserver for NoObserver {
     }
 }
 
-/// Sends each list of ranges as one write, then finalizes. Returns why the save has failed.
+fn new_save(directory: &std::path::Path) -> Save {
+    let writer = Arc::new(Writer::create(&Context::default(), directory, Default::default()).unwrap());
+    Save { kind: Kind::Sandbox, writer, observer: Arc::new(NoObserver) }
+}
+
+/// Sends each list of ranges as one write, then finalizes. Says whether all of that has succeeded.
+fn write_file(window: &SharedMemory, writes: &[&[(u64, u64)]]) -> bool {
+    let send = |submissions: Vec<Submission>| {
+        let (count, finalize) = (submissions.len() as u32, submissions.is_empty());
+        let request = encode(&Request { min_completions: count, finalize, submissions }, Direction::Write);
+        let (errno, completions) = round_trip(window, &request, count);
+        errno == 0 && completions.iter().all(|[.., errno]| *errno == 0)
+    };
+    let write = |ranges: &&[(u64, u64)]| Submission {
+        id: 0,
+        client_file: 0,
+        offset: 0,
+        ranges: ranges.iter().map(|(start, end)| *start..*end).collect(),
+    };
+    writes.iter().all(|ranges| send(vec![write(ranges)])) && send(Vec::new())
+}
+
+/// Why the save of one file has failed.
 fn failure(name: &str, writes: &[&[(u64, u64)]], truncate: bool) -> Option<String> {
     let (directory, memory) = (scratch(), file_with(&noise(1, 16384)));
-    let writer = Arc::new(Writer::create(&Context::default(), directory.path(), Default::default()).unwrap());
-    talk_to(&Save { kind: Kind::Sandbox, writer: writer.clone(), observer: Arc::new(NoObserver) }, |client| {
+    let save = new_save(directory.path());
+    talk_to(&save, |client| {
         let window = client.open(name, Direction::Write, &memory);
         if truncate {
             memory.set_len(4096).unwrap();
         }
-        let send = |submissions: Vec<Submission>| {
-            let (count, finalize) = (submissions.len() as u32, submissions.is_empty());
-            let (errno, completions) = round_trip(
-                &window,
-                &encode(&Request { min_completions: count, finalize, submissions }, Direction::Write),
-                count,
-            );
-            errno == 0 && completions.iter().all(|[.., errno]| *errno == 0)
-        };
-        let write = |ranges: &&[(u64, u64)]| Submission {
-            id: 0,
-            client_file: 0,
-            offset: 0,
-            ranges: ranges.iter().map(|(start, end)| *start..*end).collect(),
-        };
-        let succeeded = writes.iter().all(|ranges| send(vec![write(ranges)])) && send(Vec::new());
-        assert_eq!(succeeded, writer.has_stream(name));
+        assert_eq!(write_file(&window, writes), save.writer.has_stream(name));
     });
-    writer.check().err().map(|error| error.to_string())
+    save.writer.check().err().map(|error| error.to_string())
+}
+
+#[test]
+fn only_what_precedes_the_save_counts_as_early_whichever_file_comes_first() {
+    for names in [[STATE_FILE, PAGES_FILE], [PAGES_FILE, STATE_FILE]] {
+        let directory = scratch();
+        let save = new_save(directory.path());
+        save.writer.add_source("early", &file_with(&noise(9, 8192)), &Default::default()).unwrap();
+        for (seed, name) in (1..).zip(names) {
+            save.writer.await_writes();
+            let memory = file_with(&noise(seed, 16384));
+            talk_to(&save, |client| {
+                assert!(write_file(&client.open(name, Direction::Write, &memory), &[&[(0, 16384)]]))
+            });
+        }
+        assert_eq!(save.writer.publish(Default::default()).unwrap().early_bytes, 8192, "{names:?}");
+    }
 }
 
 #[test]

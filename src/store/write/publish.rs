@@ -109,7 +109,8 @@ impl Writer {
         self.output.settle();
         self.check()?;
 
-        let (mark, packs) = (*self.mark.lock(), std::mem::take(&mut *self.output.packs.lock()));
+        let (mark, packs) =
+            (self.mark.get().copied().unwrap_or_default(), std::mem::take(&mut *self.output.packs.lock()));
         let Sealed { index, shared_bytes, inherited_bytes, early_bytes } =
             packs.seal(self.output.files().map(|files| &files.staging), streams, mark.chunks)?;
         let unread = self.scrub.lock().take().map(Scrub::finish).transpose().context(UNUSABLE_PARENT)?;

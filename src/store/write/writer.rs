@@ -84,7 +84,7 @@ pub struct Writer {
     parent_facts: Option<RawFacts>,
     parent_fallbacks: Vec<Fallback>,
     pub(super) scrub: Mutex<Option<Scrub>>,
-    pub(super) mark: Mutex<Mark>,
+    pub(super) mark: OnceLock<Mark>,
     pub(super) ancestry: Ancestry,
     pub(super) follows_removal: bool,
     /// The stream of memory, and where it was read from.
@@ -132,7 +132,7 @@ impl Writer {
             parent_facts: parent.as_ref().map(Parent::facts),
             parent_fallbacks: fallbacks,
             scrub: scrub.into(),
-            mark: Mutex::default(),
+            mark: OnceLock::new(),
             ancestry,
             follows_removal,
             memory_origins: Mutex::default(),
@@ -214,11 +214,17 @@ impl Writer {
         }
     }
 
-    /// Notes what is on disk by now, for `Totals::early_bytes`.
+    #[cfg(test)]
+    pub fn await_writes(&self) {
+        self.output.pending_writes.drain();
+    }
+
+    /// Notes what is on disk by now, for `Totals::early_bytes`. Only the first call counts.
     pub fn mark(&self) {
-        let packs = self.output.packs.lock();
-        *self.mark.lock() =
-            Mark { chunks: packs.chunk_count(), in_flight_bytes: self.output.pending_writes.in_flight_bytes() };
+        self.mark.get_or_init(|| {
+            let packs = self.output.packs.lock();
+            Mark { chunks: packs.chunk_count(), in_flight_bytes: self.output.pending_writes.in_flight_bytes() }
+        });
     }
 
     pub fn add_stream(&self, name: &str, stream: Stream) -> Result<()> {
