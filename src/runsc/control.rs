@@ -1,7 +1,7 @@
 //! The sentry's control socket, for the few calls that runsc has no verb for. docs/internals/protocol.md lists them.
 
 use std::fs::File;
-use std::io::{BufReader, Read, Seek};
+use std::io::{self, BufReader, Read, Seek};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
@@ -41,6 +41,12 @@ impl Control {
         Ok(Self(socket))
     }
 
+    /// Whether the sentry has closed its socket, as it does when it exits. A socket that is missing proves nothing.
+    pub fn is_closed(runsc: &Runsc, id: &str) -> bool {
+        let is_refusal = |error: &io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+        Self::connect(runsc, id).is_err_and(|error| error.downcast_ref().is_some_and(is_refusal))
+    }
+
     pub fn call<T: DeserializeOwned>(&self, method: &str, argument: Value) -> Result<T> {
         self.call_with(method, argument, &[])
     }
@@ -51,7 +57,7 @@ impl Control {
         let argument = json!({"container_id": container, "path": path, "size": MAX_FILE});
         self.call_with::<serde::de::IgnoredAny>("Fs.Read", argument, &[output.as_fd()])?;
         output.rewind()?;
-        Ok(std::io::read_to_string(output.take(MAX_FILE))?)
+        Ok(io::read_to_string(output.take(MAX_FILE))?)
     }
 
     fn call_with<T: DeserializeOwned>(&self, method: &str, argument: Value, files: &[BorrowedFd]) -> Result<T> {

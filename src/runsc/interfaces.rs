@@ -16,7 +16,7 @@ use super::control::Control;
 const MAX_COMMANDS: usize = 1024;
 
 /// The words of the `ip` commands that do it.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Interfaces {
     namespace: PathBuf,
     commands: Vec<Vec<String>>,

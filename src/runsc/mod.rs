@@ -42,6 +42,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 
 use call::{Call, CallLock};
+use control::Control;
 use flags::Flags;
 use messages::Complaint;
 pub use state::{State, Status};
@@ -218,7 +219,10 @@ impl Runsc {
             }
             output => output?,
         };
-        serde_json::from_slice(&output).context("cannot understand the output of `runsc state`")
+        let state: State = serde_json::from_slice(&output).context("cannot understand the output of `runsc state`")?;
+        // runsc takes a sentry that is still exiting for a running one, and never looks at a paused one.
+        let has_ended = matches!(state.status, Status::Running | Status::Paused) && Control::is_closed(self, &state.id);
+        Ok(if has_ended { State { status: Status::Stopped, pid: -1, ..state } } else { state })
     }
 
     /// Like `state`, but without the cost of a command for an id that is plainly new.

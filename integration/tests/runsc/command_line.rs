@@ -1,7 +1,6 @@
 //! runsnap in runsc's place.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 
 use nix::sys::signal::{Signal, kill};
@@ -135,8 +134,7 @@ fn stock_images_are_restored_and_flate_gives_one_with_a_warning() {
 fn a_missing_or_old_runsc_is_named_with_the_remedy() {
     let testbed = testbed();
     let (snapshot, old, log) = (testbed.path("snapshot"), testbed.path("old-runsc"), testbed.path("log.json"));
-    fs::write(&old, "#!/bin/sh\necho runsc version release-20240729.0\n").unwrap();
-    fs::set_permissions(&old, fs::Permissions::from_mode(0o755)).unwrap();
+    write_script(&old, "echo runsc version release-20240729.0");
     let checkpoint = || {
         let mut command = testbed.command(Tool::Runsnap, "--log");
         command.arg(&log).args(["checkpoint", "nobody", "--image-path"]).arg(&snapshot);

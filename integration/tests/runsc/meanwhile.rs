@@ -158,19 +158,14 @@ fn what_a_killed_run_or_restore_has_left_is_swept() {
     let original = testbed.start(Tool::Runsnap, &spec).unwrap();
     original.snapshot(&snapshot, &["--leave-running"]).unwrap();
     // It hangs where it would create the container.
-    let (slow, real) = (testbed.path("slow-runsc"), testbed.runsc.display());
-    fs::write(&slow, format!("#!/bin/sh\ncase \"$*\" in *--detach*) exec sleep 99;; esac\nexec {real} \"$@\"\n"))
-        .unwrap();
-    fs::set_permissions(&slow, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let slow = runsc_with_detour(&testbed, "--detach", "exec sleep 99");
     let count = || ["state/bundles", "tmp"].map(|name| files_in(&testbed.path(name)).len());
     let sweep = || drop(testbed.command(Tool::Runsnap, "delete").arg("none").output());
     for (verb, flag, scratch) in
         [("run", "--detach".into(), 0), ("restore", format!("--image-path={}", snapshot.display()), 1)]
     {
         let mut command = testbed.command(Tool::Runsnap, verb);
-        command
-            .env("RUNSNAP_RUNSC", &slow)
-            .env("GVISOR_SIDECAR_BINARIES_DIR", testbed.runsc.with_file_name("gvisor-bin"));
+        command.env("RUNSNAP_RUNSC", &slow);
         let mut clone = testbed.launch_command(command.args(["--detach", &flag]), &original.bundle).unwrap();
         eventually("it has started runsc", || {
             children(clone.launcher.id()).into_iter().any(|pid| has_word(pid, "sleep"))

@@ -1,7 +1,6 @@
 //! runsnap as the gofer of plain runsc, and of checkpoints that the application starts.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use runsnap_integration::{Spec, Testbed, Tool, files_in, succeed};
@@ -101,13 +100,7 @@ fn setup_keeps_the_stock_gofer_for_gcs_and_survives_repeats_upgrades_and_undo() 
     let gofer = testbed.use_own_runsc().unwrap().join("checkpointgofer");
     // The real one would call Google. This one notes what it was given.
     let install_stock = |name: &str| {
-        let _ = fs::remove_file(&gofer);
-        fs::write(
-            &gofer,
-            format!("#!/bin/sh\n{{ echo {name} \"$@\"; cat <&4; }} >{}\n", testbed.path("called").display()),
-        )
-        .unwrap();
-        fs::set_permissions(&gofer, fs::Permissions::from_mode(0o755)).unwrap();
+        write_script(&gofer, &format!(r#"{{ echo {name} "$@"; cat <&4; }} >{}"#, testbed.path("called").display()));
     };
     let setup = |flags: &[&str]| json(testbed.command(Tool::Runsnap, "setup").args(flags))["changed"] == true;
     let (mut sandbox, cloud) = (start(&testbed, ""), testbed.path("cloud"));

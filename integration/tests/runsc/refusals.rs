@@ -1,7 +1,7 @@
 //! What is refused before the workload is touched, or before any page is read.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -65,14 +65,11 @@ fn another_runsc_or_processor_is_named() {
     let testbed = testbed();
     let (original, snapshot) = (start(&testbed, "--dense 8"), testbed.path("snapshot"));
     original.snapshot(&snapshot, &[]).unwrap();
-    let (other, real) = (testbed.path("other-runsc"), testbed.runsc.display());
     for (word, answer, words) in [
         ("--version", "runsc version release-20990101.0", &["saved by runsc", "release-20990101.0"][..]),
         ("cpu-features", "fpu,sse", &["processor lacks", "tsc"]),
     ] {
-        fs::write(&other, format!("#!/bin/sh\n[ \"$1\" = {word} ] && exec echo {answer}\nexec {real} \"$@\"\n"))
-            .unwrap();
-        fs::set_permissions(&other, fs::Permissions::from_mode(0o755)).unwrap();
+        let other = runsc_with_detour(&testbed, word, &format!("exec echo {answer}"));
         fails(restore(&testbed, &snapshot, &original.bundle).env("RUNSNAP_RUNSC", &other), 121, words);
     }
     // On another host of the same kind, runsc is asked, and agrees.

@@ -1,7 +1,6 @@
 //! Checkpoints that begin again, because a process has started on the GPU.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use runsnap_integration::{Testbed, Tool};
@@ -14,17 +13,13 @@ const OBJECT: &str = "checkpoint failed: nvproxy: object handle 0xc1d00001:0x5c0
 
 /// Only a real GPU makes runsc say those, so this script fails one save for each line of a file.
 fn complaining_runsc(testbed: &Testbed, complaints: &Path) -> PathBuf {
-    let (path, real, complaints) = (testbed.path("complaining-runsc"), testbed.runsc.display(), complaints.display());
-    let script = format!(
-        r#"#!/bin/sh
-        case " $* " in *" checkpoint "*) ;; *) exec {real} "$@";; esac
-        {real} "$@" || exit
+    let complaints = complaints.display();
+    let steps = format!(
+        r#""$runsc" "$@" || exit
         [ -s {complaints} ] || exit 0
         head -n 1 {complaints} >&2; sed -i 1d {complaints}; exit 128"#
     );
-    fs::write(&path, script).and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(0o755))).unwrap();
-    symlink(testbed.runsc.canonicalize().unwrap().with_file_name("gvisor-bin"), testbed.path("gvisor-bin")).unwrap();
-    path
+    runsc_with_detour(testbed, "checkpoint", &steps)
 }
 
 pub fn takes_three_attempts_at_most(testbed: &Testbed, snapshot: &Path, leaves_running: bool) {

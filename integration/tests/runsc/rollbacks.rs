@@ -1,11 +1,13 @@
 //! A rollback that fails gives its container back, and one that succeeds leaves a container that runs.
 
 use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use runsnap_integration::{Conversation, Sandbox, Spec, Testbed, Tool, files_in, succeed};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::agents::{Copies, rollback, running, verb, with_failing_hook, with_pipes};
 use crate::support::*;
@@ -169,6 +171,43 @@ fn a_state_that_a_failed_rollback_has_saved_can_be_the_target_of_the_next() {
     let mut meanwhile = Conversation::with(&mut restore).unwrap();
     assert_eq!((exit_code(&mut restore), meanwhile.confirm("check").unwrap()), (Some(0), earlier));
     assert_eq!(with_pipes(&mut rollback(&testbed, &saved, &sandbox.id)).confirm("check").unwrap(), later);
+}
+
+#[test]
+fn a_sandbox_that_is_still_exiting_is_rolled_back_though_runsc_calls_it_running() {
+    let testbed = testbed();
+    // Freeing this much takes the sentry a while, after it has closed its socket.
+    let mut sandbox = start(&testbed, "--dense 1024");
+    let (snapshot, earlier, _) = with_history(&testbed, &mut sandbox);
+    let record = fs::read(testbed.path(&format!("root/{0}_sandbox:{0}.state", sandbox.id))).unwrap();
+    let record: Value = serde_json::from_slice(&record).unwrap();
+    sandbox.tell("exit 3").unwrap();
+    spin_until("it has stopped listening", || {
+        UnixStream::connect(record["sandbox"]["controlSocketPath"].as_str().unwrap())
+            .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+    });
+    assert_eq!(with_pipes(&mut rollback(&testbed, &snapshot, &sandbox.id)).confirm("check").unwrap(), earlier);
+}
+
+#[test]
+fn a_workload_that_ends_just_before_its_pause_is_rolled_back() {
+    for hooks in [json!({}), json!({"poststop": [{"path": "/bin/true"}]})] {
+        let (testbed, mut spec) = (testbed(), Spec::workload("--dense 8"));
+        spec.0["hooks"] = hooks;
+        let mut sandbox = testbed.start(Tool::Runsnap, &spec).unwrap();
+        let (snapshot, earlier, _) = with_history(&testbed, &mut sandbox);
+        let (id, pid, root) = (&sandbox.id, &sandbox.state().unwrap()["pid"], testbed.path("root"));
+        let (runsc, ended) = (format!(r#""$runsc" --root={}"#, root.display()), testbed.path("ended"));
+        let steps = format!(
+            "{runsc} kill {id} KILL; while grep -qs '^State:.[^Z]' /proc/{pid}/status; do sleep 0.01; done; touch {}",
+            ended.display()
+        );
+        let mut command = rollback(&testbed, &snapshot, id);
+        command.env("RUNSNAP_RUNSC", runsc_with_detour(&testbed, "pause", &steps));
+        assert_eq!(with_pipes(&mut command).confirm("check").unwrap(), earlier);
+        let left = ["root/runsnap", "state/rollbacks"].map(|name| files_in(&testbed.path(name)).len());
+        assert_eq!((ended.exists(), left, sandboxes(&testbed)), (true, [0, 0], 1));
+    }
 }
 
 /// Returns once the old container is set aside. The new one fails when the file `go` appears.

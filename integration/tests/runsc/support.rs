@@ -211,6 +211,26 @@ pub fn compile(testbed: &Testbed, name: &str, source: &str, flags: &[&str]) -> P
     program
 }
 
+/// Writes a shell script that can be run at once.
+pub fn write_script(path: &Path, body: &str) {
+    // By another process: a file that we have open for writing cannot be run while a thread's new child has it too.
+    let draft = path.with_added_extension("draft");
+    fs::write(&draft, format!("#!/bin/sh\n{body}\n")).unwrap();
+    runsnap_integration::succeed(Command::new("install").args([&draft, path])).unwrap();
+    fs::remove_file(draft).unwrap();
+}
+
+/// A runsc that first runs `steps` if its arguments have that word. They find the real one in `$runsc`.
+pub fn runsc_with_detour(testbed: &Testbed, word: &str, steps: &str) -> PathBuf {
+    let (path, real) = (testbed.path("detour-runsc"), testbed.runsc.canonicalize().unwrap());
+    let detour = format!(r#"case " $* " in *" {word}"[\ =]*) {steps};; esac"#);
+    write_script(&path, &format!(r#"runsc={}; {detour}; exec "$runsc" "$@""#, real.display()));
+    if !testbed.path("gvisor-bin").exists() {
+        std::os::unix::fs::symlink(real.with_file_name("gvisor-bin"), testbed.path("gvisor-bin")).unwrap();
+    }
+    path
+}
+
 /// Makes system calls fail for the command and all that it starts: always, or if an argument has that value.
 #[allow(unsafe_code)]
 pub fn refuse_calls(command: &mut Command, calls: &[i64], argument: Option<(u8, u64)>, errno: i32) {

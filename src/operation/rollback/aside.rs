@@ -51,13 +51,13 @@ pub async fn replace(
     runsc: &Runsc,
     journal: &Journal,
     old: &State,
-    interfaces: Option<Interfaces>,
+    interfaces: Option<&Interfaces>,
     request: &Request,
 ) -> Result<RestoreReport> {
     let (id, context) = (&old.id, &runsc.context);
     let contents = Record::exact(runsc, id).and_then(|record| record.read()?.sandbox);
     let socket = contents.context("the container has been deleted")?.control_socket_path;
-    let aside = Aside { runsc, journal, plan: Plan { id: id.clone(), socket, interfaces } };
+    let aside = Aside { runsc, journal, plan: Plan { id: id.clone(), socket, interfaces: interfaces.cloned() } };
     let held = &runsc.with_call_lock(journal.call_lock.clone());
     context.check()?;
     context.begin_phase("pause", 0);

@@ -73,7 +73,7 @@ pub async fn run(runsc: &Runsc, Request { id, directory, bundle, streams }: Requ
             fork::require_free(&id, &Record::all_ids(runsc)).and_then(|()| Ok(std::path::absolute(bundle)?))?
         }
         (None, None) => {
-            let saved = saved::place(runsc, &id).ok().filter(|place| place.exists());
+            let saved = saved::existing_place(runsc, &id);
             let hint = saved.map(|place| format!("; an earlier rollback has saved it under {}", place.display()));
             let remedy = format!("give its whole id, or --bundle if it has been deleted{}", hint.unwrap_or_default());
             bail!(ErrorKind::NotFound.error(format!("there is no container {id:?}; {remedy}")))
@@ -107,13 +107,13 @@ pub async fn run(runsc: &Runsc, Request { id, directory, bundle, streams }: Requ
         None => None,
     };
     let stopped = Instant::now();
-    let restored = match (live, &obstacle) {
-        (Some((state, journal)), None) => aside::replace(runsc, &journal, &state, interfaces, &request).await?,
-        (Some((state, journal)), Some(obstacle)) => {
-            drop(journal);
-            saved::replace(runsc, &state, obstacle, interfaces.as_ref(), &request).await?
-        }
-        (None, _) => replace_ended(runsc, &request, &bundle).await?,
+    let replaced = match live {
+        Some(old) => replace_live(runsc, old, obstacle, interfaces.as_ref(), &request).await?,
+        None => None,
+    };
+    let (restored, obstacle) = match replaced {
+        Some(restored) => (restored, obstacle),
+        None => (replace_ended(runsc, interfaces.as_ref(), &request, &bundle).await?, None),
     };
     saved::remove(runsc, &id);
     let [seconds, down_seconds] = [began, stopped].map(|since| since.elapsed().as_secs_f64());
@@ -125,8 +125,40 @@ pub async fn run(runsc: &Runsc, Request { id, directory, bundle, streams }: Requ
     Ok(RollbackReport { snapshot: restored.snapshot, container: id, seconds, down_seconds, fallbacks })
 }
 
+/// None if that has failed and the old workload has ended by itself meanwhile.
+async fn replace_live(
+    runsc: &Runsc,
+    (old, journal): (State, Journal),
+    obstacle: Option<&str>,
+    interfaces: Option<&Interfaces>,
+    request: &restore::Request,
+) -> Result<Option<RestoreReport>> {
+    let outcome = if let Some(obstacle) = obstacle {
+        drop(journal);
+        saved::replace(runsc, &old, obstacle, interfaces, request).await
+    } else {
+        aside::replace(runsc, &journal, &old, interfaces, request).await
+    };
+    let has_ended = async || {
+        let sandbox = Record::exact(runsc, &old.id).and_then(|record| record.read()?.sandbox);
+        // If it was ended after a save, the error says where its state is.
+        saved::existing_place(runsc, &old.id).is_none()
+            && sandbox.is_some_and(|sandbox| sandbox.pid == old.pid)
+            && runsc.state(&old.id).await.is_ok_and(|state| state.status == Status::Stopped)
+    };
+    match outcome {
+        Err(_) if runsc.context.check().is_ok() && has_ended().await => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
 /// For a container whose workload has ended or never began, so that there is nothing to go back to.
-async fn replace_ended(runsc: &Runsc, request: &restore::Request, bundle: &std::path::Path) -> Result<RestoreReport> {
+async fn replace_ended(
+    runsc: &Runsc,
+    interfaces: Option<&Interfaces>,
+    request: &restore::Request,
+    bundle: &std::path::Path,
+) -> Result<RestoreReport> {
     let (id, snapshot) = (&request.id, request.directory.display());
     let advice = format!(
         "{id:?} has ended and did not come back, though {snapshot} is whole; mend the cause, and repeat the rollback \
@@ -135,7 +167,7 @@ async fn replace_ended(runsc: &Runsc, request: &restore::Request, bundle: &std::
     );
     runsc.context.commit()?;
     runsc.context.set_stall_advice(advice.clone());
-    delete_and_restore(runsc, None, request).await.context(WorkloadStuck(advice))
+    delete_and_restore(runsc, interfaces, request).await.context(WorkloadStuck(advice))
 }
 
 /// For a container that has no state left to lose.

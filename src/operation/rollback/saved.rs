@@ -20,9 +20,13 @@ use crate::store::MANIFEST_FILE;
 use crate::sys::files::random;
 
 /// Each save has a directory of its own here, since an earlier one may be the only copy, and the rollback's target.
-pub fn place(runsc: &Runsc, id: &str) -> Result<PathBuf> {
+fn place(runsc: &Runsc, id: &str) -> Result<PathBuf> {
     let root = blake3::hash(std::path::absolute(runsc.root())?.as_os_str().as_encoded_bytes()).to_hex();
     Ok(runsc.context.settings().state_directory()?.join("rollbacks").join(format!("{id}-{}", &root[..8])))
+}
+
+pub fn existing_place(runsc: &Runsc, id: &str) -> Option<PathBuf> {
+    place(runsc, id).ok().filter(|place| place.exists())
 }
 
 pub fn remove(runsc: &Runsc, id: &str) {

@@ -3,7 +3,6 @@
 
 use std::fs;
 use std::net::{TcpListener, TcpStream};
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use runsnap_integration::{Daemon, Sandbox, files_in, free_port};
@@ -108,11 +107,10 @@ impl Host {
     }
 
     fn install(&self, name: &str, script: &str) -> PathBuf {
-        // By another process, since a file that we have open for writing cannot be run by a thread that forks meanwhile.
-        self.write("bin/draft", &format!("#!/bin/sh\n{script}\n"));
         let path = self.testbed.path("bin").join(name);
-        succeed(Command::new("cp").arg(self.text("bin/draft")).arg(&path)).unwrap();
-        fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).map(|()| path).unwrap()
+        fs::create_dir_all(self.testbed.path("bin")).unwrap();
+        write_script(&path, script);
+        path
     }
 
     fn serve(&self, command: &mut Command, port: u16) -> Daemon {
