@@ -32,7 +32,7 @@ struct Reply {
 
 impl Control {
     pub fn connect(runsc: &Runsc, id: &str) -> Result<Self> {
-        let sandbox = Record::exact(runsc, id).and_then(|record| record.read()?.sandbox);
+        let sandbox = Record::sandbox(runsc, id);
         let path = sandbox.with_context(|| format!("runsc has no sandbox for {id:?}"))?.control_socket_path;
         // By a descriptor, since the path may be too long for a socket's address.
         let socket = open_place(&path).and_then(|place| UnixStream::connect(path_of(&place)));

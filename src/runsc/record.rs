@@ -45,6 +45,11 @@ impl Record {
             .or_else(|| Self::only_one(runsc, &format!("{id}_sandbox:")))
     }
 
+    /// The sandbox of the container with exactly this id.
+    pub fn sandbox(runsc: &Runsc, id: &str) -> Option<Sandbox> {
+        Self::exact(runsc, id)?.read()?.sandbox
+    }
+
     /// The place for that of a container which is in no pod.
     pub fn alone_in(root: &Path, id: &str) -> Self {
         Self(root.join(format!("{id}_sandbox:{id}.state")))

@@ -242,7 +242,7 @@ impl Pod {
 
     /// None once it has ended.
     pub(super) fn sentry_pid(&self, runsc: &Runsc) -> Option<i32> {
-        let pid = Record::exact(runsc, &self.sandbox)?.read()?.sandbox?.pid;
+        let pid = Record::sandbox(runsc, &self.sandbox)?.pid;
         let line = start_time(pid).and_then(|_| fs::read(format!("/proc/{pid}/cmdline")).ok())?;
         line.split(|byte| *byte == 0).any(|word| word == self.sandbox.as_bytes()).then_some(pid)
     }

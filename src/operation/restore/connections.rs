@@ -98,7 +98,7 @@ pub(super) async fn settle(helper: helper::Helper, goes_on: bool) {
 pub fn run(words: &[OsString]) -> Result<()> {
     let ((runsc, id), command) = (helper::arguments(words)?, getppid());
     loop {
-        match Record::exact(&runsc, &id).and_then(|record| record.read()?.sandbox) {
+        match Record::sandbox(&runsc, &id) {
             Some(sandbox) if start_time(sandbox.pid).is_some() => {}
             _ if getppid() == command => {}
             _ => return Ok(()),

@@ -9,7 +9,7 @@ use crate::runsc::record::Record;
 
 /// Once it runs. Returns what could not be changed.
 pub(super) fn renew(runsc: &Runsc, target: &Target, saved: Limits) -> Vec<Fallback> {
-    let sandbox = Record::exact(runsc, &target.id).and_then(|record| record.read()?.sandbox);
+    let sandbox = Record::sandbox(runsc, &target.id);
     let Some(new) = sandbox.and_then(|sandbox| Limits::given_to(sandbox.pid)) else { return Vec::new() };
     let mut fallbacks = Vec::new();
     if (Limits { cores: new.cores, ..saved }) != new {

@@ -55,7 +55,7 @@ pub async fn replace(
     request: &Request,
 ) -> Result<RestoreReport> {
     let (id, context) = (&old.id, &runsc.context);
-    let contents = Record::exact(runsc, id).and_then(|record| record.read()?.sandbox);
+    let contents = Record::sandbox(runsc, id);
     let socket = contents.context("the container has been deleted")?.control_socket_path;
     let aside = Aside { runsc, journal, plan: Plan { id: id.clone(), socket, interfaces: interfaces.cloned() } };
     let held = &runsc.with_call_lock(journal.call_lock.clone());

@@ -140,7 +140,7 @@ async fn replace_live(
         aside::replace(runsc, &journal, &old, interfaces, request).await
     };
     let has_ended = async || {
-        let sandbox = Record::exact(runsc, &old.id).and_then(|record| record.read()?.sandbox);
+        let sandbox = Record::sandbox(runsc, &old.id);
         // If it was ended after a save, the error says where its state is.
         saved::existing_place(runsc, &old.id).is_none()
             && sandbox.is_some_and(|sandbox| sandbox.pid == old.pid)
